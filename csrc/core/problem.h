@@ -1,0 +1,52 @@
+// One comparison, as the kernels of every backend receive it.
+#pragma once
+
+#include "core/rule.h"
+
+namespace torchclose {
+
+struct Operand {
+  const void* data;
+  DType dtype;
+  bool conjugate = false;
+  bool negate = false;
+  // A single value in host memory, beside an operand on a device.
+  bool is_host_scalar = false;
+
+  bool is_lazy_view() const { return conjugate || negate; }
+};
+
+// One number for each operand, in elements. `out` addresses the mask for isclose, and is the
+// row-major position in the broadcast shape for compare.
+struct Offsets {
+  int64_t a, b, out;
+
+  Offsets advanced(Offsets stride, int64_t steps) const {
+    return {a + stride.a * steps, b + stride.b * steps, out + stride.out * steps};
+  }
+};
+
+struct Dim {
+  int64_t size;
+  Offsets stride;
+};
+
+// Dimensions of size 1 are left out, so an int64 count of elements needs fewer than this.
+inline constexpr int kMaxDims = 64;
+
+struct Problem {
+  Operand a, b;
+  Tolerance tolerance;
+  int ndim;            // at least 1
+  Dim dims[kMaxDims];  // innermost first
+
+  int64_t numel() const {
+    int64_t count = 1;
+    for (int d = 0; d < ndim; ++d) {
+      count *= dims[d].size;
+    }
+    return count;
+  }
+};
+
+}  // namespace torchclose

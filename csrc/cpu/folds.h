@@ -1,0 +1,24 @@
+// The three operators on the CPU, free of PyTorch.
+#pragma once
+
+#include <functional>
+
+#include "core/problem.h"
+#include "cpu/instruction_set.h"
+
+namespace torchclose::cpu {
+
+struct Machine {
+  InstructionSet instruction_set;
+  // Runs `work` on up to `wanted` threads at once, and waits for them.
+  void (*run_on_threads)(int64_t wanted, const std::function<void()>& work);
+};
+
+bool all_close(const Problem& problem, const Machine& machine);
+
+void write_mask(const Problem& problem, const Machine& machine, bool* mask);
+
+// The same bits for any number of threads.
+Record make_record(const Problem& problem, const Machine& machine);
+
+}  // namespace torchclose::cpu

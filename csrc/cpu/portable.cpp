@@ -1,0 +1,13 @@
+// The vector code on 16-byte vectors, which the compiler maps to SSE2 or NEON.
+#include "cpu/kernels.h"
+
+namespace torchclose::cpu::portable {
+
+using Floats [[gnu::vector_size(16)]] = float;
+using Doubles [[gnu::vector_size(16)]] = double;
+
+#include "cpu/vector/generic_primitives.h"
+// The body needs the primitives.
+#include "cpu/vector/body.h"
+
+}  // namespace torchclose::cpu::portable

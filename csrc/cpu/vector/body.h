@@ -1,0 +1,63 @@
+// The vector code. An instruction set's file includes this inside its own namespace, under its
+// target pragma, after cpu/kernels.h and its primitives. Nothing here may include a header that is
+// shared with other files: a copy of an inline function compiled for AVX-512 could be linked into
+// baseline code.
+//
+// The primitives: the vector types Floats and Doubles, and load_floats, lane_bits, vmax, vmin,
+// vsqrt, multiply_add, to_doubles and deinterleave.
+#pragma once
+
+// clang-format off
+#include "cpu/vector/lanes.h"
+#include "cpu/vector/verdicts.h"
+#include "cpu/vector/statistics.h"
+// clang-format on
+
+template <class Value, class Stored>
+void widen_all(const void* elements, int64_t count, void* values) {
+  const Stored* __restrict from = static_cast<const Stored*>(elements);
+  Value* __restrict to = static_cast<Value*>(values);
+  int64_t i = 0;
+  if constexpr (std::is_same_v<Value, float> && std::is_same_v<Stored, Half>) {
+    for (; i + kLanes<float> <= count; i += kLanes<float>) {
+      const Floats lanes = load_floats(from + i);
+      memcpy(to + i, &lanes, sizeof(lanes));
+    }
+  }
+  for (; i < count; ++i) {
+    to[i] = widen<Value>(from[i]);
+  }
+}
+
+template <class Value, class A, class B>
+Kernels kernels_reading() {
+  return {all_close<Value, A, B>, write_mask<Value, A, B>, add_to_record<Value, A, B>};
+}
+
+template <class Value>
+Kernels::Widen widener(DType dtype) {
+  return visit_dtype(dtype, []<class Stored>(Stored) -> Kernels::Widen {
+    if constexpr (kWidensTo<Value, Stored> && !std::is_same_v<Value, Stored>) {
+      return widen_all<Value, Stored>;
+    } else {
+      return nullptr;
+    }
+  });
+}
+
+// NOLINTNEXTLINE(misc-definitions-in-headers): once in each instruction set's namespace
+Kernels kernels_for(DType a, DType b) {
+  Kernels kernels{};
+  const bool is_common = visit_common_pair(a, b, [&]<class A, class B>(A, B) {
+    kernels = kernels_reading<ArithmeticOf<A, B>, A, B>();
+  });
+  if (!is_common) {
+    visit_arithmetic(a, b, [&]<class Value>(Value) {
+      kernels = kernels_reading<Value, Value, Value>();
+      kernels.widen_a = widener<Value>(a);
+      kernels.widen_b = widener<Value>(b);
+      kernels.value_size = sizeof(Value);
+    });
+  }
+  return kernels;
+}

@@ -1,0 +1,66 @@
+// The primitives in plain C++, for vectors of any width. They define what the others must do.
+#pragma once
+
+inline constexpr int kDoubleLanes = sizeof(Doubles) / sizeof(double);
+
+template <class Stored>
+inline Floats load_floats(const Stored* from) {
+  Floats lanes{};
+  for (int lane = 0; lane < 2 * kDoubleLanes; ++lane) {
+    lanes[lane] = value_of(from[lane]);
+  }
+  return lanes;
+}
+
+// The sign bit of lane i, as bit i.
+template <class Lanes>
+inline uint32_t lane_bits(Lanes lanes) {
+  constexpr size_t kWidth = sizeof(lanes[0]);
+  uint32_t bits = 0;
+  for (size_t lane = 0; lane < sizeof(lanes) / kWidth; ++lane) {
+    bits |= static_cast<uint32_t>(to_bits(+lanes[lane]) >> (8 * kWidth - 1)) << lane;
+  }
+  return bits;
+}
+
+// Both give `y` where either is NaN.
+template <class Lanes>
+inline Lanes vmax(Lanes x, Lanes y) {
+  return x > y ? x : y;
+}
+
+template <class Lanes>
+inline Lanes vmin(Lanes x, Lanes y) {
+  return x < y ? x : y;
+}
+
+inline Doubles vsqrt(Doubles x) {
+  for (int lane = 0; lane < kDoubleLanes; ++lane) {
+    x[lane] = std::sqrt(x[lane]);
+  }
+  return x;
+}
+
+// For sums only, where it may be fused.
+inline Doubles multiply_add(Doubles x, Doubles y, Doubles sum) {
+  return x * y + sum;
+}
+
+// The lower (0) or upper (1) half of the lanes.
+template <int kHalf>
+inline Doubles to_doubles(Floats x) {
+  Doubles result{};
+  for (int lane = 0; lane < kDoubleLanes; ++lane) {
+    result[lane] = x[kHalf * kDoubleLanes + lane];
+  }
+  return result;
+}
+
+inline void deinterleave(Doubles first, Doubles second, Doubles& even, Doubles& odd) {
+  even = odd = Doubles{};
+  for (int lane = 0; lane < kDoubleLanes; ++lane) {
+    const Doubles& from = 2 * lane < kDoubleLanes ? first : second;
+    even[lane] = from[2 * lane % kDoubleLanes];
+    odd[lane] = from[2 * lane % kDoubleLanes + 1];
+  }
+}

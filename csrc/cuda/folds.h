@@ -1,0 +1,24 @@
+// The three operators on a GPU, free of PyTorch. Each only enqueues work on the stream.
+#pragma once
+
+#include "core/problem.h"
+#include "core/summary.h"
+#include "cuda/tuning.h"
+
+namespace torchclose::cuda {
+
+struct Gpu {
+  void* stream;
+  int max_blocks;
+  int threads = kThreads;  // a power of two, and no more than kThreads
+  int64_t max_piece = kMaxPiece;
+};
+
+void all_close(const Problem& problem, const Gpu& gpu, bool* result);
+
+void write_mask(const Problem& problem, const Gpu& gpu, bool* mask);
+
+// `scratch` has room for 1 + gpu.max_blocks records; the first receives the result.
+void make_record(const Problem& problem, const Gpu& gpu, Record* scratch, SummaryTarget summary);
+
+}  // namespace torchclose::cuda

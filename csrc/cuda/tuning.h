@@ -1,0 +1,28 @@
+// Every constant that shapes a launch.
+#pragma once
+
+#include <cstdint>
+
+namespace torchclose::cuda {
+
+inline constexpr int kThreads = 256;
+
+// Some four waves of resident blocks, so that the last wave's stragglers cost little.
+inline constexpr int kBlocksPerMultiprocessor = 32;
+
+// Loads that a thread has in flight for each operand. compare needs its registers for the record.
+inline constexpr int kVerdictLoads = 4;
+inline constexpr int kRecordLoads = 2;
+inline constexpr int kStridedLoads = 4;
+
+// Up to this many steps, one block is quicker than a second launch to set the result.
+inline constexpr int64_t kMaxStepsAlone = 4;
+
+// Each look at the result costs a block a barrier and a trip to L2, so allclose looks rarely.
+inline constexpr int kStepsPerPoll = 8;
+
+// The fast division of a strided piece holds below 2^31.
+inline constexpr int64_t kMaxPiece = INT32_MAX;
+inline constexpr int kMaxPieceDims = 16;
+
+}  // namespace torchclose::cuda

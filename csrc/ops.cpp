@@ -1,0 +1,75 @@
+// The schemas, and the kernels that belong to no device.
+#include <torch/library.h>
+
+#include "prepare.h"
+
+namespace torchclose {
+namespace {
+
+at::Tensor allclose_meta(const Call& call) {
+  return call.empty_verdict();
+}
+
+at::Tensor isclose_meta(const Call& call) {
+  return call.empty_mask();
+}
+
+Statistics compare_meta(const Call& call) {
+  return call.empty_statistics();
+}
+
+// Reached when no backend has a kernel. The checks in Call have named any bad layout or dtype.
+template <class Result>
+Result refuse(const Call& call) {
+  TORCH_CHECK(!call.device().is_cuda(),
+              "torchclose: got a CUDA tensor, but this build is CPU-only. Reinstall torchclose with "
+              "a CUDA build of torch, the CUDA toolkit's nvcc, and TORCHCLOSE_CUDA=1");
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "torchclose: expected CPU or CUDA tensors, but got ",
+                              call.device());
+}
+
+void refuse_all(torch::Library& library) {
+  library.impl("allclose", kernel<refuse<at::Tensor>>);
+  library.impl("isclose", kernel<refuse<at::Tensor>>);
+  library.impl("compare", kernel<refuse<Statistics>>);
+  library.impl("_record", kernel<refuse<at::Tensor>>);
+}
+
+// The kernels read the flags of lazy views themselves, and no result has a gradient.
+void fall_through(torch::Library& library) {
+  for (const char* name : {"allclose", "isclose", "compare", "_record"}) {
+    library.impl(name, torch::CppFunction::makeFallthrough());
+  }
+}
+
+}  // namespace
+
+// Saved models name these schemas: only ever append arguments, with defaults.
+TORCH_LIBRARY(torchclose, library) {
+  const std::string arguments =
+      "(Tensor a, Tensor b, float rtol=1e-05, float atol=1e-08, bool equal_nan=False, "
+      "bool symmetric=False)";
+  const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  library.def(("allclose" + arguments + " -> Tensor").c_str(), tags);
+  library.def(("isclose" + arguments + " -> Tensor").c_str(), tags);
+  library.def(("compare" + arguments + " -> (Tensor counts, Tensor figures)").c_str(), tags);
+  // Private: compare in two halves, so that ranks can exchange records in between.
+  library.def(("_record" + arguments + " -> Tensor").c_str());
+  library.def("_summarize(Tensor records, int numel, bool both_integers) -> (Tensor, Tensor)");
+}
+
+TORCH_LIBRARY_IMPL(torchclose, Meta, library) {
+  library.impl("allclose", kernel<allclose_meta>);
+  library.impl("isclose", kernel<isclose_meta>);
+  library.impl("compare", kernel<compare_meta>);
+}
+
+TORCH_LIBRARY_IMPL(torchclose, CompositeExplicitAutograd, library) { refuse_all(library); }
+TORCH_LIBRARY_IMPL(torchclose, NestedTensorCPU, library) { refuse_all(library); }
+TORCH_LIBRARY_IMPL(torchclose, NestedTensorCUDA, library) { refuse_all(library); }
+TORCH_LIBRARY_IMPL(torchclose, Autograd, library) { fall_through(library); }
+TORCH_LIBRARY_IMPL(torchclose, Conjugate, library) { fall_through(library); }
+TORCH_LIBRARY_IMPL(torchclose, Negative, library) { fall_through(library); }
+TORCH_LIBRARY_IMPL(torchclose, ZeroTensor, library) { fall_through(library); }
+
+}  // namespace torchclose

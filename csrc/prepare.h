@@ -1,0 +1,57 @@
+// What every backend shares before its kernel runs: the checks, the outputs, and the problem.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <tuple>
+
+#include "core/problem.h"
+#include "core/summary.h"
+
+namespace torchclose {
+
+using Statistics = std::tuple<at::Tensor, at::Tensor>;
+
+// One call's arguments, checked. All but the problem_* functions work on symbolic shapes.
+class Call {
+ public:
+  Call(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, bool equal_nan,
+       bool symmetric);
+
+  at::Device device() const { return device_; }
+
+  at::Tensor empty_verdict() const;
+  // Laid out like an operand if one is dense and has the full shape.
+  at::Tensor empty_mask() const;
+  Statistics empty_statistics() const;
+
+  Problem problem_for_verdict() const;
+  Problem problem_for_mask(const at::Tensor& mask) const;
+  Problem problem_for_record() const;
+
+ private:
+  Problem problem(const at::Tensor* out, bool out_leads) const;
+
+  const at::Tensor& a_;
+  const at::Tensor& b_;
+  Tolerance tolerance_;
+  at::Device device_;
+  at::SymDimVector shape_;
+};
+
+Statistics empty_statistics(at::Device device);
+
+// Room for `count` records, one to a row.
+at::Tensor empty_records(int64_t count, at::Device device);
+
+SummaryTarget summary_target(const Statistics& statistics, int64_t numel, bool both_integers);
+SummaryTarget summary_target(const Statistics& statistics, const Problem& problem);
+
+// Gives `function(const Call&)` the signature that the schemas share.
+template <auto function>
+auto kernel(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, bool equal_nan,
+            bool symmetric) {
+  return function(Call(a, b, rtol, atol, equal_nan, symmetric));
+}
+
+}  // namespace torchclose
