@@ -15,17 +15,9 @@ LIBRARY = f"{PACKAGE}.libtorchclose"
 SOURCES = Path("csrc")
 TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
 
-# The rule rounds every step, so neither compiler may fuse a multiply with an add.
-CXX_FLAGS = [
-    "-std=c++20",
-    "-O3",
-    "-g0",
-    "-ffp-contract=off",
-    "-fno-math-errno",
-    "-fvisibility=hidden",
-    "-Wno-maybe-uninitialized",  # GCC 12 trips over its own AVX-512 header
-]
-NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-fvisibility=hidden,-g0"]
+FLAGS = dict(re.findall(r"^(\w+) = (.*)$", (SOURCES / "flags.mk").read_text(), re.MULTILINE))
+CXX_FLAGS = [*FLAGS["CXX_FLAGS"].split(), "-g0", "-fvisibility=hidden"]
+NVCC_FLAGS = [*FLAGS["NVCC_FLAGS"].split(), "-Xcompiler=-g0,-fvisibility=hidden"]
 # Without a GPU to ask: Ampere and Ada run this, and later cards compile its PTX on first use.
 DEFAULT_ARCHITECTURES = "8.0+PTX"
 

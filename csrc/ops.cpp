@@ -6,24 +6,19 @@
 namespace torchclose {
 namespace {
 
-at::Tensor allclose_meta(const Call& call) {
-  return call.empty_verdict();
-}
+at::Tensor allclose_meta(const Call& call) { return call.empty_verdict(); }
 
-at::Tensor isclose_meta(const Call& call) {
-  return call.empty_mask();
-}
+at::Tensor isclose_meta(const Call& call) { return call.empty_mask(); }
 
-Statistics compare_meta(const Call& call) {
-  return call.empty_statistics();
-}
+Statistics compare_meta(const Call& call) { return call.empty_statistics(); }
 
 // Reached when no backend has a kernel. The checks in Call have named any bad layout or dtype.
 template <class Result>
 Result refuse(const Call& call) {
-  TORCH_CHECK(!call.device().is_cuda(),
-              "torchclose: got a CUDA tensor, but this build is CPU-only. Reinstall torchclose with "
-              "a CUDA build of torch, the CUDA toolkit's nvcc, and TORCHCLOSE_CUDA=1");
+  TORCH_CHECK(
+      !call.device().is_cuda(),
+      "torchclose: got a CUDA tensor, but this build is CPU-only. Reinstall torchclose with "
+      "a CUDA build of torch, the CUDA toolkit's nvcc, and TORCHCLOSE_CUDA=1");
   TORCH_CHECK_NOT_IMPLEMENTED(false, "torchclose: expected CPU or CUDA tensors, but got ",
                               call.device());
 }

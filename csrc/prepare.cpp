@@ -18,16 +18,16 @@ DType checked_dtype(const at::Tensor& tensor, const char* name) {
 #undef TORCHCLOSE_CASE
     default:
       TORCH_CHECK(false, "torchclose: expected `", name,
-                       "` to have a bool, integer, floating-point or complex dtype, but got ",
-                       tensor.scalar_type(), tensor.is_quantized() ? "; dequantize it first" : "");
+                  "` to have a bool, integer, floating-point or complex dtype, but got ",
+                  tensor.scalar_type(), tensor.is_quantized() ? "; dequantize it first" : "");
   }
 }
 
 void check_operand(const at::Tensor& tensor, const char* name) {
   TORCH_CHECK(!tensor.is_nested(), "torchclose: expected `", name,
-                   "` to have the strided layout, but got a nested tensor");
+              "` to have the strided layout, but got a nested tensor");
   TORCH_CHECK(tensor.layout() == at::kStrided, "torchclose: expected `", name,
-                   "` to have the strided layout, but got ", tensor.layout());
+              "` to have the strided layout, but got ", tensor.layout());
   const DType dtype = checked_dtype(tensor, name);
   TORCH_CHECK(
       !tensor.is_neg() || element_size(dtype) > 1 || dtype == DType::Byte || dtype == DType::Char,
@@ -36,13 +36,10 @@ void check_operand(const at::Tensor& tensor, const char* name) {
 }
 
 void check_tolerance(double value, const char* name) {
-  TORCH_CHECK(value >= 0, "torchclose: expected `", name, "` to be zero or more, but got ",
-                    value);
+  TORCH_CHECK(value >= 0, "torchclose: expected `", name, "` to be zero or more, but got ", value);
 }
 
-bool is_cpu_scalar(const at::Tensor& tensor) {
-  return tensor.dim() == 0 && tensor.is_cpu();
-}
+bool is_cpu_scalar(const at::Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
 
 at::Device common_device(const at::Tensor& a, const at::Tensor& b) {
   TORCH_CHECK(a.device() == b.device() || is_cpu_scalar(a) || is_cpu_scalar(b),
@@ -116,7 +113,10 @@ void copy_dims(const at::TensorIterator& iterator, int out_at, int a_at, Problem
 Call::Call(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, bool equal_nan,
            bool symmetric)
     // Adding 0 turns -0 into 0, which would otherwise make the ratios to a bound negative.
-    : a_(a), b_(b), tolerance_{rtol + 0.0, atol + 0.0, equal_nan, symmetric}, device_(common_device(a, b)) {
+    : a_(a),
+      b_(b),
+      tolerance_{rtol + 0.0, atol + 0.0, equal_nan, symmetric},
+      device_(common_device(a, b)) {
   check_tolerance(rtol, "rtol");
   check_tolerance(atol, "atol");
   check_operand(a, "a");
@@ -124,9 +124,7 @@ Call::Call(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, b
   shape_ = broadcast_shape(a.sym_sizes(), b.sym_sizes());
 }
 
-at::Tensor Call::empty_verdict() const {
-  return empty({}, at::kBool, device_);
-}
+at::Tensor Call::empty_verdict() const { return empty({}, at::kBool, device_); }
 
 at::Tensor Call::empty_mask() const {
   const at::TensorOptions options = at::dtype(at::kBool).device(device_);
@@ -138,17 +136,11 @@ at::Tensor Call::empty_mask() const {
   return at::empty_symint(shape_, options);
 }
 
-Statistics Call::empty_statistics() const {
-  return torchclose::empty_statistics(device_);
-}
+Statistics Call::empty_statistics() const { return torchclose::empty_statistics(device_); }
 
-Problem Call::problem_for_verdict() const {
-  return problem(nullptr, false);
-}
+Problem Call::problem_for_verdict() const { return problem(nullptr, false); }
 
-Problem Call::problem_for_mask(const at::Tensor& mask) const {
-  return problem(&mask, true);
-}
+Problem Call::problem_for_mask(const at::Tensor& mask) const { return problem(&mask, true); }
 
 Problem Call::problem_for_record() const {
   const at::Tensor positions = strides_only(c10::asIntArrayRefUnchecked(shape_));

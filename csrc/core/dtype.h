@@ -96,13 +96,9 @@ constexpr int element_size(DType dtype) {
   return visit_dtype(dtype, [](auto element) { return static_cast<int>(sizeof(element)); });
 }
 
-constexpr bool is_integer(DType dtype) {
-  return dtype <= DType::Long;
-}
+constexpr bool is_integer(DType dtype) { return dtype <= DType::Long; }
 
-constexpr bool is_complex(DType dtype) {
-  return dtype >= DType::ComplexHalf;
-}
+constexpr bool is_complex(DType dtype) { return dtype >= DType::ComplexHalf; }
 
 // The pairs of dtypes that get kernels of their own; all others are widened as they are loaded.
 // Calls `visitor` with a zero of each type, and returns false if the pair is not among them.
@@ -115,8 +111,11 @@ bool visit_common_pair(DType a, DType b, Visitor visitor) {
     }
     return match;
   };
-  const auto offer_with_float = [&](auto x) { return offer(x, x) || offer(x, 0.0F) || offer(0.0F, x); };
-  return offer(0.0F, 0.0F) || offer(0.0, 0.0) || offer_with_float(BFloat16{}) || offer_with_float(Half{});
+  const auto offer_with_float = [&](auto x) {
+    return offer(x, x) || offer(x, 0.0F) || offer(0.0F, x);
+  };
+  return offer(0.0F, 0.0F) || offer(0.0, 0.0) || offer_with_float(BFloat16{}) ||
+         offer_with_float(Half{});
 }
 
 }  // namespace torchclose

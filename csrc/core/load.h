@@ -53,12 +53,11 @@ using ArithmeticOf = std::conditional_t<
 // Whether some partner makes `Value` the arithmetic type of an operand of type `Stored`.
 template <class Value, class Stored>
 inline constexpr bool kWidensTo =
-    kIsArithmeticOf<Value, Stored, std::conditional_t<std::is_same_v<Value, Integer>, int64_t, Value>>;
+    kIsArithmeticOf<Value, Stored,
+                    std::conditional_t<std::is_same_v<Value, Integer>, int64_t, Value>>;
 
 // The conversions below select with masks, not branches, so that loops over them vectorize.
-TORCHCLOSE_INLINE uint32_t mask_if(bool condition) {
-  return 0U - static_cast<uint32_t>(condition);
-}
+TORCHCLOSE_INLINE uint32_t mask_if(bool condition) { return 0U - static_cast<uint32_t>(condition); }
 
 template <int kWidth, int kMantissaBits, int kBias, Specials kSpecials>
 TORCHCLOSE_INLINE float decode(uint32_t bits) {
@@ -84,13 +83,9 @@ TORCHCLOSE_INLINE T value_of(T x) {
   return x;
 }
 
-TORCHCLOSE_INLINE int32_t value_of(Bool x) {
-  return x.bits != 0 ? 1 : 0;
-}
+TORCHCLOSE_INLINE int32_t value_of(Bool x) { return x.bits != 0 ? 1 : 0; }
 
-TORCHCLOSE_INLINE float value_of(BFloat16 x) {
-  return bit_cast<float>(uint32_t{x.bits} << 16);
-}
+TORCHCLOSE_INLINE float value_of(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
 TORCHCLOSE_INLINE float value_of(Half x) {
 #ifdef __CUDA_ARCH__

@@ -21,6 +21,9 @@ template <class T>
 inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
 template <class T>
+inline constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
+
+template <class T>
 using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 
 // std::bit_cast is not callable on the device.

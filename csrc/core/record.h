@@ -17,7 +17,7 @@ TORCHCLOSE_INLINE T search_atol(Value a, Value b, Tolerance tolerance) {
   const auto gap = measure(a, b, tolerance.symmetric);
   const T error = static_cast<T>(gap.error);
   const T guess = tolerance.symmetric ? error : error - static_cast<T>(tolerance.rtol * gap.scale);
-  const T slack = error * (2 * std::numeric_limits<T>::epsilon());
+  const T slack = error * (2 * kEpsilon<T>);
   Bits<T> failing = to_bits(larger<T>(guess - slack, 0));
   Bits<T> passing = to_bits(larger<T>(guess + slack, 0));
   if (passes(failing) || !passes(passing)) {
@@ -154,7 +154,7 @@ struct Record {
     const bool close = within(gap, limit);
     mismatches += close ? 0 : 1;
     // 0 / 0 counts as 0. An integer's error can round to its bound and still exceed it.
-    const T used = larger<T>(gap.error / limit, close ? 0 : 1 + std::numeric_limits<T>::epsilon());
+    const T used = larger<T>(gap.error / limit, close ? 0 : 1 + kEpsilon<T>);
     note_worst(used, index);
     note_error(exponent == 0 ? gap.error : gap.error * (1 << exponent), gap.excess);
     max_rel_error = larger<double>(gap.error / gap.scale, max_rel_error);

@@ -135,7 +135,8 @@ TORCHCLOSE_RARE Rescaled rescale(Value a, Value b, Tolerance tolerance) {
     if (!is_ordinary(gap, gap.scale)) {
       const double scale = gap.scale;
       gap = measure(quarter<Wide>(a), quarter<Wide>(b), tolerance.symmetric);
-      gap.scale = gap.scale == 0 ? scale : gap.scale;  // an infinite rtol must still see a subnormal
+      gap.scale =
+          gap.scale == 0 ? scale : gap.scale;  // an infinite rtol must still see a subnormal
       tolerance.atol /= 4;
       exponent = 2;
     }

@@ -53,9 +53,7 @@ TORCHCLOSE_INLINE void add_product(Sum& sum, double x, double y, int exponent = 
 }
 
 // For a sum of squares, whose exponent is even.
-TORCHCLOSE_INLINE Sum square_root(Sum x) {
-  return {std::sqrt(x.value), x.exponent / 2};
-}
+TORCHCLOSE_INLINE Sum square_root(Sum x) { return {std::sqrt(x.value), x.exponent / 2}; }
 
 TORCHCLOSE_INLINE double operator/(Sum x, Sum y) {
   return std::ldexp(x.value / y.value, static_cast<int>(x.exponent - y.exponent));

@@ -48,7 +48,12 @@ TORCHCLOSE_INLINE double cosine(const Record& record) {
   if (a.value == 0 || b.value == 0) {
     return 0;
   }
-  const double quotient = record.products / Sum{a.value * b.value, a.exponent + b.exponent};
+  // Near 1, what matters is the distance from 1, and the error gives that far more precisely.
+  const double error = square_root(record.error_squares) / b;
+  const double ratio = a / b;
+  const double quotient = error < 0.5
+                              ? 1 - (error * error - (ratio - 1) * (ratio - 1)) / (2 * ratio)
+                              : record.products / Sum{a.value * b.value, a.exponent + b.exponent};
   return larger(smaller(quotient, 1.0), -1.0);
 }
 
@@ -59,10 +64,9 @@ TORCHCLOSE_INLINE void summarize(const Record& record, SummaryTarget target) {
                     record.worst_index,
                     target.both_integers ? integer_ulp(record) : record.max_ulp,
                     static_cast<int64_t>(record.max_abs_excess)};
-  const double relative_l2 =
-      record.error_squares.value == 0
-          ? 0
-          : square_root(record.error_squares) / square_root(record.b_squares);
+  const double relative_l2 = record.error_squares.value == 0 ? 0
+                                                             : square_root(record.error_squares) /
+                                                                   square_root(record.b_squares);
   *target.figures = {record.max_abs_error, record.max_rel_error, record.tolerance_used,
                      record.required_atol, relative_l2,          cosine(record)};
 }

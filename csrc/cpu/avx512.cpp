@@ -5,7 +5,8 @@
 #include "cpu/kernels.h"
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c"))), apply_to = function)
+#pragma clang attribute push( \
+    __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c"))), apply_to = function)
 #else
 #pragma GCC push_options
 #pragma GCC target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c")
@@ -42,7 +43,10 @@ inline Doubles vmax(Doubles x, Doubles y) { return _mm512_max_pd(x, y); }
 inline Floats vmin(Floats x, Floats y) { return _mm512_min_ps(x, y); }
 inline Doubles vmin(Doubles x, Doubles y) { return _mm512_min_pd(x, y); }
 inline Doubles vsqrt(Doubles x) { return _mm512_sqrt_pd(x); }
-inline Doubles multiply_add(Doubles x, Doubles y, Doubles sum) { return _mm512_fmadd_pd(x, y, sum); }
+inline Floats multiply_add(Floats x, Floats y, Floats sum) { return _mm512_fmadd_ps(x, y, sum); }
+inline Doubles multiply_add(Doubles x, Doubles y, Doubles sum) {
+  return _mm512_fmadd_pd(x, y, sum);
+}
 
 #include "cpu/vector/body.h"
 

@@ -19,6 +19,16 @@ T read(const T* from) {
   return element;
 }
 
+// Short runs far apart give the hardware's prefetcher nothing to follow.
+constexpr int64_t kRunsAhead = 8;
+
+template <class T>
+void prefetch_run(const T* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) {
+    __builtin_prefetch(from + i, 0, 2);
+  }
+}
+
 template <class T>
 struct Block {
   static constexpr int kSide = 16 / sizeof(T);
@@ -92,6 +102,10 @@ void gather_transposed(const T* from, StridedShape shape, T* to) {
   const int64_t columns = shape.columns - shape.columns % kSide;
   const int64_t rows = shape.rows - shape.rows % kSide;
   for (int64_t column = 0; column < columns; column += kSide) {
+    for (int64_t next = column + kRunsAhead; next < std::min(column + kRunsAhead + kSide, columns);
+         ++next) {
+      prefetch_run(from + next * stride, rows);
+    }
     for (int64_t row = 0; row < rows; row += kSide) {
       Block<T>::transpose(from + column * stride + row, stride, to + row * shape.columns + column,
                           shape.columns);
@@ -112,8 +126,8 @@ void gather_as(const void* data, StridedShape shape, void* dense) {
   constexpr int64_t kShortRow = 8;
   const T* from = static_cast<const T*>(data);
   T* to = static_cast<T*>(dense);
-  const bool is_transposed = shape.rows > 1 && shape.row_stride > 0 &&
-                             shape.row_stride < shape.column_stride;
+  const bool is_transposed =
+      shape.rows > 1 && shape.row_stride > 0 && shape.row_stride < shape.column_stride;
   if constexpr (sizeof(T) <= 8) {
     if (is_transposed && shape.row_stride == 1) {
       return gather_transposed(from, shape, to);
@@ -123,6 +137,9 @@ void gather_as(const void* data, StridedShape shape, void* dense) {
     return gather_by_column(from, shape, to, shape.columns);
   }
   for (int64_t row = 0; row < shape.rows; ++row) {
+    if (shape.column_stride == 1 && shape.row_stride > 0 && row + kRunsAhead < shape.rows) {
+      prefetch_run(from + (row + kRunsAhead) * shape.row_stride, shape.columns);
+    }
     gather_row(from + row * shape.row_stride, shape.column_stride, shape.columns,
                to + row * shape.columns);
   }

@@ -2,18 +2,21 @@
 // instruction set. A kernel sees `count` adjacent elements of each operand.
 #pragma once
 
-#include <algorithm>
+#include <concepts>
+#include <optional>
 
 #include "core/record.h"
 
 namespace torchclose::cpu {
 
-// The row-major positions of a tile's elements. The first has the lowest.
+// The row-major positions of a tile's elements, from its element `start` on.
 struct Positions {
-  int64_t first, columns, column_stride, row_stride;
+  int64_t lowest;  // that of the tile's first element
+  int64_t columns, column_stride, row_stride;
+  int64_t start;
 
   int64_t at(int64_t i) const {
-    return first + i % columns * column_stride + i / columns * row_stride;
+    return lowest + (start + i) % columns * column_stride + (start + i) / columns * row_stride;
   }
 };
 
@@ -25,7 +28,9 @@ struct Kernels {
                      bool* mask);
   void (*add_to_record)(const void* a, const void* b, int64_t count, const Tolerance& tolerance,
                         const Grid& grid, const Positions& positions, Record& record);
-  // Null where the kernels read the operand's dtype themselves.
+  // True only if all are close. It reads the operands' own dtypes, and may be null.
+  bool (*screen)(const void* a, const void* b, int64_t count, const Tolerance& tolerance) = nullptr;
+  // Null where the three folds read the operand's dtype themselves.
   Widen widen_a = nullptr;
   Widen widen_b = nullptr;
   int value_size = 0;  // of what those two write

@@ -1,10 +1,12 @@
 // Joins the CPU folds to PyTorch: its dispatcher, its threads and its choice of instruction set.
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/library.h>
 
 #include <atomic>
+#include <memory>
 
 #include "cpu/choice.h"
 #include "cpu/folds.h"
@@ -30,9 +32,7 @@ void run_on_threads(int64_t wanted, const std::function<void()>& work) {
                               [&](int64_t /*begin*/, int64_t /*end*/) { work(); });
 }
 
-Machine machine() {
-  return {*chosen_set().load(), run_on_threads};
-}
+Machine machine() { return {*chosen_set().load(), run_on_threads}; }
 
 at::Tensor allclose(const Call& call) {
   at::Tensor verdict = call.empty_verdict();
@@ -40,8 +40,19 @@ at::Tensor allclose(const Call& call) {
   return verdict;
 }
 
+// Faulting a large mask in, a small page at a time, takes longer than computing it.
+void prefer_huge_pages(const at::Tensor& tensor) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  void* start = tensor.mutable_data_ptr();
+  size_t length = tensor.nbytes();
+  if (length >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, length) != nullptr) {
+    madvise(start, length - length % kHugePage, MADV_HUGEPAGE);
+  }
+}
+
 at::Tensor isclose(const Call& call) {
   at::Tensor mask = call.empty_mask();
+  prefer_huge_pages(mask);
   write_mask(call.problem_for_mask(mask), machine(), mask.mutable_data_ptr<bool>());
   return mask;
 }
@@ -61,8 +72,7 @@ at::Tensor record(const Call& call) {
 }
 
 Statistics summarize_records(const at::Tensor& records, int64_t numel, bool both_integers) {
-  TORCH_CHECK(records.is_contiguous() && records.dim() == 2 &&
-                  records.scalar_type() == at::kLong &&
+  TORCH_CHECK(records.is_contiguous() && records.dim() == 2 && records.scalar_type() == at::kLong &&
                   records.size(1) * sizeof(int64_t) == sizeof(Record),
               "torchclose: expected `records` to be rows from _record, but got ",
               records.scalar_type(), " of shape ", records.sizes());
@@ -77,9 +87,7 @@ Statistics summarize_records(const at::Tensor& records, int64_t numel, bool both
 
 }  // namespace
 
-std::string instruction_set_name() {
-  return std::string(chosen_set().load()->name);
-}
+std::string instruction_set_name() { return std::string(chosen_set().load()->name); }
 
 std::vector<std::string> instruction_set_names() {
   std::vector<std::string> names;
@@ -97,7 +105,8 @@ void force_instruction_set(const std::string& name) {
     }
   }
   throw std::invalid_argument(c10::str("expected `name` to be one of ",
-                                       c10::Join(", ", instruction_set_names()), ", but got ", name));
+                                       c10::Join(", ", instruction_set_names()), ", but got ",
+                                       name));
 }
 
 TORCH_LIBRARY_IMPL(torchclose, CPU, library) {

@@ -38,7 +38,8 @@ Tiling::Tiling(const Problem& problem, int64_t capacity, int64_t square_capacity
   const int transposed = larger(denser_dim(problem, &Offsets::a), denser_dim(problem, &Offsets::b));
   if (transposed > 0 && width * problem.dims[transposed].size >= kLongRow) {
     row_dim_ = transposed;
-    columns_ = smaller(width, larger(kSquareColumns, square_capacity / problem.dims[row_dim_].size));
+    columns_ =
+        smaller(width, larger(kSquareColumns, square_capacity / problem.dims[row_dim_].size));
     rows_ = square_capacity / columns_;
   } else if (problem.ndim > 1 && width < kLongRow) {
     row_dim_ = filling_dim(problem);

@@ -5,9 +5,7 @@ namespace torchclose::cuda {
 namespace {
 
 // Cheaper than a one-byte memset.
-__global__ void set_true(bool* result) {
-  *result = true;
-}
+__global__ void set_true(bool* result) { *result = true; }
 
 }  // namespace
 

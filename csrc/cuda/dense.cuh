@@ -42,7 +42,7 @@ struct Dense {
 };
 
 template <class Fold, class A, class B>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, Fold::kResidentBlocks)
     walk_dense(const Dense<A, B> dense, const typename Fold::Arguments arguments) {
   using Value = ArithmeticOf<A, B>;
   constexpr int kCount = kPackCount<A, B>;
@@ -91,7 +91,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
     for (int64_t at = dense.numel - aligned % step_size + thread * kCount; at < tail;
          at += threads * kCount) {
-      if (!fold.try_add(Pack<A, kCount>::load(dense.a + at), Pack<B, kCount>::load(dense.b + at), at)) {
+      if (!fold.try_add(Pack<A, kCount>::load(dense.a + at), Pack<B, kCount>::load(dense.b + at),
+                        at)) {
         add_each(at, at + kCount, 1);
       }
     }

@@ -52,8 +52,8 @@ inline int dim_to_split(const Problem& problem, int64_t max_piece) {
       widest_extent = extent;
     }
   }
-  const bool fits = problem.numel() <= max_piece && larger(last.a, last.b) < max_piece &&
-                    ndim <= kMaxPieceDims;
+  const bool fits =
+      problem.numel() <= max_piece && larger(last.a, last.b) < max_piece && ndim <= kMaxPieceDims;
   return fits ? -1 : widest;
 }
 

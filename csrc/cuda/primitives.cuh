@@ -21,9 +21,7 @@ void launch(void (*kernel)(Arguments...), int blocks, int threads, void* stream,
   }
 }
 
-__device__ inline uint4 load_16_bytes(const uint4* address) {
-  return __ldg(address);
-}
+__device__ inline uint4 load_16_bytes(const uint4* address) { return __ldg(address); }
 
 // A volatile access is a relaxed atomic one in PTX's memory model.
 __device__ inline bool load_relaxed(const bool* flag) {

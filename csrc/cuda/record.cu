@@ -23,6 +23,7 @@ __device__ __forceinline__ Record merge_block(Record record) {
 class RecordFold {
  public:
   static constexpr int kLoads = kRecordLoads;
+  static constexpr int kResidentBlocks = kRecordResidentBlocks;
   static constexpr bool kHasKernelPerDtype = false;  // each is large, and slow to compile
 
   struct Arguments {

@@ -7,7 +7,11 @@ namespace torchclose::cuda {
 
 inline constexpr int kThreads = 256;
 
-// Some four waves of resident blocks, so that the last wave's stragglers cost little.
+// The least that must fit on a multiprocessor. Left to choose, ptxas spills to fit more.
+inline constexpr int kVerdictResidentBlocks = 4;
+inline constexpr int kRecordResidentBlocks = 2;
+
+// Several waves of resident blocks, so that the last wave's stragglers cost little.
 inline constexpr int kBlocksPerMultiprocessor = 32;
 
 // Loads that a thread has in flight for each operand. compare needs its registers for the record.

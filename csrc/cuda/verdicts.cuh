@@ -28,6 +28,7 @@ __device__ __forceinline__ bool judge_pack(const Pack<A, kCount>& a, const Pack<
 class AllCloseFold {
  public:
   static constexpr int kLoads = kVerdictLoads;
+  static constexpr int kResidentBlocks = kVerdictResidentBlocks;
   static constexpr bool kHasKernelPerDtype = true;
 
   struct Arguments {
@@ -81,6 +82,7 @@ class AllCloseFold {
 class MaskFold {
  public:
   static constexpr int kLoads = kVerdictLoads;
+  static constexpr int kResidentBlocks = kVerdictResidentBlocks;
   static constexpr bool kHasKernelPerDtype = true;
 
   struct Arguments {

@@ -9,7 +9,10 @@
 
 // clang-format off
 #include "cpu/vector/lanes.h"
+#include "cpu/vector/unpack.h"
+#include "cpu/vector/screen.h"
 #include "cpu/vector/verdicts.h"
+#include "cpu/vector/scan.h"
 #include "cpu/vector/statistics.h"
 // clang-format on
 
@@ -50,6 +53,7 @@ Kernels kernels_for(DType a, DType b) {
   Kernels kernels{};
   const bool is_common = visit_common_pair(a, b, [&]<class A, class B>(A, B) {
     kernels = kernels_reading<ArithmeticOf<A, B>, A, B>();
+    kernels.screen = screen<A, B>;
   });
   if (!is_common) {
     visit_arithmetic(a, b, [&]<class Value>(Value) {
@@ -57,6 +61,11 @@ Kernels kernels_for(DType a, DType b) {
       kernels.widen_a = widener<Value>(a);
       kernels.widen_b = widener<Value>(b);
       kernels.value_size = sizeof(Value);
+    });
+    visit_dtype(a, [&]<class A>(A) {
+      if constexpr (kCanScreen<A>) {
+        kernels.screen = a == b ? screen<A, A> : nullptr;
+      }
     });
   }
   return kernels;

@@ -42,7 +42,8 @@ inline Doubles vsqrt(Doubles x) {
 }
 
 // For sums only, where it may be fused.
-inline Doubles multiply_add(Doubles x, Doubles y, Doubles sum) {
+template <class Lanes>
+inline Lanes multiply_add(Lanes x, Lanes y, Lanes sum) {
   return x * y + sum;
 }
 

@@ -50,9 +50,7 @@ template <class Value, class Stored>
   }
 }
 
-[[gnu::always_inline]] inline Floats vabs(Floats x) {
-  return (Floats)((Mask<float>)x & INT32_MAX);
-}
+[[gnu::always_inline]] inline Floats vabs(Floats x) { return (Floats)((Mask<float>)x & INT32_MAX); }
 
 [[gnu::always_inline]] inline Doubles vabs(Doubles x) {
   return (Doubles)((Mask<double>)x & INT64_MAX);
@@ -72,7 +70,8 @@ struct GapLanes {
 }
 
 template <class Value, class Lanes>
-[[gnu::always_inline]] inline GapLanes<Real<Value>> measure_lanes(Lanes a, Lanes b, bool symmetric) {
+[[gnu::always_inline]] inline GapLanes<Real<Value>> measure_lanes(Lanes a, Lanes b,
+                                                                  bool symmetric) {
   GapLanes<Real<Value>> gap{};
   if constexpr (kIsComplex<Value>) {
     gap.error = vsqrt(modulus_squared(a.real - b.real, a.imag - b.imag, gap.inexact));
@@ -102,8 +101,12 @@ struct ToleranceLanes {
         equal_nan(tolerance.equal_nan),
         symmetric(tolerance.symmetric) {}
 
+  [[gnu::always_inline]] Vector<T> with_atol(Vector<T> relative, bool is_symmetric) const {
+    return is_symmetric ? vmax(relative, atol) : atol + relative;
+  }
+
   [[gnu::always_inline]] Vector<T> bound(Vector<T> scale) const {
-    return symmetric ? vmax(rtol * scale, atol) : atol + rtol * scale;
+    return with_atol(rtol * scale, symmetric);
   }
 };
 
@@ -133,10 +136,14 @@ template <class Value, class Lanes>
   }
 }
 
-// Asks for the line that a streaming loop will reach a little later. The hardware's own
+// Asks for the lines that a streaming loop will reach a little later. The hardware's own
 // prefetcher stops at every page boundary.
-[[gnu::always_inline]] inline void prefetch_ahead(const void* address) {
+template <class Stored>
+[[gnu::always_inline]] inline void prefetch_ahead(const Stored* from, int64_t count) {
   constexpr uintptr_t kDistance = 2048;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the operand
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kDistance));
+  for (uintptr_t byte = 0; byte < count * sizeof(Stored); byte += 64) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the operand
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + kDistance + byte));
+  }
 }

@@ -16,9 +16,9 @@ template <class Value, class A, class B>
   const GapLanes<T> gap = measure_lanes<Value>(a, b, tolerance.symmetric);
   const Vector<T> limit = tolerance.bound(gap.scale);
   const Mask<T> reliable = (limit < kInfinity<T>)&~gap.inexact;
-  return {((gap.error <= limit) & reliable) | same_lanes<Value>(a, b, tolerance.equal_nan),
-          ((gap.error < kInfinity<T>)&reliable) |
-              ~(finite_lanes<Value>(a) & finite_lanes<Value>(b))};
+  return {
+      ((gap.error <= limit) & reliable) | same_lanes<Value>(a, b, tolerance.equal_nan),
+      ((gap.error < kInfinity<T>)&reliable) | ~(finite_lanes<Value>(a) & finite_lanes<Value>(b))};
 }
 
 // Writes the mask if there is one; otherwise stops at the first miss.
@@ -36,26 +36,30 @@ template <class Value, class A, class B>
   return true;
 }
 
-// One step covers a cache line of 16-bit elements, or two of the arithmetic type at the least.
+// The elements judged between two branches.
 template <class Value>
 inline constexpr int64_t kStep = 128 / sizeof(Real<Value>);
 
-template <class Value, class Stored>
-[[gnu::always_inline]] inline void prefetch_step(const Stored* from) {
-  for (size_t byte = 0; byte < kStep<Value> * sizeof(Stored); byte += 64) {
-    prefetch_ahead(reinterpret_cast<const char*>(from) + byte);
+// An infinite atol passes every finite pair. The largest finite one passes nearly all, and unlike
+// an infinite bound it can be decided in the vectors.
+template <class T>
+ToleranceLanes<T> verdict_tolerance(Tolerance tolerance) {
+  if (tolerance.atol == kInfinity<double>) {
+    tolerance.rtol = 0;
+    tolerance.atol = std::numeric_limits<T>::max();
   }
+  return ToleranceLanes<T>(tolerance);
 }
 
 template <class Value, class A, class B>
 bool all_close(const void* a_data, const void* b_data, int64_t count, const Tolerance& tolerance) {
   const A* a = static_cast<const A*>(a_data);
   const B* b = static_cast<const B*>(b_data);
-  const ToleranceLanes<Real<Value>> lanes(tolerance);
+  const auto lanes = verdict_tolerance<Real<Value>>(tolerance);
   int64_t i = 0;
   for (; i + kStep<Value> <= count; i += kStep<Value>) {
-    prefetch_step<Value>(a + i);
-    prefetch_step<Value>(b + i);
+    prefetch_ahead(a + i, kStep<Value>);
+    prefetch_ahead(b + i, kStep<Value>);
     auto close = ~Mask<Real<Value>>{};
 #pragma GCC unroll 8
     for (int64_t j = 0; j < kStep<Value>; j += kLanes<Value>) {
@@ -82,11 +86,11 @@ void write_mask(const void* a_data, const void* b_data, int64_t count, const Tol
   constexpr uint32_t kWholeStep = ~0U >> (32 - kStep<Value>);
   const A* a = static_cast<const A*>(a_data);
   const B* b = static_cast<const B*>(b_data);
-  const ToleranceLanes<T> lanes(tolerance);
+  const auto lanes = verdict_tolerance<T>(tolerance);
   int64_t i = 0;
   for (; i + kStep<Value> <= count; i += kStep<Value>) {
-    prefetch_step<Value>(a + i);
-    prefetch_step<Value>(b + i);
+    prefetch_ahead(a + i, kStep<Value>);
+    prefetch_ahead(b + i, kStep<Value>);
     uint32_t close = 0;
 #pragma GCC unroll 8
     for (int64_t j = 0; j < kStep<Value>; j += kLanes<Value>) {
