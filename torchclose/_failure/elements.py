@@ -1,0 +1,137 @@
+"""The single elements that a failure message names."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .._comparison import compare_under
+from .._indexing import Block, Index, blocks, index_in
+from .._operators import isclose
+from .._rule import Rule, is_float8, is_integer, wide_dtype
+
+_WORST_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Element:
+    index: Index
+    score: float
+    actual: Any
+    expected: Any
+
+    def rank(self) -> tuple[bool, float, Index]:
+        """Least for the highest score. As in torch.max, NaN is highest and the first wins ties."""
+        is_nan = math.isnan(self.score)
+        return not is_nan, 0 if is_nan else -self.score, self.index
+
+
+@dataclass(frozen=True)
+class Notable:
+    """The leading mismatches by each measure. A list is empty if there are none."""
+
+    first: list[Element]
+    by_absolute: list[Element]
+    by_relative: list[Element]
+    by_tolerance_used: list[Element]
+
+    @staticmethod
+    def merge(parts: Iterable["Notable"]) -> "Notable":
+        merged: list[list[Element]] = [[], [], [], []]
+        for part in parts:
+            for total, elements in zip(merged, vars(part).values(), strict=True):
+                total += elements
+        counts = (1, 1, 1, _WORST_SHOWN)
+        return Notable(*map(lambda n, es: heapq.nsmallest(n, es, Element.rank), counts, merged))
+
+    def moved(self, move: Callable[[Index], Index]) -> "Notable":
+        groups = vars(self).values()
+        return Notable(*([replace(e, index=move(e.index)) for e in group] for group in groups))
+
+
+def _halves(integers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if integers.dtype == torch.uint64:
+        bits = integers.view(torch.int64)
+        return (bits >> 32) & 0xFFFFFFFF, bits & 0xFFFFFFFF
+    bits = integers.long()
+    return bits >> 32, bits & 0xFFFFFFFF
+
+
+def absolute_difference(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """In the dtype that PyTorch's message uses, unless that would wrap around or lose a value."""
+    dtypes = actual.dtype, expected.dtype
+    if all(map(is_integer, dtypes)):
+        (a_high, a_low), (b_high, b_low) = _halves(actual), _halves(expected)
+        return ((a_high - b_high).double() * 2.0**32).add_(a_low - b_low).abs_()
+    if any(is_integer(dtype) or is_float8(dtype) or dtype == torch.complex32 for dtype in dtypes):
+        dtype = wide_dtype(*dtypes)
+    else:
+        dtype = torch.promote_types(*dtypes)
+    return (actual.to(dtype) - expected.to(dtype)).abs()
+
+
+def _greatest_differences(
+    actual: torch.Tensor, expected: torch.Tensor, close: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    absolute = absolute_difference(actual, expected)
+    integers = is_integer(actual.dtype) and is_integer(expected.dtype)
+    dtype = torch.float32 if integers else absolute.dtype
+    size = expected.to(dtype.to_complex() if expected.is_complex() else dtype).abs()
+    relative = torch.div(absolute.to(dtype), size, out=size)
+    if close is not None:
+        absolute.masked_fill_(close, -1)
+        relative.masked_fill_(close, -1)
+    return absolute, relative
+
+
+def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Notable:
+    """For tensors of one shape."""
+
+    def element(block: Block, flat: int, score: float) -> Element:
+        index = index_in(block, flat)
+        return Element(index, score, actual[index].item(), expected[index].item())
+
+    def flat(block: Block) -> tuple[torch.Tensor, torch.Tensor]:
+        return actual[block].reshape(-1), expected[block].reshape(-1)
+
+    # A best-first search: taking a run's worst element leaves the two runs beside it.
+    runs: list[tuple[float, Index, Block, int, int, int]] = []
+
+    def offer(block: Block, pair: tuple[torch.Tensor, torch.Tensor], start: int, stop: int) -> int:
+        found = compare_under(pair[0][start:stop], pair[1][start:stop], rule)
+        if found.mismatches > found.nonfinite_mismatches and found.worst_index:
+            at = start + found.worst_index[0]
+            heapq.heappush(
+                runs, (-found.tolerance_used, index_in(block, at), block, start, at, stop)
+            )
+        return found.mismatches
+
+    notable = Notable([], [], [], [])
+    for block in blocks(actual.shape):
+        pair = flat(block)
+        count = len(pair[0])
+        mismatches = offer(block, pair, 0, count)
+        if mismatches == 0:
+            continue
+        close = isclose(*pair, *rule) if mismatches < count else None
+        if not notable.first:
+            notable.first.append(
+                element(block, 0 if close is None else int(close.byte().argmin()), 0)
+            )
+        leaders = notable.by_absolute, notable.by_relative
+        for leader, values in zip(leaders, _greatest_differences(*pair, close), strict=True):
+            # argmax is several times slower than amax, and seldom needed.
+            score = values.amax().item()
+            if not leader or not (score <= leader[0].score or math.isnan(leader[0].score)):
+                leader[:] = [element(block, int(values.argmax()), score)]
+
+    while runs and len(notable.by_tolerance_used) < _WORST_SHOWN:
+        negated_use, _, block, start, at, stop = heapq.heappop(runs)
+        notable.by_tolerance_used.append(element(block, at, -negated_use))
+        pair = flat(block)
+        offer(block, pair, start, at)
+        offer(block, pair, at + 1, stop)
+    return notable

@@ -1,0 +1,41 @@
+"""Positions in a shape, and ways to go through it a bounded piece at a time."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+Index = tuple[int, ...]
+Block = tuple[slice, ...]
+
+# Small enough that a few temporaries of any dtype stay far below 32 MiB.
+BLOCK_ELEMENTS = 1 << 18
+
+
+def unravel(flat: int, shape: Sequence[int]) -> Index:
+    index = []
+    for size in reversed(shape):
+        flat, position = divmod(flat, size)
+        index.append(position)
+    return tuple(reversed(index))
+
+
+def ravel(index: Sequence[int], shape: Sequence[int]) -> int:
+    flat = 0
+    for position, size in zip(index, shape, strict=True):
+        flat = flat * size + position
+    return flat
+
+
+def blocks(shape: Sequence[int], limit: int = BLOCK_ELEMENTS) -> Iterator[Block]:
+    """Slices that cover the shape. Each is a run of the row-major order, and they come in order."""
+    cuts = []
+    for size in reversed(shape):
+        step = max(1, min(size, limit))
+        cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
+        limit //= max(size, 1)
+    return itertools.product(*reversed(cuts))
+
+
+def index_in(block: Block, flat: int) -> Index:
+    """The index, in the whole, of a block's element."""
+    inside = unravel(flat, [part.stop - part.start for part in block])
+    return tuple(part.start + position for part, position in zip(block, inside, strict=True))

@@ -1,0 +1,34 @@
+"""The operators as plain functions that TorchScript can compile."""
+
+import torch
+
+
+def allclose(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    rtol: float = 1e-05,
+    atol: float = 1e-08,
+    equal_nan: bool = False,
+    symmetric: bool = False,
+) -> torch.Tensor:
+    """Whether every element of `a` is close to the reference `b`, as a 0-d bool tensor.
+
+    Close means `|a - b| <= atol + rtol * |b|`, or with `symmetric`,
+    `|a - b| <= max(atol, rtol * max(|a|, |b|))`. Shapes broadcast and dtypes may differ.
+    The result stays on the inputs' device; `bool()` of it waits for that device.
+    """
+    verdict: torch.Tensor = torch.ops.torchclose.allclose(a, b, rtol, atol, equal_nan, symmetric)
+    return verdict
+
+
+def isclose(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    rtol: float = 1e-05,
+    atol: float = 1e-08,
+    equal_nan: bool = False,
+    symmetric: bool = False,
+) -> torch.Tensor:
+    """The rule of `allclose` for each element, as a bool tensor of the broadcast shape."""
+    mask: torch.Tensor = torch.ops.torchclose.isclose(a, b, rtol, atol, equal_nan, symmetric)
+    return mask

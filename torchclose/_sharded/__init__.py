@@ -1,0 +1,1 @@
+"""DTensor support. Imported only when a DTensor reaches an operator."""

@@ -1,0 +1,90 @@
+"""The operators on DTensors: a local call, then one small collective for each mesh dimension."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate
+
+from .._failure.elements import Notable, find_notable
+from .._indexing import ravel, unravel
+from .._rule import Rule, is_integer
+from .placement import Aligned, align, sharded_dim
+
+_ops = torch.ops.torchclose
+
+# The leading fields of a record in csrc/core/record.h. As integers, the bits of a float that is
+# not negative keep its order.
+_WORST_INDEX, _MISMATCHES, _NONFINITE_MISMATCHES, _MAX_ULP, _TOLERANCE_USED = range(5)
+
+
+def _replicated(tensor: torch.Tensor, aligned: Aligned) -> DTensor:
+    return DTensor.from_local(tensor, aligned.mesh, [Replicate()] * aligned.mesh.ndim)
+
+
+def allclose(a: torch.Tensor, b: torch.Tensor, *rule: Any, **named: Any) -> DTensor:
+    aligned = align(a, b)
+    verdict = _ops.allclose(aligned.a, aligned.b, *rule, **named).to(torch.uint8)
+    # Over replicas too: one that is wrong on one rank must fail on all.
+    for group in aligned.mesh.get_all_groups():
+        dist.all_reduce(verdict, dist.ReduceOp.MIN, group)
+    return _replicated(verdict.bool(), aligned)
+
+
+def isclose(a: torch.Tensor, b: torch.Tensor, *rule: Any, **named: Any) -> DTensor:
+    aligned = align(a, b)
+    return DTensor.from_local(
+        _ops.isclose(aligned.a, aligned.b, *rule, **named).contiguous(),
+        aligned.mesh,
+        aligned.placements,
+        shape=aligned.shape,
+        stride=torch.empty(aligned.shape, device="meta").stride(),
+    )
+
+
+def _gather_records(aligned: Aligned, *rule: Any, **named: Any) -> torch.Tensor:
+    """Every rank's record with a global index, on the CPU, in the row-major order of the mesh."""
+    records = _ops._record(aligned.a, aligned.b, *rule, **named)
+    worst = int(records[0, _WORST_INDEX])
+    if worst >= 0:
+        local = unravel(worst, torch.broadcast_tensors(aligned.a, aligned.b)[0].shape)
+        records[0, _WORST_INDEX] = ravel(aligned.global_index(local), aligned.shape)
+    for group in reversed(aligned.mesh.get_all_groups()):
+        parts = [torch.empty_like(records) for _ in range(group.size())]
+        dist.all_gather(parts, records, group)
+        records = torch.cat(parts)
+    return records.cpu()  # type: ignore[no-any-return]
+
+
+def _worst_replicas(aligned: Aligned, records: torch.Tensor) -> list[int]:
+    """For each shard, the position in the mesh of the one replica that counts."""
+    badness = records[:, [_NONFINITE_MISMATCHES, _MISMATCHES, _TOLERANCE_USED]].tolist()
+    is_sharded = [sharded_dim(placement) is not None for placement in aligned.placements]
+    replicas: dict[tuple[int, ...], list[int]] = {}
+    for position in range(len(records)):
+        coordinate = unravel(position, aligned.mesh.shape)
+        shard = tuple(at for at, keep in zip(coordinate, is_sharded, strict=True) if keep)
+        replicas.setdefault(shard, []).append(position)
+    return [max(positions, key=badness.__getitem__) for positions in replicas.values()]
+
+
+def compare(a: torch.Tensor, b: torch.Tensor, *rule: Any, **named: Any) -> tuple[DTensor, ...]:
+    aligned = align(a, b)
+    records = _gather_records(aligned, *rule, **named)
+    statistics = _ops._summarize(
+        records[_worst_replicas(aligned, records)],
+        aligned.shape.numel(),
+        is_integer(a.dtype) and is_integer(b.dtype),
+    )
+    return tuple(_replicated(x.to(aligned.mesh.device_type), aligned) for x in statistics)
+
+
+def find_notable_across_ranks(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Notable:
+    aligned = align(actual, expected)
+    counted = _worst_replicas(aligned, _gather_records(aligned, *rule))
+    found = [find_notable(aligned.a, aligned.b, rule).moved(aligned.global_index)]
+    for group in reversed(aligned.mesh.get_all_groups()):
+        parts: list[Any] = [None] * group.size()
+        dist.all_gather_object(parts, found, group)
+        found = [notable for part in parts for notable in part]
+    return Notable.merge(found[position] for position in counted)
