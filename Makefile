@@ -1,0 +1,57 @@
+# Each target does its own set-up. It uses the active Python if that has torch, and otherwise
+# creates $(VENV). PYTHON=... names another.
+VENV ?= .venv
+ifndef PYTHON
+HAS_TORCH := $(shell python3 -c "import importlib.util as u; print(u.find_spec('torch') and 1)")
+PYTHON := $(if $(filter 1,$(HAS_TORCH)),python3,$(abspath $(VENV))/bin/python)
+endif
+JOBS := $(shell nproc)
+export MAX_JOBS ?= $(JOBS)
+# Finds ninja in an environment that is not activated.
+export PATH := $(if $(findstring /,$(PYTHON)),$(dir $(PYTHON)):)$(PATH)
+
+CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+.PHONY: demo build test test-large bench gpu-check lint wheel-check portability-check clean
+
+demo: build
+	$(PYTHON) examples/attention.py
+
+build: $(filter %/bin/python,$(PYTHON))
+	$(PYTHON) -m pip install --quiet --requirement requirements-dev.txt
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
+
+$(abspath $(VENV))/bin/python:
+	python3 -m venv $(VENV)
+
+test: build googletest
+	$(MAKE) --no-print-directory --jobs=$(JOBS) native
+	$(NATIVE)/core_test --gtest_brief=1
+	$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
+
+test-large: build
+	$(PYTHON) -m pytest -m large
+
+bench: build
+	$(PYTHON) benchmarks/cpu.py $(BENCH)
+
+# Installs nothing, so that it runs offline.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(GPU_CHECK)
+
+wheel-check: build
+	$(PYTHON) tools/wheel_check.py
+
+lint: build
+	$(PYTHON) -m pip install --quiet 'ruff==0.17.*' 'mypy==2.5.*'
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(PYTHON) tools/tidy.py
+
+clean:
+	rm -rf build dist *.egg-info torchclose/*.so torchclose/_build.py
+
+include tests/native.mk

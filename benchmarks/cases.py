@@ -1,0 +1,111 @@
+"""The large inputs. All are close, and none is bit-identical to its reference."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+LARGE_BYTES = 256 << 20
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def close_pair(dtype: torch.dtype, count: int | None = None, device: str = "cpu") -> Pair:
+    """Values one step of the dtype apart, or for integers, 1 apart."""
+    count = count or LARGE_BYTES // dtype.itemsize
+    torch.manual_seed(0)
+    if dtype.is_complex:
+        a, b = close_pair(dtype.to_real(), 2 * count, device)
+        return a.view(dtype), b.view(dtype)
+    if not dtype.is_floating_point:
+        b = torch.randint(100, 200, (count,), dtype=dtype, device=device)
+        return b + 1, b
+    # A short random pattern, repeated: drawing it all would take longer than the benchmark.
+    values = torch.randn(min(count, 1_000_003), device=device).to(dtype)
+    b = values.repeat(math.ceil(count / len(values)))[:count]
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+    return (b.view(bits) ^ 1).view(dtype), b
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make: Callable[[], Pair]
+    target: float  # share of read speed
+    rtol: float = 0.02
+    atol: float = 1e-5
+    equal_nan: bool = False
+    symmetric: bool = False
+    instruction_set: str | None = None
+
+
+def _mixed() -> Pair:
+    b = close_pair(torch.float32)[1]
+    return b.bfloat16(), b
+
+
+def _half_filled(value: float) -> Pair:
+    a, b = close_pair(torch.float32)
+    chosen = torch.rand(len(b)) < 0.5
+    return a.masked_fill_(chosen, value), b.masked_fill_(chosen, value)
+
+
+def _channels_last() -> Pair:
+    a, b = (x.view(-1, 64, 64, 64).permute(0, 3, 1, 2) for x in close_pair(torch.float32))
+    return a, b
+
+
+def _transposed() -> Pair:
+    a, b = (x.view(8192, 8192) for x in close_pair(torch.float32))
+    return a, b.T.contiguous().T
+
+
+def _broadcast() -> Pair:
+    a, b = close_pair(torch.float32, LARGE_BYTES // 12)
+    return a[:, None].repeat(1, 3), b[:, None]
+
+
+def _every_second() -> Pair:
+    a, b = close_pair(torch.float32)
+    return a[::2], b[::2]
+
+
+def _plain(name: str, target: float, suffix: str = "", **options: object) -> Case:
+    return Case(name + suffix, partial(close_pair, getattr(torch, name)), target, **options)  # type: ignore[arg-type]
+
+
+FLOATS = ("float32", "float64", "bfloat16", "float16")
+
+CASES = [
+    *(_plain(name, 0.85) for name in FLOATS),
+    *(_plain(name, 0.85, ", symmetric", symmetric=True) for name in FLOATS),
+    *(_plain(name, 0.7, ", AVX2 forced", instruction_set="avx2") for name in FLOATS),
+    Case("bfloat16 against float32", _mixed, 0.7),
+    Case("half the values -inf", partial(_half_filled, -math.inf), 0.7),
+    Case("half NaN, `equal_nan`", partial(_half_filled, math.nan), 0.7, equal_nan=True),
+    Case("both channels-last", _channels_last, 0.7),
+    *(_plain(name, 0.5) for name in ("int32", "int64", "complex64", "complex128")),
+    *(_plain(name, 0.3, rtol=0.25, atol=0.002) for name in ("float8_e4m3fn", "float8_e5m2")),
+    _plain("uint8", 0.3),
+    Case("one operand transposed", _transposed, 0.25),
+    Case("broadcast last dimension of 3", _broadcast, 0.25),
+    Case("every second element", _every_second, 0.25),
+]
+
+
+def as_float32(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes that a tensor spans, as float32."""
+    return torch.empty(0).set_(tensor.untyped_storage())[: _span(tensor) // 4]
+
+
+def _span(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def reader(a: torch.Tensor, b: torch.Tensor) -> Callable[[], object]:
+    """Read speed: `a.sum(); b.sum()` over the same bytes."""
+    x, y = as_float32(a), as_float32(b)
+    return lambda: (x.sum(), y.sum())

@@ -1,0 +1,70 @@
+"""What the benchmarks share: interleaved timing, peak memory, and Markdown tables."""
+
+import ctypes
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+MIB = 1 << 20
+
+Timer = Callable[[Callable[[], object], int], float]
+
+
+def wall_clock(run: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    return (time.perf_counter() - start) / repeats
+
+
+def medians(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 9, timer: Timer = wall_clock
+) -> dict[str, float]:
+    """Seconds per call. The contenders take turns, so that noise falls on all alike."""
+    repeats, samples = {}, {}
+    for name, run in contenders.items():
+        first = timer(run, 1)  # compiles, and warms up
+        repeats[name] = max(1, int(0.02 / timer(run, 1))) if first < 0.5 else 1
+        samples[name] = list[float]()
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            # Three samples do for whatever takes a good part of a second.
+            if len(samples[name]) < 3 or samples[name][-1] < 0.2:
+                samples[name].append(timer(run, repeats[name]))
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def status_bytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def extra_memory(run: Callable[[], object]) -> int:
+    """How far a call raises this process's resident memory, in bytes."""
+    ctypes.CDLL(None).malloc_trim(0)  # or the call could hide in memory that malloc has kept
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status_bytes("VmRSS")
+    run()
+    return max(0, status_bytes("VmHWM") - before)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} µs"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.1f}x"
+
+
+def print_header(title: str, *columns: str) -> None:
+    print(f"\n### {title}\n")
+    print_row(columns)
+    print_row(["---"] * len(columns))
+
+
+def print_row(cells: Sequence[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)

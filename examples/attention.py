@@ -1,0 +1,67 @@
+"""Checks fused attention against a plain reference, from Python and inside TorchScript."""
+
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import torchclose
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+from timing import MIB, duration, extra_memory, medians
+
+
+def plain_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return (q @ k.transpose(-2, -1) / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+
+class CheckedAttention(torch.nn.Module):
+    def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        fused = F.scaled_dot_product_attention(q, k, v)
+        return torchclose.allclose(fused, plain_attention(q, k, v), rtol=1e-4, atol=1e-5)
+
+
+def memory_of(check: Callable[[], object], device: str) -> int:
+    if device == "cpu":
+        return extra_memory(check)
+    torch.cuda.reset_peak_memory_stats()
+    check()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    q, k, v = torch.randn(3, 64, 16, 128, 128, device=device)
+    fused, plain = F.scaled_dot_product_attention(q, k, v), plain_attention(q, k, v)
+    print(f"Fused attention against a plain reference: {fused.nbytes // MIB} MiB each, {device}\n")
+
+    checks = {
+        "torchclose.allclose": lambda: bool(torchclose.allclose(fused, plain, 1e-4, 1e-5)),
+        "torch.allclose": lambda: torch.allclose(fused, plain, 1e-4, 1e-5),
+    }
+    for name, seconds in medians(checks).items():
+        memory = memory_of(checks[name], device) / MIB
+        print(f"{name:20} {checks[name]()}  {duration(seconds):>8}  {memory:6.1f} MiB extra")
+
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # PyTorch has deprecated TorchScript
+        torch.jit.script(CheckedAttention()).save(f"{folder}/model.pt")
+        print(
+            f"\nInside a saved TorchScript model: {bool(torch.jit.load(f'{folder}/model.pt')(q, k, v))}"
+        )
+
+    fused[5, 3, 64:] = 0
+    print("\nWith half of one head left unwritten:\n")
+    try:
+        torchclose.testing.assert_close(fused, plain, rtol=1e-4, atol=1e-5)
+    except AssertionError as failure:
+        print(failure)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+import functools
+import os
+from contextlib import closing
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support.backends import Operators
+from support.cuda_host import NATIVE, CudaOnHost, make
+
+from torchclose import _native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("TORCHCLOSE_EXAMPLES", 100)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _needs_gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("TORCHCLOSE_FORBID_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skips are forbidden: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+_ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.rehearsal), _ON_GPU])
+def device(request):
+    if request.param == "cuda":
+        _needs_gpu()
+    return request.param
+
+
+@pytest.fixture(params=[_ON_GPU])
+def gpu(request):
+    _needs_gpu()
+    return request.param
+
+
+@pytest.fixture(params=[*_native.instruction_sets(), "host-asan", "host-tsan", _ON_GPU])
+def backend(request):
+    """Each instruction set, the CUDA sources on the host under each sanitizer, and a GPU."""
+    if request.param == "cuda":
+        _needs_gpu()
+        yield Operators("cuda")
+    elif request.param.startswith("host"):
+        with closing(CudaOnHost(_host_program(request.param.removeprefix("host-")))) as host:
+            yield host
+    else:
+        before = _native.instruction_set()
+        _native.force_instruction_set(request.param)
+        yield Operators("cpu")
+        _native.force_instruction_set(before)
+
+
+@functools.cache
+def _host_program(sanitizer):
+    return make(NATIVE / sanitizer / "cuda_host")

@@ -1,0 +1,112 @@
+// Runs the real launch planning and kernels on the host, for requests from standard input.
+// tests/support/cuda_host.py writes them.
+#include <sys/mman.h>
+
+#include <iostream>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cuda/folds.h"
+#include "cuda/primitives.cuh"
+
+namespace torchclose::cuda {
+namespace {
+
+template <class T = int64_t>
+T next() {
+  T value{};
+  std::cin >> value;
+  return value;
+}
+
+// Of exactly the size asked for, so that AddressSanitizer sees one byte too far. A huge one is
+// untouched pages, which read as zeros.
+std::shared_ptr<char> allocate(size_t size) {
+  if (size < (size_t{1} << 30)) {
+    return {new char[size], std::default_delete<char[]>()};
+  }
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return {static_cast<char*>(pages), [size](char* start) { munmap(start, size); }};
+}
+
+DType next_dtype() {
+  const auto name = next<std::string>();
+#define TORCHCLOSE_MATCH(dtype, type) \
+  if (name == #dtype) {               \
+    return DType::dtype;              \
+  }
+  TORCHCLOSE_DTYPES(TORCHCLOSE_MATCH)
+#undef TORCHCLOSE_MATCH
+  std::abort();
+}
+
+// The bytes that come with the request are the end of the operand's memory.
+std::shared_ptr<char> next_operand(Operand& operand) {
+  operand = {nullptr, next_dtype(), next<bool>(), next<bool>(), next<bool>()};
+  const int64_t shift = next();
+  const int64_t size = shift + next();
+  const int64_t sent = next();
+  std::shared_ptr<char> memory = allocate(size);
+  std::cin.ignore().read(memory.get() + size - sent, sent);
+  operand.data = memory.get() + shift;
+  return memory;
+}
+
+void reply(const void* data, int64_t size) {
+  std::cout << stand_in::launches << ' ' << size << '\n';
+  std::cout.write(static_cast<const char*>(data), size).flush();
+}
+
+void serve(const std::string& fold) {
+  const Gpu gpu{nullptr, next<int>(), next<int>(), next()};
+  stand_in::last_blocks_only = next<int>();
+  stand_in::launches = 0;
+  Problem problem{};
+  problem.tolerance = {bit_cast<double>(next()), bit_cast<double>(next()), next<bool>(),
+                       next<bool>()};
+  problem.ndim = next<int>();
+  for (int d = 0; d < problem.ndim; ++d) {
+    problem.dims[d] = {next(), {next(), next(), next()}};
+  }
+  const auto a = next_operand(problem.a);
+  const auto b = next_operand(problem.b);
+
+  // Outputs start as garbage, as they do from the allocator.
+  if (fold == "allclose") {
+    static bool leftover = false;
+    bool result = leftover = !leftover;
+    all_close(problem, gpu, &result);
+    reply(&result, 1);
+  } else if (fold == "isclose") {
+    const auto mask = allocate(problem.numel());
+    const int64_t returned = smaller<int64_t>(problem.numel(), 1 << 20);
+    char* end = mask.get() + problem.numel() - returned;
+    memset(end, 0xaa, returned);
+    write_mask(problem, gpu, reinterpret_cast<bool*>(mask.get()));
+    reply(end, returned);
+  } else {
+    std::vector<Record> scratch(1 + gpu.max_blocks, Record::empty());
+    if (stand_in::last_blocks_only == 0) {
+      memset(scratch.data(), 0x55, scratch.size() * sizeof(Record));
+    }
+    struct {
+      Counts counts;
+      Figures figures;
+    } summary{};
+    make_record(problem, gpu, scratch.data(),
+                {&summary.counts, &summary.figures, problem.numel(),
+                 is_integer(problem.a.dtype) && is_integer(problem.b.dtype)});
+    reply(&summary, sizeof(summary));
+  }
+}
+
+}  // namespace
+}  // namespace torchclose::cuda
+
+int main() {
+  for (std::string fold; std::cin >> fold;) {
+    torchclose::cuda::serve(fold);
+  }
+}

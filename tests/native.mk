@@ -1,0 +1,61 @@
+# The tests' native programs. None of them needs PyTorch.
+include csrc/flags.mk
+
+NATIVE ?= build/native
+# A folder that shadows csrc. The tests put planted faults there.
+SHADOW ?=
+vpath %.cu $(SHADOW) csrc
+
+SANITIZE_asan = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZE_tsan = -fsanitize=thread
+TEST_FLAGS = $(CXX_FLAGS) -g1 -MMD -MP -Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-psabi \
+	$(addprefix -I,$(SHADOW) tests/cuda_host csrc)
+
+CORE_SOURCES = $(filter-out %/register.cpp,$(wildcard csrc/cpu/*.cpp)) $(wildcard tests/cpp/*.cpp)
+KERNELS = all_close mask record
+ARCHITECTURES = 80 90
+LISTINGS = $(foreach sm,$(ARCHITECTURES),$(KERNELS:%=$(NATIVE)/sm_$(sm)/%.txt))
+
+.PHONY: native googletest
+.SECONDARY:
+
+native: $(NATIVE)/core_test $(NATIVE)/asan/cuda_host $(NATIVE)/tsan/cuda_host \
+	$(if $(shell command -v nvcc),$(LISTINGS))
+
+googletest:
+	@echo '#include <gtest/gtest.h>' | $(CXX) -E -x c++ - >/dev/null 2>&1 || { \
+	  sudo=$$([ $$(id -u) = 0 ] || echo sudo); \
+	  $$sudo apt-get update && $$sudo apt-get install --yes libgtest-dev; }
+
+$(NATIVE)/core/%.o: %.cpp csrc/flags.mk
+	@mkdir -p $(@D)
+	$(CXX) $(TEST_FLAGS) -O1 $(SANITIZE_asan) -c $< -o $@
+
+$(NATIVE)/core_test: $(CORE_SOURCES:%.cpp=$(NATIVE)/core/%.o)
+	$(CXX) $(SANITIZE_asan) $^ -lgtest -lgtest_main -pthread -o $@
+
+# The CUDA sources, compiled as C++ against the stand-in.
+define cuda_host
+$(NATIVE)/$(1)/%.o: cuda/%.cu csrc/flags.mk
+	@mkdir -p $$(@D)
+	$(CXX) $(TEST_FLAGS) -O0 $(SANITIZE_$(1)) -x c++ -c $$< -o $$@
+
+$(NATIVE)/$(1)/server.o: tests/cuda_host/server.cpp
+	@mkdir -p $$(@D)
+	$(CXX) $(TEST_FLAGS) -O0 $(SANITIZE_$(1)) -c $$< -o $$@
+
+$(NATIVE)/$(1)/cuda_host: $(NATIVE)/$(1)/server.o $(KERNELS:%=$(NATIVE)/$(1)/%.o)
+	$(CXX) $(SANITIZE_$(1)) $$^ -pthread -o $$@
+endef
+$(foreach sanitizer,asan tsan,$(eval $(call cuda_host,$(sanitizer))))
+
+# The PTX, and beside it what ptxas says of each kernel.
+define listing
+$(NATIVE)/sm_$(1)/%.txt: cuda/%.cu $(wildcard csrc/core/* csrc/cuda/*h) csrc/flags.mk
+	@mkdir -p $$(@D)
+	nvcc $(NVCC_FLAGS) -Werror=all-warnings -Icsrc -arch=sm_$(1) -ptx $$< -o $$(@:.txt=.ptx)
+	ptxas -arch=sm_$(1) --verbose $$(@:.txt=.ptx) -o /dev/null 2>$$@.part && mv $$@.part $$@
+endef
+$(foreach sm,$(ARCHITECTURES),$(eval $(call listing,$(sm))))
+
+-include $(shell find $(NATIVE) -name '*.d' 2>/dev/null)

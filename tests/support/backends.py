@@ -1,0 +1,35 @@
+"""One interface to every place where the kernels can run. Tensors come and go on the CPU."""
+
+import torch
+
+import torchclose
+from torchclose._comparison import compare_under
+
+
+def moved(tensor, device):
+    """With the same strides, alignment and lazy flags, which Tensor.to would tidy away."""
+    if tensor.device == torch.device(device):
+        return tensor
+    memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device)
+    view = torch.empty(0, dtype=tensor.dtype, device=device)
+    view.set_(memory.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    view = view.conj() if tensor.is_conj() else view
+    return torch._neg_view(view) if tensor.is_neg() else view
+
+
+class Operators:
+    def __init__(self, device):
+        self._device = device
+
+    def _moved(self, a, b):
+        # A 0-d reference stays behind, to be read as a scalar from the host.
+        return moved(a, self._device), moved(b, self._device) if b.dim() else b
+
+    def allclose(self, a, b, rule):
+        return bool(torchclose.allclose(*self._moved(a, b), *rule))
+
+    def isclose(self, a, b, rule):
+        return torchclose.isclose(*self._moved(a, b), *rule).cpu()
+
+    def compare(self, a, b, rule):
+        return compare_under(*self._moved(a, b), rule)

@@ -1,0 +1,139 @@
+"""The client of tests/cuda_host/server.cpp, which runs the real CUDA sources on host threads."""
+
+import ctypes
+import fcntl
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from torchclose._comparison import read_statistics
+
+from .process import ROOT
+from .reference import DTYPES
+
+NATIVE = Path("build/native")
+
+_NAMES = "Bool Byte Char UInt16 Short UInt32 Int UInt64 Long Float8_e8m0fnu Float8_e5m2 "
+_NAMES += "Float8_e5m2fnuz Float8_e4m3fn Float8_e4m3fnuz BFloat16 Half Float Double "
+_NAMES += "ComplexHalf ComplexFloat ComplexDouble"
+_NAME_OF = dict(zip(DTYPES, _NAMES.split(), strict=True))
+
+
+def make(target, *variables):
+    (ROOT / NATIVE).mkdir(parents=True, exist_ok=True)
+    with open(ROOT / NATIVE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # pytest-xdist's workers share the folder
+        subprocess.run(
+            ["make", "--silent", "--jobs=2", str(target), *variables], cwd=ROOT, check=True
+        )
+    return ROOT / target
+
+
+class Gpu(NamedTuple):
+    max_blocks: int
+    threads: int
+    max_piece: int
+    last_blocks_only: int = 0
+
+
+# Grids small enough to loop, and pieces small enough to split everyday inputs.
+SMALL_GPUS = [Gpu(2, 2, 2**31 - 1), Gpu(3, 4, 100), Gpu(1, 1, 2**31 - 1), Gpu(3, 1, 37)]
+
+
+class Memory(NamedTuple):
+    """An operand's bytes: `size` of them, of which all before `ending` are zero."""
+
+    dtype: torch.dtype
+    size: int
+    ending: bytes
+    shift: int = 0
+    flags: tuple = (False, False, False)
+
+    @staticmethod
+    def of(tensor, is_host_scalar=False):
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        size = (last + 1) * tensor.itemsize if tensor.numel() else 0
+        flags = tensor.is_conj(), tensor.is_neg(), is_host_scalar
+        data = ctypes.string_at(tensor.data_ptr(), size) if size else b""
+        return Memory(tensor.dtype, size, data, tensor.data_ptr() % 16, flags)
+
+
+def _dims(a, b):
+    """(size, and the strides of a, b and the result), innermost first, adjacent ones joined."""
+    a, b = torch.broadcast_tensors(a, b)
+    result = torch.empty(a.shape, device="meta")
+    dims = []
+    for size, *strides in reversed(
+        [*zip(a.shape, a.stride(), b.stride(), result.stride(), strict=True)]
+    ):
+        if dims and [dims[-1][0] * step for step in dims[-1][1:]] == strides:
+            dims[-1][0] *= size
+        elif size != 1:
+            dims.append([size, *strides])
+    return dims or [[1, 0, 0, 0]]
+
+
+class Crashed(Exception):
+    """With the sanitizer's report."""
+
+
+class CudaOnHost:
+    def __init__(self, program):
+        self.gpu = None  # None takes the small ones in turn
+        self.launches = 0
+        self._calls = 0
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        # ThreadSanitizer needs the address space that randomization may take.
+        self._server = subprocess.Popen(
+            ["setarch", "--addr-no-randomize", program],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env={"PATH": "/usr/bin:/bin", "TSAN_OPTIONS": "halt_on_error=1"},
+        )
+
+    def close(self):
+        self._server.kill()
+        self._server.communicate()
+        self._errors.close()
+
+    def request(self, fold, dims, a, b, rule):
+        self._calls += 1
+        gpu = self.gpu or SMALL_GPUS[self._calls % len(SMALL_GPUS)]
+        tolerances = struct.unpack("2q", struct.pack("2d", rule.rtol, rule.atol))
+        numbers = [*gpu, *tolerances, *rule[2:], len(dims), *(n for dim in dims for n in dim)]
+        message = " ".join([fold, *(str(int(n)) for n in numbers)]).encode()
+        for memory in (a, b):
+            numbers = map(int, [*memory.flags, memory.shift, memory.size, len(memory.ending)])
+            message += f" {_NAME_OF[memory.dtype]} {' '.join(map(str, numbers))}\n".encode()
+            message += memory.ending
+        self._server.stdin.write(message)
+        self._server.stdin.flush()
+        header = self._server.stdout.readline().split()
+        if not header:
+            self._server.wait()
+            self._errors.seek(0)
+            raise Crashed(self._errors.read().decode())
+        self.launches, size = map(int, header)
+        return self._server.stdout.read(size)
+
+    def _run(self, fold, a, b, rule):
+        return self.request(fold, _dims(a, b), Memory.of(a), Memory.of(b, b.dim() == 0), rule)
+
+    def allclose(self, a, b, rule):
+        return {b"\0": False, b"\1": True}[self._run("allclose", a, b, rule)]
+
+    def isclose(self, a, b, rule):
+        mask = self._run("isclose", a, b, rule)
+        assert set(mask) <= {0, 1}, "part of the mask was never written"
+        return torch.tensor(list(mask), dtype=torch.bool).view(
+            torch.broadcast_tensors(a, b)[0].shape
+        )
+
+    def compare(self, a, b, rule):
+        words = torch.frombuffer(bytearray(self._run("compare", a, b, rule)), dtype=torch.int64)
+        return read_statistics(words[:6], words[6:].view(torch.float64), a, b)

@@ -1,0 +1,85 @@
+"""What only a GPU can show: graphs, streams, no host sync and no extra memory."""
+
+import pytest
+import torch
+from hypothesis import given
+from support import generate
+from support.backends import Operators
+
+import torchclose
+
+ops = torch.ops.torchclose
+SIZES = [1000, 5_000_001]
+
+
+def everything(a, b):
+    return ops.allclose(a, b), ops.isclose(a, b), ops.compare(a, b)[0]
+
+
+@given(seed=generate.seeds)
+def test_cpu_and_gpu_agree_at_the_boundary(gpu, seed):
+    problem = generate.random_problem(seed)
+    here, there = Operators("cpu"), Operators(gpu)
+    assert torch.equal(here.isclose(*problem), there.isclose(*problem))
+    expected, found = here.compare(*problem), there.compare(*problem)
+    for field in ("mismatches", "worst_index", "tolerance_used", "required_atol", "max_ulp"):
+        assert getattr(found, field) == getattr(expected, field)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("size", SIZES)
+def test_graph_replay_sees_changed_inputs(gpu, size, step):
+    a, b = (torch.ones(size * step, device=gpu)[::step] for _ in range(2))
+    everything(a, b)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        verdict, mask, counts = everything(a, b)
+    for value in (1, 2, 1, 2):
+        a[-1] = value
+        graph.replay()
+        assert (verdict.item(), mask[-1].item(), counts[1].item()) == (
+            value == 1,
+            value == 1,
+            value - 1,
+        )
+
+
+def test_two_streams_share_nothing(gpu):
+    reference = torch.ones(SIZES[1], device=gpu)
+    torch.cuda.synchronize()
+    streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    for turn in range(40):
+        with torch.cuda.stream(streams[turn % 2]):
+            a = reference.clone()
+            a[-1:] += turn % 2  # seen only if the comparison waits on this stream
+            results.append(everything(a, reference))
+    torch.cuda.synchronize()
+    assert [(bool(v), int(counts[1])) for v, _, counts in results] == [(True, 0), (False, 1)] * 20
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_no_host_sync(gpu, size):
+    a, scalar = torch.ones(size, device=gpu), torch.tensor(1.0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = [everything(a, b) for b in (a, scalar, a.half(), a[:1])]
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            results[0][0].item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(verdict for verdict, _, _ in results)
+
+
+def test_allclose_allocates_its_result_alone(gpu):
+    a = torch.ones(3000, 3000, dtype=torch.complex64, device=gpu)
+    for b in (a, a.T, a.conj(), a.real, a[0]):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        assert torchclose.allclose(a, b)
+        assert torch.cuda.max_memory_allocated() - before <= 512  # the allocator's smallest block
+
+
+def test_two_devices(gpu):
+    with pytest.raises(RuntimeError, match="one device, but got cuda:0 and cpu"):
+        torchclose.allclose(torch.ones(2, device=gpu), torch.ones(2))
+    torchclose.testing.assert_almost_equal(torch.ones(2, device=gpu), torch.ones(2))

@@ -1,0 +1,159 @@
+"""The verdicts of every backend, against fixed cases, exact arithmetic and PyTorch."""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from support import generate, reference
+
+import torchclose
+from torchclose._rule import Rule
+
+CASES = json.loads((Path(__file__).parent / "data" / "cases.json").read_text())
+
+
+def _case_tensor(case, side):
+    def number(x):
+        return (
+            complex(*map(float, x))
+            if isinstance(x, list)
+            else float(x)
+            if isinstance(x, str)
+            else x
+        )
+
+    dtype = getattr(torch, case[f"{side}_dtype"])
+    exact = (
+        torch.complex128
+        if dtype.is_complex
+        else torch.float64
+        if dtype.is_floating_point
+        else dtype
+    )
+    return torch.tensor([number(x) for x in case[side]], dtype=exact).to(dtype)
+
+
+def _case(case):
+    rule = Rule(float(case["rtol"]), float(case["atol"]), case["equal_nan"], case["symmetric"])
+    return _case_tensor(case, "a"), _case_tensor(case, "b"), rule
+
+
+def test_the_reference_agrees_with_the_cases():
+    for case in CASES:
+        assert reference.mask(*_case(case)) == case["expected"], case["name"]
+
+
+@pytest.mark.parametrize("copies", [1, 67], ids=["scalar", "vector"])
+def test_cases(backend, copies):
+    for case in CASES:
+        a, b, rule = _case(case)
+        expected = case["expected"] * copies
+        a_all, b_all = (generate.take(x, list(range(len(x))) * copies) for x in (a, b))
+        assert backend.isclose(a_all, b_all, rule).tolist() == expected, case["name"]
+        assert backend.compare(a_all, b_all, rule).mismatches == expected.count(False), case["name"]
+        for i, close in enumerate(case["expected"]):
+            pair = generate.take(a, [i] * copies), generate.take(b, [i] * copies)
+            assert backend.allclose(*pair, rule) == close, (case["name"], i)
+
+
+def check_against_reference(backend, a, b, rule):
+    mask = backend.isclose(a, b, rule)
+    assert mask.shape == torch.broadcast_tensors(a, b)[0].shape
+    got = mask.reshape(-1).tolist()
+    exact = reference.mask(a, b, rule)
+    assert got == [x if want is None else want for x, want in zip(got, exact, strict=True)]
+    assert backend.allclose(a, b, rule) == all(got)
+
+
+@given(seed=generate.seeds)
+def test_any_dtypes_and_layouts_match_exact_arithmetic(backend, seed):
+    check_against_reference(backend, *generate.random_problem(seed))
+
+
+def test_every_pair_of_dtypes(backend):
+    rng = random.Random(0)
+    for a_dtype in reference.DTYPES:
+        for b_dtype in reference.DTYPES:
+            wild = rng.random() < 0.5
+            rule = generate.random_rule(rng, extreme=wild)
+            pair = generate.boundary_pair(rng, a_dtype, b_dtype, 35, rule, wild)
+            check_against_reference(backend, *pair, rule)
+
+
+@given(seed=generate.seeds)
+def test_one_near_miss_among_equal_pairs_is_found(backend, seed):
+    """Such data reaches the shortcuts that pass a whole tile at once."""
+    rng = random.Random(seed)
+    dtype, wild = rng.choice(reference.DTYPES), rng.random() < 0.5
+    rule = generate.random_rule(rng, extreme=wild)
+    a, b = generate.boundary_pair(rng, dtype, dtype, 16, rule, wild)
+    one = torch.ones(1).to(dtype)
+    a, b = (torch.cat([generate.raw(x), generate.raw(one)]).view(dtype) for x in (a, b))
+    for i, close in enumerate(reference.mask(a, b, rule)):
+        if close is False:
+            positions = [-1] * 130
+            positions[rng.randrange(130)] = i
+            assert not backend.allclose(
+                generate.take(a, positions), generate.take(b, positions), rule
+            )
+
+
+@given(seed=generate.seeds)
+def test_float32_and_float64_equal_torch_isclose_at_the_boundary(backend, seed):
+    rng = random.Random(seed)
+    dtype = rng.choice([torch.float32, torch.float64])
+    rule = Rule(10 ** rng.uniform(-7, 0), 10 ** rng.uniform(-8, 0), rng.random() < 0.5)
+    a, b = generate.boundary_pair(rng, dtype, dtype, 300, rule, wild=False)
+    assert torch.equal(backend.isclose(a, b, rule), torch.isclose(a, b, *rule[:3]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_bound_is_not_fused(backend, dtype):
+    """With rtol near 1, a is small and the error can equal the bound to the last bit."""
+    b = torch.rand(1000, dtype=dtype) + 1
+    rule = Rule(0.7, 0.3)
+    bound = rule.atol + rule.rtol * b
+    assert backend.allclose(b - bound, b, rule)
+    assert not backend.isclose(b - bound.nextafter(bound + 1), b, rule).any()
+
+
+@pytest.mark.parametrize("dtype", [d for d in reference.FORMATS if d.itemsize <= 2], ids=str)
+def test_every_bit_pattern_is_read_as_pytorch_reads_it(backend, dtype):
+    stored = torch.arange(256**dtype.itemsize).to(generate.BITS[dtype.itemsize]).view(dtype)
+    for wide in (torch.float32, torch.float64):
+        assert backend.allclose(stored, stored.to(wide), Rule(0, 0, True))
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 64, 129, 700])
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.uint8,) * 2], ids=str
+)
+def test_one_bad_element_at_any_alignment(backend, dtypes, length):
+    for shifts in [(0, 0), (1, 1), (3, 3), (1, 2), (4, 0)]:
+        for bad in {0, 1 % length, length // 2, max(length - 5, 0), length - 1}:
+            a, b = (
+                torch.ones(length + n, dtype=d)[n:] for d, n in zip(dtypes, shifts, strict=True)
+            )
+            a[bad] = 3
+            assert not backend.allclose(a, b, Rule(0, 1))
+            assert backend.allclose(a, b, Rule(0, 2))
+            assert (~backend.isclose(a, b, Rule(0, 1))).nonzero().tolist() == [[bad]]
+            assert backend.compare(a, b, Rule(0, 1)).worst_index == (bad,)
+
+
+def test_more_dimensions_than_one_launch_takes(backend):
+    a = torch.zeros([2] * 18, dtype=torch.uint8)
+    b = a.clone().permute(*range(17, -1, -1))
+    b[(1,) * 17 + (0,)] = 1
+    if hasattr(backend, "gpu"):
+        backend.gpu = (2, 2, 2**31 - 1, 0)
+    assert not backend.allclose(a, b, Rule(0, 0))
+
+
+def test_a_negative_zero_tolerance_is_zero(device):
+    a = torch.ones(100, device=device)
+    assert torchclose.compare(a, a + 1, rtol=-0.0, atol=-0.0).tolerance_used == math.inf
