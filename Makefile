@@ -5,6 +5,8 @@ ifndef PYTHON
 HAS_TORCH := $(shell python3 -c "import importlib.util as u; print(u.find_spec('torch') and 1)")
 PYTHON := $(if $(filter 1,$(HAS_TORCH)),python3,$(abspath $(VENV))/bin/python)
 endif
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 JOBS := $(shell nproc)
 export MAX_JOBS ?= $(JOBS)
 # Finds ninja in an environment that is not activated.
@@ -19,7 +21,7 @@ demo: build
 
 build: $(filter %/bin/python,$(PYTHON))
 	$(PYTHON) -m pip install --quiet --requirement requirements-dev.txt
-	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) setup.py --quiet build_ext --inplace | sed -uE 's,^(\[[0-9/]+\]) .* -c \S*/(csrc/\S+) .*,\1 \2,'
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
 
 $(abspath $(VENV))/bin/python:

@@ -9,6 +9,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+# torch.jit.script and torch.jit.load, under the names that every supported version has.
+from torch.jit._script import script
+from torch.jit._serialization import load
+
 import torchclose
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
@@ -50,10 +54,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch has deprecated TorchScript
-        torch.jit.script(CheckedAttention()).save(f"{folder}/model.pt")
-        print(
-            f"\nInside a saved TorchScript model: {bool(torch.jit.load(f'{folder}/model.pt')(q, k, v))}"
-        )
+        script(CheckedAttention()).save(f"{folder}/model.pt")
+        model = load(f"{folder}/model.pt")
+    print(f"\nInside a saved TorchScript model: {bool(model(q, k, v))}")
 
     fused[5, 3, 64:] = 0
     print("\nWith half of one head left unwritten:\n")

@@ -45,9 +45,6 @@ SAVERS = {
     "shards": save_shards,
     "torch": torch.save,
     "nested": save_nested,
-    "legacy torch": lambda tensors, path: torch.save(
-        tensors, path, _use_new_zipfile_serialization=False
-    ),
     "npz": save_npz,
     "odd npz": lambda *args: save_npz(
         *args, np.savez_compressed, lambda x: np.asfortranarray(x.astype(">f4"))
@@ -197,7 +194,7 @@ def assert_trouble(result, path, cause):
     assert str(path) in err and cause in err, err
 
 
-@pytest.mark.parametrize("format", ["safetensors", "torch", "legacy torch", "npz"])
+@pytest.mark.parametrize("format", ["safetensors", "torch", "npz"])
 @pytest.mark.parametrize("kept", [0.002, 0.5, 0.999])
 def test_a_truncated_file(diff, tmp_path, format, kept):
     path = tmp_path / "cut"
@@ -224,6 +221,8 @@ def test_other_trouble(diff, tmp_path):
     ):
         torch.save(content, path)
         assert_trouble(diff(path, weights()), path, cause)
+    torch.save(weights(), path, _use_new_zipfile_serialization=False)
+    assert_trouble(diff(path, weights()), path, "before PyTorch 1.6")
     array = tmp_path / "x.npy"
     np.save(array, np.ones(999))
     os.truncate(array, 500)

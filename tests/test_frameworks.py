@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import torchscript
 from support.process import ROOT, run_python
 
 import torchclose
@@ -37,19 +38,19 @@ def exported():
 
 
 def test_script_and_trace(device):
-    assert_checks(torch.jit.script(Check()), device)
-    assert_checks(torch.jit.trace(Check(), EXAMPLE), device)
+    assert_checks(torchscript.script(Check()), device)
+    assert_checks(torchscript.trace(Check(), EXAMPLE), device)
 
 
 def test_saved_models_load_in_a_new_process(tmp_path):
-    torch.jit.script(Check()).save(tmp_path / "script.pt")
-    torch.jit.trace(Check(), EXAMPLE).save(tmp_path / "trace.pt")
+    torchscript.script(Check()).save(tmp_path / "script.pt")
+    torchscript.trace(Check(), EXAMPLE).save(tmp_path / "trace.pt")
     torch.export.save(exported(), tmp_path / "export.pt2")
     output = run_python(
         """
         import torch, torchclose
-        models = torch.jit.load("script.pt"), torch.jit.load("trace.pt"), torch.export.load("export.pt2").module()
-        for model in models:
+        from torch.jit._serialization import load
+        for model in load("script.pt"), load("trace.pt"), torch.export.load("export.pt2").module():
             print([x.tolist() for x in model(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 3.0]))])
         """,
         cwd=tmp_path,
@@ -57,12 +58,13 @@ def test_saved_models_load_in_a_new_process(tmp_path):
     assert output == "[False, [True, False], 1]\n" * 3
 
 
-def test_a_model_saved_by_the_first_release_still_loads():
-    assert_checks(torch.jit.load(DATA / "check-0.1.0.pt"))
+def test_models_saved_by_the_first_release_still_load():
+    assert_checks(torchscript.load(DATA / "check-0.1.0.pt"))
+    assert_checks(torch.export.load(DATA / "check-0.1.0.pt2").module())
 
 
 def test_a_saved_model_runs_without_python(tmp_path):
-    torch.jit.script(Check()).save(tmp_path / "model.pt")
+    torchscript.script(Check()).save(tmp_path / "model.pt")
     folder = Path(torch.__file__).parent
     subprocess.run(
         [
@@ -74,12 +76,9 @@ def test_a_saved_model_runs_without_python(tmp_path):
     )
     command = [tmp_path / "run_model", _library.PATH, tmp_path / "model.pt"]
     assert subprocess.check_output(command, text=True) == "close\nnot close\n"
-    assert (
-        "python"
-        not in subprocess.check_output(["readelf", "-d", _library.PATH], text=True)
-        .split("RUNPATH")[0]
-        .split("RPATH")[0]
-    )
+    dynamic = subprocess.check_output(["readelf", "-d", _library.PATH], text=True)
+    needed = [line for line in dynamic.splitlines() if "NEEDED" in line]
+    assert needed and not any("python" in line for line in needed)
 
 
 def test_compile_once_for_every_size(device):

@@ -1,4 +1,4 @@
-"""One bad last element among 5 billion. It needs 15 GB of address space, and 5 GB of memory on the CPU."""
+"""One bad last element among 5 billion. It needs 5 GB of memory, or 20 GB on a GPU."""
 
 import mmap
 

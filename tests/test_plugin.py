@@ -16,7 +16,7 @@ def test_by_name():
 
 @pytest.mark.parametrize("atol", [1.0, 2.0])
 def test_nested(atol):
-    imported_early({"a": torch.full((2,), 9.0), "n": 8.0}, {"a": torch.full((2,), 9.125), "n": 8.0}, rtol=0, atol=atol)
+    imported_early(*({"a": torch.full((2,), x), "n": 8.0} for x in (9.0, 9.125)), rtol=0, atol=atol)
 
 def test_softmax():
     probabilities = torch.zeros(400_000).softmax(0)
@@ -102,10 +102,12 @@ def test_an_audit_changes_no_outcome(pytester):
 def test_what_is_taken_over_still_behaves_as_pytorch(pytester):
     pytester.makepyfile("""
         import pytest, torch
+        from torch.jit._script import script
         one = torch.ones(2)
 
         def test_our_rule_decides():
-            assert not torch.tensor([256.0]).bfloat16().allclose(torch.tensor([-0.75]).bfloat16(), 0, 256.5)
+            a, b = torch.tensor([256.0, -0.75]).bfloat16()
+            assert not a.allclose(b, 0, 256.5)
 
         def test_errors():
             with pytest.raises(RuntimeError, match="Float did not match Double"):
@@ -124,7 +126,7 @@ def test_what_is_taken_over_still_behaves_as_pytorch(pytester):
         def branch(a, b):
             return a + 1 if torch.allclose(a, b) else a - 1
 
-        @pytest.mark.parametrize("wrap", [torch.jit.script, lambda f: torch.compile(f, backend="aot_eager")])
+        @pytest.mark.parametrize("wrap", [script, torch.compile(backend="aot_eager")])
         def test_compiled(wrap):
             assert wrap(branch)(one, one).tolist() == [2, 2]
             assert wrap(branch)(one, -one).tolist() == [0, 0]

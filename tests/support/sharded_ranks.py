@@ -45,7 +45,8 @@ def check(a, b, whole_a, whole_b):
     expected = torchclose.compare(whole_a, whole_b, rtol=0, atol=0.5)
     found = on_every_rank(torchclose.compare(a, b, rtol=0, atol=0.5))
     for field, value in vars(expected).items():
-        assert getattr(found, field) == pytest.approx(value, rel=1e-6), (field, a, b)
+        is_sum = field in ("relative_l2", "cosine")
+        assert getattr(found, field) == (pytest.approx(value) if is_sum else value), field
     mask = torch.isclose(whole_a, whole_b, 0, 0.5)
     assert bool(torchclose.allclose(a, b, 0, 0.5)) == mask.all()
     assert torch.equal(torchclose.isclose(a, b, 0, 0.5).full_tensor(), mask)

@@ -89,7 +89,16 @@ def _numeric(array: Any) -> torch.Tensor | None:
 def _npy(path: Path) -> Iterator[Entry]:
     import numpy
 
-    yield Entry("", path, lambda: _numeric(numpy.load(path, mmap_mode="r", allow_pickle=False)))
+    def read() -> torch.Tensor | None:
+        try:
+            array = numpy.load(path, mmap_mode="r", allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            if "Python objects" in str(error):
+                raise ValueError("it holds pickled objects, which could run code") from None
+            raise ValueError(f"a truncated or damaged .npy file ({error})") from None
+        return _numeric(array)
+
+    yield Entry("", path, read)
 
 
 def _npz(path: Path) -> Iterator[Entry]:
@@ -152,7 +161,10 @@ def _by_content(path: Path) -> Iterator[Entry]:
     if head.startswith(b"\x93NUMPY"):
         return _npy(path)
     if head.startswith(b"\x80") and b"\x8a\x0al\xfc\x9c" in head:
-        return _torch(path, is_mapped=False)  # the format from before PyTorch 1.6
+        raise ValueError(
+            "torch.save's format from before PyTorch 1.6, which cannot be streamed; "
+            "load it and save it again"
+        )
     if head.startswith(b"version https://git-lfs"):
         raise ValueError("a Git LFS pointer, not the file itself; run git lfs pull")
     raise ValueError(

@@ -46,8 +46,15 @@ class _Axis:
         well_covered = 4 * distinct >= 3 * (self.size // self.period)
         return well_covered or (distinct - 2) * math.log(self.period) > -math.log(_CHANCE)
 
+    def share(self) -> float:
+        """Of the dimension. A period that runs from end to end leaves none of it out."""
+        step = self.period if self.is_periodic() else 1
+        if self.low < step and self.high + step >= self.size:
+            return 1.0
+        return (self.high - self.low + 1) / self.size
+
     def slice_text(self) -> str:
-        return ":" if self.high - self.low + 1 == self.size else f"{self.low}:{self.high + 1}"
+        return ":" if self.share() == 1 else f"{self.low}:{self.high + 1}"
 
 
 class Footprint:
@@ -74,8 +81,7 @@ class Footprint:
         """Whether the box is too small for as many mismatches to have fallen into it by chance."""
         chance = 1.0
         for axis in self._axes:
-            share = (axis.high - axis.low + 1) / axis.size
-            chance *= min(1.0, self.count * share ** (self.count - 1))
+            chance *= min(1.0, self.count * axis.share() ** (self.count - 1))
         return chance < _CHANCE
 
     def period_texts(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The text of a failure: PyTorch's lines, which scripts parse, and ours below them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Failure:
         if found.nonfinite_mismatches:
             text += f", {found.nonfinite_mismatches} with a NaN or an infinity"
         if found.mismatches > found.nonfinite_mismatches:
-            text += f", up to {found.tolerance_used:.3g}x the tolerance at {found.worst_index}"
+            text += f", the worst {_excess(found.tolerance_used)} at {found.worst_index}"
         return text
 
     def explain(self) -> tuple[str, str]:
@@ -84,7 +85,7 @@ class Failure:
             lines += [
                 f"  {element.index}: {self.names[0]} {_shown(element.actual, self.actual.dtype)}, "
                 f"{self.names[1]} {_shown(element.expected, self.expected.dtype)}, "
-                f"{element.score:.3g}x the tolerance"
+                f"{_excess(element.score)}"
                 for element in notable.by_tolerance_used
             ]
         if found.nonfinite_mismatches:
@@ -94,6 +95,10 @@ class Failure:
             atol = round_up(found.required_atol)
             lines.append(f"{subject} pass with atol={atol} at rtol={self.rule.rtol}.")
         return lines
+
+
+def _excess(used: float) -> str:
+    return f"{used:.3g}x the tolerance" if used < math.inf else "beyond all tolerance"
 
 
 def _shown(value: complex, dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""Simple ways in which actual may derive from expected. Each is checked on all the data it claims."""
+"""Simple ways in which actual may derive from expected, each checked on all the data it claims."""
 
 import itertools
 import math

@@ -16,7 +16,7 @@ def _chunk(size: int, parts: int, part: int) -> range:
 
 
 def _held(size: int, placement: Placement, ranks: int, rank: int) -> list[range]:
-    """The positions that a rank holds. FSDP2 over tensor parallelism takes a chunk of each chunk."""
+    """The positions that a rank holds. FSDP2 over tensor parallelism chunks each chunk."""
     groups = getattr(placement, "split_factor", 1)
     outer = (_chunk(size, groups, group) for group in range(groups))
     inner = ((group, _chunk(len(group), ranks, rank)) for group in outer)

@@ -27,13 +27,12 @@ def _default_tolerances(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def _operand(value: Any, name: str) -> torch.Tensor:
-    # Left to PyTorch, Python's numbers would be rounded to float32.
-    if type(value) in (float, complex):
-        return torch.tensor(
-            value, dtype=torch.float64 if type(value) is float else torch.complex128
-        )
     try:
-        return as_tensor(value)
+        tensor = as_tensor(value)
+        if type(value) in (float, complex, list, tuple) and not is_integer(tensor.dtype):
+            # PyTorch has rounded Python's numbers to its default dtype.
+            return torch.tensor(value, dtype=torch.promote_types(tensor.dtype, torch.float64))
+        return tensor
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"torchclose: expected `{name}` to be a tensor, a numeric array or a number, "

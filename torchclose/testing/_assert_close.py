@@ -21,7 +21,7 @@ def _plainly_close(
     equal_nan: bool,
     symmetric: bool,
 ) -> bool:
-    """The commonest passing call, at little more than the operator's cost. False decides nothing."""
+    """The commonest passing call, at about the operator's cost. False decides nothing."""
     if (
         type(actual) not in _PLAIN_TYPES
         or type(actual) is not type(expected)
