@@ -14,7 +14,7 @@ export PATH := $(if $(findstring /,$(PYTHON)),$(dir $(PYTHON)):)$(PATH)
 
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo build test test-large bench gpu-check lint wheel-check portability-check clean
+.PHONY: demo build test test-large bench gpu-check lint tidy wheel-check clean
 
 demo: build
 	$(PYTHON) examples/attention.py
@@ -28,7 +28,7 @@ $(abspath $(VENV))/bin/python:
 	python3 -m venv $(VENV)
 
 test: build googletest
-	$(MAKE) --no-print-directory --jobs=$(JOBS) native
+	$(MAKE) --silent --jobs=$(JOBS) native
 	$(NATIVE)/core_test --gtest_brief=1
 	$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
 
@@ -36,7 +36,7 @@ test-large: build
 	$(PYTHON) -m pytest -m large
 
 bench: build
-	$(PYTHON) benchmarks/cpu.py $(BENCH)
+	$(PYTHON) benchmarks/run.py $(BENCH)
 
 # Installs nothing, so that it runs offline.
 gpu-check:
@@ -46,12 +46,25 @@ wheel-check: build
 	$(PYTHON) tools/wheel_check.py
 
 lint: build
-	$(PYTHON) -m pip install --quiet 'ruff==0.17.*' 'mypy==2.5.*'
+	$(PYTHON) -m pip install --quiet 'ruff==0.17.*' 'mypy==2.5.*' types-tqdm
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
-	$(PYTHON) tools/tidy.py
+	$(MAKE) --no-print-directory --jobs=$(JOBS) --keep-going tidy
+
+# The .cu files are read as C++, through the tests' stand-in for CUDA.
+TIDIED = $(filter %.cpp %.cu,$(CXX_FILES))
+TORCH_INCLUDE = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').origin[:-11])")include
+PYTHON_INCLUDE = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))")
+CUDA_INCLUDE = $(dir $(shell command -v nvcc))../include
+
+tidy: $(TIDIED:%=tidy/%)
+
+tidy/%:
+	@echo clang-tidy $*
+	@clang-tidy --quiet $* -- -x c++ -std=c++20 -Itests/cuda_host -Icsrc \
+	  $(addprefix -isystem,$(TORCH_INCLUDE) $(PYTHON_INCLUDE) $(CUDA_INCLUDE))
 
 clean:
 	rm -rf build dist *.egg-info torchclose/*.so torchclose/_build.py

@@ -109,6 +109,7 @@ class Build(cpp_extension.BuildExtension):
 
 
 setup(
+    license="BSD-3-Clause",
     install_requires=[f"torch=={TORCH_MINOR}.*"],
     ext_modules=[
         operator_library(),

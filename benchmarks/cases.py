@@ -1,9 +1,10 @@
-"""The large inputs. All are close, and none is bit-identical to its reference."""
+"""The inputs. All are close, and none is bit-identical to its reference."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -32,8 +33,9 @@ def close_pair(dtype: torch.dtype, count: int | None = None, device: str = "cpu"
 @dataclass(frozen=True)
 class Case:
     name: str
-    make: Callable[[], Pair]
+    make: Callable[[int], Pair]  # from about how many elements it should have
     target: float  # share of read speed
+    large: int = LARGE_BYTES // 4  # the count at which the wider operand has 256 MiB
     rtol: float = 0.02
     atol: float = 1e-5
     equal_nan: bool = False
@@ -41,39 +43,44 @@ class Case:
     instruction_set: str | None = None
 
 
-def _mixed() -> Pair:
-    b = close_pair(torch.float32)[1]
+def _mixed(count: int) -> Pair:
+    b = close_pair(torch.float32, count)[1]
     return b.bfloat16(), b
 
 
-def _half_filled(value: float) -> Pair:
-    a, b = close_pair(torch.float32)
-    chosen = torch.rand(len(b)) < 0.5
+def _half_filled(value: float, count: int) -> Pair:
+    a, b = close_pair(torch.float32, count)
+    chosen = torch.rand(count) < 0.5
     return a.masked_fill_(chosen, value), b.masked_fill_(chosen, value)
 
 
-def _channels_last() -> Pair:
-    a, b = (x.view(-1, 64, 64, 64).permute(0, 3, 1, 2) for x in close_pair(torch.float32))
+def _channels_last(count: int) -> Pair:
+    side = min(64, 2 ** (count.bit_length() // 4))
+    a, b = (
+        x.view(-1, side, side, side).permute(0, 3, 1, 2) for x in close_pair(torch.float32, count)
+    )
     return a, b
 
 
-def _transposed() -> Pair:
-    a, b = (x.view(8192, 8192) for x in close_pair(torch.float32))
+def _transposed(count: int) -> Pair:
+    a, b = (x.view(math.isqrt(count), -1) for x in close_pair(torch.float32, count))
     return a, b.T.contiguous().T
 
 
-def _broadcast() -> Pair:
-    a, b = close_pair(torch.float32, LARGE_BYTES // 12)
+def _broadcast(count: int) -> Pair:
+    a, b = close_pair(torch.float32, count // 3)
     return a[:, None].repeat(1, 3), b[:, None]
 
 
-def _every_second() -> Pair:
-    a, b = close_pair(torch.float32)
+def _every_second(count: int) -> Pair:
+    a, b = close_pair(torch.float32, count)
     return a[::2], b[::2]
 
 
-def _plain(name: str, target: float, suffix: str = "", **options: object) -> Case:
-    return Case(name + suffix, partial(close_pair, getattr(torch, name)), target, **options)  # type: ignore[arg-type]
+def _plain(name: str, target: float, suffix: str = "", **options: Any) -> Case:
+    dtype = getattr(torch, name)
+    large = LARGE_BYTES // dtype.itemsize
+    return Case(name + suffix, partial(close_pair, dtype), target, large, **options)
 
 
 FLOATS = ("float32", "float64", "bfloat16", "float16")

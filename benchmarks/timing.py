@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 MIB = 1 << 20
+# Three samples do for whatever takes more seconds than this.
+_SLOW = 0.1
 
 Timer = Callable[[Callable[[], object], int], float]
 
@@ -25,13 +27,15 @@ def medians(
     """Seconds per call. The contenders take turns, so that noise falls on all alike."""
     repeats, samples = {}, {}
     for name, run in contenders.items():
-        first = timer(run, 1)  # compiles, and warms up
-        repeats[name] = max(1, int(0.02 / timer(run, 1))) if first < 0.5 else 1
-        samples[name] = list[float]()
+        timer(run, 1)  # compiles, and warms up
+        once = timer(run, 1)
+        repeats[name] = max(1, int(0.01 / once))
+        samples[name] = [once] if once > _SLOW else []
     for _ in range(rounds):
         for name, run in contenders.items():
-            # Three samples do for whatever takes a good part of a second.
-            if len(samples[name]) < 3 or samples[name][-1] < 0.2:
+            if len(samples[name]) < 3 or samples[name][-1] < _SLOW:
+                if repeats[name] > 1:
+                    timer(run, 1)  # the contender before it has had the caches and the threads
                 samples[name].append(timer(run, repeats[name]))
     return {name: statistics.median(values) for name, values in samples.items()}
 

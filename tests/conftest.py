@@ -55,7 +55,13 @@ def gpu(request):
     return request.param
 
 
-@pytest.fixture(params=[*_native.instruction_sets(), "host-asan", "host-tsan", _ON_GPU])
+_INSTRUCTION_SETS = [
+    pytest.param(name, marks=[pytest.mark.rehearsal] * (name == _native.instruction_set()))
+    for name in _native.instruction_sets()
+]
+
+
+@pytest.fixture(params=[*_INSTRUCTION_SETS, "host-asan", "host-tsan", _ON_GPU])
 def backend(request):
     """Each instruction set, the CUDA sources on the host under each sanitizer, and a GPU."""
     if request.param == "cuda":

@@ -16,7 +16,7 @@ KERNELS = all_close mask record
 ARCHITECTURES = 80 90
 LISTINGS = $(foreach sm,$(ARCHITECTURES),$(KERNELS:%=$(NATIVE)/sm_$(sm)/%.txt))
 
-.PHONY: native googletest
+.PHONY: native googletest test-aarch64
 .SECONDARY:
 
 native: $(NATIVE)/core_test $(NATIVE)/asan/cuda_host $(NATIVE)/tsan/cuda_host \
@@ -33,6 +33,14 @@ $(NATIVE)/core/%.o: %.cpp csrc/flags.mk
 
 $(NATIVE)/core_test: $(CORE_SOURCES:%.cpp=$(NATIVE)/core/%.o)
 	$(CXX) $(SANITIZE_asan) $^ -lgtest -lgtest_main -pthread -o $@
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+GTEST = /usr/src/googletest/googletest
+test-aarch64: googletest
+	@mkdir -p $(NATIVE)
+	aarch64-linux-gnu-g++ $(CXX_FLAGS) -Wno-psabi -static -Icsrc -I$(GTEST) -I$(GTEST)/include \
+	  $(CORE_SOURCES) $(GTEST)/src/gtest-all.cc $(GTEST)/src/gtest_main.cc -o $(NATIVE)/core_aarch64
+	qemu-aarch64 $(NATIVE)/core_aarch64 --gtest_brief=1
 
 # The CUDA sources, compiled as C++ against the stand-in.
 define cuda_host

@@ -70,9 +70,8 @@ def test_required_atol_is_the_smallest_that_passes(backend, seed):
 
     assert finite_mismatches(found.required_atol) == 0
     if found.required_atol > 0:
-        in_float32 = (
-            reference.arithmetic(a.dtype, b.dtype) == torch.float32 and found.required_atol < 3e38
-        )
+        in_float32 = reference.arithmetic(a.dtype, b.dtype) == torch.float32
+        in_float32 &= found.required_atol <= torch.finfo(torch.float32).max
         atol = torch.tensor(
             found.required_atol, dtype=torch.float32 if in_float32 else torch.float64
         )
@@ -97,6 +96,17 @@ def test_one_nan_hides_nothing(backend):
     assert (found.mismatches, found.nonfinite_mismatches) == (4, 3)
     assert (found.max_abs_error, found.tolerance_used, found.worst_index) == (0.5, 4, (400,))
     assert found.relative_l2 == pytest.approx(0.5 / math.sqrt(497))
+
+
+@pytest.mark.parametrize("copies", [1, 64])
+def test_steps_of_a_format_without_a_mantissa(backend, copies):
+    def steps(code, other):
+        a = torch.full((copies,), code, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+        return backend.compare(a, other(a), Rule(0, 0)).max_ulp
+
+    assert steps(0, lambda a: (a.view(torch.uint8) + 130).view(a.dtype)) == 130
+    # Code 127 is 1. A tie goes to the even code, which is 128 from either side.
+    assert steps(127, lambda a: a.float() * 1.5) == steps(127, lambda a: a.float() * 3) == 1
 
 
 def test_integer_errors_are_exact(backend):

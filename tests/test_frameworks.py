@@ -70,7 +70,7 @@ def test_a_saved_model_runs_without_python(tmp_path):
         [
             *("c++", "-std=c++20", ROOT / "examples/run_model.cpp", "-o", tmp_path / "run_model"),
             *(f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib"),
-            *("-ltorch_cpu", "-lc10", "-ldl"),
+            *("-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10", "-ldl"),
         ],
         check=True,
     )

@@ -199,6 +199,6 @@ def test_nothing_heavy_is_imported():
         try:
             torchclose.testing.assert_close(torch.randn(9, 9), torch.ones(9, 9))
         except AssertionError:
-            print(*(name for name in set(sys.modules) - before if not name.startswith("torchclose")))
+            print(*(x for x in set(sys.modules) - before if not x.startswith("torchclose")))
     """).split()
     assert len(imported) < 10, imported

@@ -40,7 +40,8 @@ def test_dtensor_may_be_imported_after_torchclose(tmp_path):
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
         torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=0, world_size=1)
         a = distribute_tensor(torch.ones(3), init_device_mesh("cpu", (1,)), [Shard(0)])
-        print(bool(torch.ops.torchclose.allclose(a, a + 1, atol=2.0)), bool(torchclose.allclose(a, a + 1)))
+        loose = torch.ops.torchclose.allclose(a, a + 1, atol=2.0)
+        print(bool(loose), bool(torchclose.allclose(a, a + 1)))
     """
     assert run_python(code, tmp_path / "store", env=LOOPBACK).endswith("True False\n")
 

@@ -54,9 +54,11 @@ inline Grid coarser_grid(DType a, DType b) {
                                               : x.min_exponent > y.min_exponent;
   });
   const int shift = own.mantissa_bits - coarser.mantissa_bits;
+  // The least value of float8_e8m0fnu lies between two points of its grid.
+  const bool on_grid = shift == 0 || (a == b && a != DType::Float8_e8m0fnu);
   return {shift, std::ldexp(1.0, coarser.min_exponent),
           std::ldexp(1.0, coarser.min_exponent + shift),
-          coarser.min_exponent == own.min_exponent && (shift == 0 || a == b)};
+          on_grid && coarser.min_exponent == own.min_exponent};
 }
 
 // How many steps from zero lies the grid value nearest to `size`, ties to even.
@@ -70,7 +72,8 @@ TORCHCLOSE_INLINE Bits<T> ordinal(T size, const Grid& grid) {
   const Bits<T> below = to_bits(smaller(size, min_normal) + rounder) - to_bits(rounder);
   const Bits<T> above = to_bits(larger(size, min_normal)) - to_bits(min_normal);
   const Bits<T> almost_half = (Bits<T>{1} << (grid.shift - 1)) - 1;
-  return below + ((above + almost_half + ((above >> grid.shift) & 1)) >> grid.shift);
+  const Bits<T> odd = (below + (above >> grid.shift)) & 1;
+  return below + ((above + almost_half + odd) >> grid.shift);
 }
 
 template <class T>

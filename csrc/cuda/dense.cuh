@@ -42,7 +42,8 @@ struct Dense {
 };
 
 template <class Fold, class A, class B>
-__global__ void __launch_bounds__(kThreads, Fold::kResidentBlocks)
+__global__ void __launch_bounds__(kThreads,
+                                  kResidentBlocks<Fold, ArithmeticOf<A, B>, kPackCount<A, B>>)
     walk_dense(const Dense<A, B> dense, const typename Fold::Arguments arguments) {
   using Value = ArithmeticOf<A, B>;
   constexpr int kCount = kPackCount<A, B>;

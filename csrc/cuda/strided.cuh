@@ -86,7 +86,7 @@ struct AnySource {
 };
 
 template <class Fold, class Value, class SourceA, class SourceB>
-__global__ void __launch_bounds__(kThreads, Fold::kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Fold, Value>)
     walk_strided(const __grid_constant__ Piece piece, const SourceA source_a,
                  const SourceB source_b, const typename Fold::Arguments arguments) {
   Fold fold(arguments);

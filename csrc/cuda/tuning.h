@@ -8,8 +8,13 @@ namespace torchclose::cuda {
 inline constexpr int kThreads = 256;
 
 // The least that must fit on a multiprocessor. Left to choose, ptxas spills to fit more.
-inline constexpr int kVerdictResidentBlocks = 4;
+inline constexpr int kVerdictResidentBlocks = 3;
 inline constexpr int kRecordResidentBlocks = 2;
+
+// Values of two doubles take more registers, and so does a pack of bytes widened to doubles.
+template <class Fold, class Value, int kPack = 1>
+inline constexpr int kResidentBlocks = Fold::kResidentBlocks -
+                                       (sizeof(Value) > 8 || kPack * sizeof(Value) > 64 ? 1 : 0);
 
 // Several waves of resident blocks, so that the last wave's stragglers cost little.
 inline constexpr int kBlocksPerMultiprocessor = 32;

@@ -41,11 +41,9 @@ class Pair:
 
     def rank(self) -> tuple[bool, bool, int, float]:
         """Least for the worst: shapes, then NaN and infinity, then the tolerance used."""
-        found = self.comparison
-        figures = (
-            (-found.nonfinite_mismatches, -found.tolerance_used) if found is not None else (0, 0)
-        )
-        return self.close, self.shapes[0] == self.shapes[1], *figures
+        if self.comparison is None:
+            return self.close, self.shapes[0] == self.shapes[1], 0, 0
+        return False, True, -self.comparison.nonfinite_mismatches, -self.comparison.tolerance_used
 
 
 @dataclass(frozen=True)

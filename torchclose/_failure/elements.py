@@ -116,7 +116,7 @@ def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> No
         mismatches = offer(block, pair, 0, count)
         if mismatches == 0:
             continue
-        close = isclose(*pair, *rule) if mismatches < count else None
+        close = isclose(pair[0], pair[1], *rule) if mismatches < count else None
         if not notable.first:
             notable.first.append(
                 element(block, 0 if close is None else int(close.byte().argmin()), 0)

@@ -117,14 +117,10 @@ class Audit:
         self, caller: FrameType | None, args: Any, options: dict[str, Any]
     ) -> None:
         if site := self._site_of(caller):
-            options = {
-                "symmetric": False,
-                "check_dtype": True,
-                **options,
-                "max_mismatch_fraction": 0,
-            }
+            options = {"symmetric": False, "check_dtype": True, **options}
+            options |= {"max_mismatch_fraction": 0, "tensor_pair": _MeasuredPair, "site": site}
             with contextlib.suppress(Exception):
-                for pair in leaves(*args, tensor_pair=_MeasuredPair, site=site, **options):
+                for pair in leaves(*args, **options):
                     if isinstance(pair, NumberPair):
                         _measure(site, *pair.tensors(), pair.rule)  # type: ignore[arg-type,call-arg]
                     elif isinstance(pair, _MeasuredPair):

@@ -84,7 +84,8 @@ struct UlpOnGrid {
     const Lanes below = (Lanes)(vmin(vabs(x), min_normal) + rounder) - (Lanes)rounder;
     const Lanes above = (Lanes)vmax(vabs(x), min_normal) - (Lanes)min_normal;
     const Bits<T> almost_half = (Bits<T>{1} << (shift - 1)) - 1;
-    return below + ((above + almost_half + ((above >> shift) & 1)) >> shift);
+    const Lanes odd = (below + (above >> shift)) & 1;
+    return below + ((above + almost_half + odd) >> shift);
   }
 
   [[gnu::always_inline]] void add_parts(Vector<T> a, Vector<T> b) {

@@ -1,0 +1,116 @@
+"""allclose and isclose on the CPU, beside their peers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from cases import CASES, Case, close_pair, reader
+from chart import save_chart
+from peers import OURS, PEERS, contenders
+from timing import MIB, duration, extra_memory, medians, print_header, print_row, times
+
+import torchclose
+from torchclose import _native
+
+CHART = Path(__file__).parents[1] / "build" / "speed.png"
+SIZES = [4**power for power in (2, 4, 6, 8, 10, 12)]
+FLOAT32 = CASES[0]
+
+
+@contextmanager
+def _instruction_set(name: str | None) -> Iterator[None]:
+    before = _native.instruction_set()
+    _native.force_instruction_set(name or before)
+    yield
+    _native.force_instruction_set(before)
+
+
+def _leads(seconds: dict[str, float]) -> list[str]:
+    return [times(seconds[who] / seconds[OURS]) if who in seconds else "" for who in PEERS]
+
+
+def _least_lead(seconds: dict[str, float]) -> str:
+    peers = seconds.keys() & set(PEERS)
+    if not peers:
+        return ""
+    best = min(peers, key=seconds.__getitem__)
+    return f"{times(seconds[best] / seconds[OURS])} {best}"
+
+
+def large() -> None:
+    print_header(
+        "allclose on 256 MiB",
+        *("case", "time", "share of read speed", "target", *PEERS, "isclose, least lead"),
+    )
+    shares, most_memory = {}, 0
+    for case in CASES:
+        if case.instruction_set not in (None, *_native.instruction_sets()):
+            continue
+        a, b = case.make(case.large)
+        with _instruction_set(case.instruction_set):
+            runs = contenders("allclose", a, b, case)
+            seconds = medians({"read": reader(a, b), **runs}, rounds=21)
+            most_memory = max(most_memory, extra_memory(runs[OURS]))
+            masks = medians(contenders("isclose", a, b, case), rounds=5)
+        shares[case.name] = {who: seconds["read"] / seconds[who] for who in runs}
+        share = shares[case.name][OURS]
+        figures = duration(seconds[OURS]), f"{share:.2f}" + " (missed)" * (share < case.target)
+        print_row([case.name, *figures, str(case.target), *_leads(seconds), _least_lead(masks)])
+    print(f"\nThe most extra memory of allclose in any row: {most_memory / MIB:.2f} MiB")
+    save_chart(shares, CHART)
+    print(f"The chart is in {CHART}")
+
+
+def sizes() -> None:
+    print_header("allclose on float32, by size", "elements", "time", *PEERS, "isclose, least lead")
+    for count in SIZES:
+        a, b = FLOAT32.make(count)
+        seconds = medians(contenders("allclose", a, b, FLOAT32), rounds=21)
+        masks = medians(contenders("isclose", a, b, FLOAT32))
+        print_row([f"{count:,}", duration(seconds[OURS]), *_leads(seconds), _least_lead(masks)])
+
+
+def corners() -> None:
+    """Slow, for all that it compiles."""
+    counts = SIZES[:-1]
+    print_header("The least lead of allclose or isclose", "case", *(f"{n:,}" for n in counts))
+    for case in CASES:
+        if not case.symmetric and case.instruction_set is None:
+            print_row([case.name, *(_corner(case, count) for count in counts)])
+
+
+def _corner(case: Case, count: int) -> str:
+    results = [
+        medians(contenders(name, *case.make(count), case, dynamic=True))
+        for name in ("allclose", "isclose")
+    ]
+    ratios = [{who: seconds[who] / seconds[OURS] for who in seconds} for seconds in results]
+    return _least_lead({who: min(r[who] for r in ratios if who in r) for who in ratios[0]})
+
+
+def scaling() -> None:
+    threads = torch.get_num_threads()
+
+    def timer_for(a: torch.Tensor, b: torch.Tensor, count: int) -> object:
+        if torch.get_num_threads() != count:
+            torch.set_num_threads(count)
+        return torchclose.allclose(a, b, FLOAT32.rtol, FLOAT32.atol)
+
+    print_header("Threads and size, float32", "elements", "one thread", "two threads", "gain")
+    for count in (2**14, 2**16, 2**17, 2**18, 2**20, 30_000_000, 300_000_000):
+        a, b = close_pair(torch.float32, count)
+        runs = {str(n): lambda n=n, a=a, b=b: timer_for(a, b, n) for n in (1, 2)}
+        one, two = medians(runs, rounds=21).values()
+        print_row([f"{count:,}", duration(one), duration(two), f"{one / two:.2f}x"])
+    torch.set_num_threads(threads)
+
+    a, b = close_pair(torch.float32)
+    early = a.clone()
+    early[0] += 9
+    runs = {
+        name: lambda x=x: bool(torchclose.allclose(x, b, FLOAT32.rtol, FLOAT32.atol))
+        for name, x in (("full", a), ("early", early))
+    }
+    full, stopped = medians(runs).values()
+    print(f"\nA mismatch in the first of 256 MiB: {duration(stopped)}, {times(full / stopped)}")

@@ -1,0 +1,24 @@
+"""Prints the CPU tables of docs/performance.md. Arguments choose among them."""
+
+import sys
+
+import helpers
+import operators
+import programs
+
+from torchclose._cli.info import info_lines
+
+TABLES = {
+    table.__name__: table
+    for table in (
+        *(operators.large, operators.sizes, operators.corners, operators.scaling),
+        *(helpers.compare, helpers.assert_close, programs.suite, programs.diff),
+    )
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - TABLES.keys():
+        sys.exit(f"expected tables among {', '.join(TABLES)}, but got {', '.join(unknown)}")
+    print("\n".join(info_lines()))
+    for name in sys.argv[1:] or TABLES:
+        TABLES[name]()

@@ -1,0 +1,39 @@
+"""Runs each page's examples in order, in one empty folder."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.manual import examples_in
+from support.process import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", filter(examples_in, PAGES), ids=lambda page: page.name)
+def test_examples_print_what_the_page_shows(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = {**os.environ, "PATH": path, "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "100"}
+    for example in examples_in(page):
+        command = ["bash", "-c", example.source]
+        if example.language == "python":
+            # A file, because TorchScript reads source, and pytest may be asked to collect it.
+            name = re.match(r"(?:# (\w+\.py)\n)?", example.source)[1] or "example.py"
+            (tmp_path / name).write_text(example.source)
+            command = [sys.executable, name]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert example.matches(done.stdout), f"{example.source}\n{done.stdout}\n{done.stderr}"
+        assert done.returncode == 0 or example.output, done.stderr
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, to) for page in PAGES for to in re.findall(r"]\(([^)#:]+)[)#]", page.read_text())
+    ]
+    assert len(links) > 10
+    assert [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []
