@@ -54,20 +54,21 @@ def _failures(actual: Any, expected: Any, options: dict[str, Any]) -> list[pytor
     return failures
 
 
+def _item(failure: pytorch.ErrorMeta) -> str:
+    return printable("".join(str([key]) for key in failure.id))
+
+
 def _error(failures: list[pytorch.ErrorMeta], msg: str | Callable[[str], str] | None) -> Exception:
     first = failures[0]
     if isinstance(msg, str):
         return first.to_error(msg)
     additions = []
     if len(failures) > 1:
-        lines = [
-            f"  {''.join(str([key]) for key in failure.id)}: {' '.join(failure.msg.split())}"
-            for failure in failures
-        ]
-        additions.append("\n".join([f"{len(failures)} items failed:", *map(printable, lines)]))
+        lines = [f"  {_item(each)}: {printable(' '.join(each.msg.split()))}" for each in failures]
+        additions.append("\n".join([f"{len(failures)} items failed:", *lines]))
     if isinstance(first, Mismatch):
         first.msg, ours = first.failure.explain()
-        additions.append(ours)
+        additions.append(f"In {_item(first)}:\n{ours}" if additions else ours)
 
     def extended(generated: str) -> str:
         text = "\n\n".join([generated, *additions])
