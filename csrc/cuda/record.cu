@@ -41,15 +41,56 @@ class RecordFold {
     record_.add(a, b, out, arguments_.tolerance, arguments_.grid);
   }
 
+  // Record::add for a pack of ordinary reals that needs no more atol. The maxima stay in the
+  // arithmetic type until the end, since a GPU converts to double slowly.
   template <class A, class B, int kCount>
   __device__ __forceinline__ bool try_add(const Pack<A, kCount>& a, const Pack<B, kCount>& b,
                                           int64_t out) {
-    using Value = ArithmeticOf<A, B>;
+    using T = ArithmeticOf<A, B>;
+    const Tolerance given = arguments_.tolerance;
+    Tolerance required = given;
+    required.atol = record_.required_atol;
+    Record pack = Record::empty();
+    T max_error = 0;
+    T max_relative = 0;
+    T max_used = 0;
+    Bits<T> max_ulp = 0;
+    int worst = 0;
+    int misses = 0;
+    bool accepted = true;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      add(widen<Value>(a.elements[i]), widen<Value>(b.elements[i]), out + i);
+      const T x = widen<T>(a.elements[i]);
+      const T y = widen<T>(b.elements[i]);
+      const Gap<T> gap = measure(x, y, given.symmetric);
+      const T limit = bound(gap.scale, given);
+      const T required_limit = bound(gap.scale, required);
+      accepted &=
+          is_ordinary(gap, limit) & is_ordinary(gap, required_limit) & within(gap, required_limit);
+      misses += within(gap, limit) ? 0 : 1;
+      if (gap.error > 0) {
+        const T used = gap.error / limit;
+        worst = used > max_used ? i : worst;
+        max_used = larger(used, max_used);
+        max_relative = larger(gap.error / gap.scale, max_relative);
+      }
+      max_error = larger(gap.error, max_error);
+      max_ulp = larger(ulp_distance(x, y, arguments_.grid), max_ulp);
+      add_product<T>(pack.error_squares, gap.error, gap.error);
+      add_product<T>(pack.a_squares, x, x);
+      add_product<T>(pack.b_squares, y, y);
+      add_product<T>(pack.products, x, y);
     }
-    return true;
+    if (accepted) {
+      pack.worst_index = out + worst;
+      pack.mismatches = misses;
+      pack.max_ulp = max_ulp;
+      pack.tolerance_used = max_used;
+      pack.max_abs_error = max_error;
+      pack.max_rel_error = max_relative;
+      record_.merge(pack);
+    }
+    return accepted;
   }
 
   __device__ __forceinline__ void finish() const {

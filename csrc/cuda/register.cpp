@@ -13,12 +13,12 @@ namespace {
 // Keeps the call's device current while it lives.
 class Scope {
  public:
-  explicit Scope(const Call& call) : guard_(call.device()) {
+  Scope(const Call& call, int blocks_per_multiprocessor) : guard_(call.device()) {
     const c10::DeviceIndex index = guard_.current_device().index();
     int multiprocessors = 0;
     C10_CUDA_CHECK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
     gpu = {c10::cuda::getCurrentCUDAStream(index).stream(),
-           multiprocessors * kBlocksPerMultiprocessor};
+           multiprocessors * blocks_per_multiprocessor};
   }
 
   Gpu gpu{};
@@ -28,14 +28,14 @@ class Scope {
 };
 
 at::Tensor allclose(const Call& call) {
-  const Scope scope(call);
+  const Scope scope(call, kVerdictBlocksPerMultiprocessor);
   at::Tensor verdict = call.empty_verdict();
   all_close(call.problem_for_verdict(), scope.gpu, verdict.mutable_data_ptr<bool>());
   return verdict;
 }
 
 at::Tensor isclose(const Call& call) {
-  const Scope scope(call);
+  const Scope scope(call, kVerdictBlocksPerMultiprocessor);
   at::Tensor mask = call.empty_mask();
   write_mask(call.problem_for_mask(mask), scope.gpu, mask.mutable_data_ptr<bool>());
   return mask;
@@ -43,7 +43,7 @@ at::Tensor isclose(const Call& call) {
 
 // Returns the scratch. It is this call's own, and the allocator reuses it in stream order.
 at::Tensor fill_statistics(const Call& call, const Statistics& statistics) {
-  const Scope scope(call);
+  const Scope scope(call, kRecordBlocksPerMultiprocessor);
   const Problem problem = call.problem_for_record();
   at::Tensor scratch = empty_records(1 + scope.gpu.max_blocks, call.device());
   make_record(problem, scope.gpu, static_cast<Record*>(scratch.mutable_data_ptr()),

@@ -11,13 +11,16 @@ inline constexpr int kThreads = 256;
 inline constexpr int kVerdictResidentBlocks = 3;
 inline constexpr int kRecordResidentBlocks = 2;
 
-// Values of two doubles take more registers, and so does a pack of bytes widened to doubles.
+// Values of two doubles take more registers, and so does a pack of sixteen bytes, once widened.
 template <class Fold, class Value, int kPack = 1>
-inline constexpr int kResidentBlocks = Fold::kResidentBlocks -
-                                       (sizeof(Value) > 8 || kPack * sizeof(Value) > 64 ? 1 : 0);
+inline constexpr int kResidentBlocks = Fold::kResidentBlocks - (sizeof(Value) > 8 ? 1 : 0) -
+                                       (kPack == 16 ? 1 : 0);
 
 // Several waves of resident blocks, so that the last wave's stragglers cost little.
-inline constexpr int kBlocksPerMultiprocessor = 32;
+inline constexpr int kVerdictBlocksPerMultiprocessor = 32;
+// One wave. A thread is slow whenever it must raise its required_atol, which grows rarer the more
+// pairs it has seen.
+inline constexpr int kRecordBlocksPerMultiprocessor = kRecordResidentBlocks;
 
 // Loads that a thread has in flight for each operand. compare needs its registers for the record.
 inline constexpr int kVerdictLoads = 4;
