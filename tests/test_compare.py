@@ -59,6 +59,24 @@ def test_figures_match_exact_arithmetic(backend, seed):
             )
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16], ids=str)
+def test_figures_of_ordinary_noise(backend, dtype, symmetric):
+    """With no extreme value to divert them, these pairs stay on each backend's fastest path."""
+    b = (torch.rand(700) + 0.5).to(dtype)
+    a = b * (1 + torch.randn(700) / 100).to(dtype)
+    # The early pairs settle required_atol, and then a late one is the worst.
+    a[:64], b[:64] = 110, 100
+    a[555], b[555] = 0.75, 0.25
+    rule = Rule(0.01, 0.001, symmetric=symmetric)
+    found, exact = backend.compare(a, b, rule), reference.statistics(a, b, rule)
+    assert found.mismatches == sum(used > 1 for used in exact["used"].values())
+    assert (found.worst_index, found.max_ulp) == ((555,), exact["max_ulp"])
+    assert found.tolerance_used == pytest.approx(float(exact["used"][555]))
+    for name in ("max_abs_error", "max_rel_error", "relative_l2", "cosine"):
+        assert getattr(found, name) == pytest.approx(float(exact[name])), name
+
+
 @given(seed=generate.seeds)
 def test_required_atol_is_the_smallest_that_passes(backend, seed):
     a, b, rule = generate.random_problem(seed)

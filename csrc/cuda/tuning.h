@@ -11,10 +11,11 @@ inline constexpr int kThreads = 256;
 inline constexpr int kVerdictResidentBlocks = 3;
 inline constexpr int kRecordResidentBlocks = 2;
 
-// Values of two doubles take more registers, and so does a pack of sixteen bytes, once widened.
+// Values of two doubles take more registers, and a pack of bytes widened to doubles takes most.
 template <class Fold, class Value, int kPack = 1>
-inline constexpr int kResidentBlocks = Fold::kResidentBlocks - (sizeof(Value) > 8 ? 1 : 0) -
-                                       (kPack == 16 ? 1 : 0);
+inline constexpr int kResidentBlocks = kPack * sizeof(Value) > 64
+                                           ? 1
+                                           : Fold::kResidentBlocks - (sizeof(Value) > 8 ? 1 : 0);
 
 // Several waves of resident blocks, so that the last wave's stragglers cost little.
 inline constexpr int kVerdictBlocksPerMultiprocessor = 32;

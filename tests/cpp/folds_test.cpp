@@ -133,7 +133,8 @@ TEST_P(Folds, AgreesWithPortableOnRandomBits) {
     std::vector<uint64_t> b(2 * kCount);
     for (size_t i = 0; i < a.size(); ++i) {
       b[i] = (random() & keep) | (~keep & 0x3c003c003c003c00U);
-      a[i] = b[i] ^ (random() & random() & 0x0003000300030003U << (round % 5 * 3) & keep);
+      const uint64_t flips = random();
+      a[i] = b[i] ^ (flips & random() & 0x0003000300030003U << (round % 5 * 3) & keep);
     }
     const Tolerance tolerance{std::ldexp(1, -static_cast<int>(random() % 12)), 0.5, round % 4 < 2,
                               round % 8 < 4};

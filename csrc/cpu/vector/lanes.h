@@ -33,19 +33,25 @@ template <class T>
   return x - Vector<T>{};
 }
 
+template <class T>
+[[gnu::always_inline]] inline Vector<T> read_register(const void* from) {
+  Vector<T> lanes;
+  memcpy(&lanes, from, sizeof(lanes));
+  return lanes;
+}
+
 template <class Value, class Stored>
 [[gnu::always_inline]] inline auto load(const Stored* from) {
   if constexpr (sizeof(Stored) == 2) {
     return load_floats(from);
   } else if constexpr (std::is_floating_point_v<Stored>) {
-    Vector<Stored> lanes;
-    memcpy(&lanes, from, sizeof(lanes));
-    return lanes;
+    return read_register<Stored>(from);
   } else {
     const auto* parts = reinterpret_cast<const double*>(from);
     Doubles even;
     Doubles odd;
-    deinterleave(load<double>(parts), load<double>(parts + kLanes<double>), even, odd);
+    deinterleave(read_register<double>(parts), read_register<double>(parts + kLanes<double>), even,
+                 odd);
     return std::conditional_t<kIsComplex<Value>, ComplexLanes, IntegerLanes>{even, odd};
   }
 }
@@ -124,6 +130,7 @@ template <class Value, class Lanes>
 // The lanes that are close whatever the tolerances. It misses no pair with a NaN or an infinity.
 template <class Value, class Lanes>
 [[gnu::always_inline]] inline Mask<Real<Value>> same_lanes(Lanes a, Lanes b, bool equal_nan) {
+  // NOLINTBEGIN(misc-redundant-expression): a NaN differs from itself
   if constexpr (kIsComplex<Value>) {
     const Mask<double> equal = (a.real == b.real) & (a.imag == b.imag);
     return equal_nan ? equal | (((a.real != a.real) | (a.imag != a.imag)) &
@@ -134,6 +141,7 @@ template <class Value, class Lanes>
   } else {
     return equal_nan ? (a == b) | ((a != a) & (b != b)) : a == b;
   }
+  // NOLINTEND(misc-redundant-expression)
 }
 
 // Asks for the lines that a streaming loop will reach a little later. The hardware's own
@@ -142,8 +150,8 @@ template <class Stored>
 [[gnu::always_inline]] inline void prefetch_ahead(const Stored* from, int64_t count) {
   constexpr uintptr_t kDistance = 2048;
   for (uintptr_t byte = 0; byte < count * sizeof(Stored); byte += 64) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(from) + kDistance + byte;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the operand
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + kDistance + byte));
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
   }
 }

@@ -11,16 +11,9 @@ struct Unpacked {
 template <class Stored>
 inline constexpr int64_t kPerRegister = sizeof(Floats) / sizeof(Stored);
 
-template <class T>
-[[gnu::always_inline]] inline Vector<T> read_register(const void* from) {
-  Vector<T> lanes;
-  memcpy(&lanes, from, sizeof(lanes));
-  return lanes;
-}
-
 template <std::floating_point T>
-[[gnu::always_inline]] inline Unpacked<Vector<T>, 1> unpack(const T* from) {
-  return {{read_register<T>(from)}};
+[[gnu::always_inline]] inline auto unpack(const T* from) {
+  return Unpacked<Vector<T>, 1>{{read_register<T>(from)}};
 }
 
 [[gnu::always_inline]] inline Unpacked<Floats, 2> unpack(const BFloat16* from) {

@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+// NOLINTBEGIN(bugprone-reserved-identifier): CUDA's own names
 #define __global__
 #define __device__
 #define __forceinline__ inline
@@ -76,12 +77,14 @@ inline int __syncthreads_or(bool vote) {
   return stand_in::barrier.arrive(blockDim.x, vote, false) ? 1 : 0;
 }
 inline void __syncthreads() { __syncthreads_or(false); }
+// NOLINTEND(bugprone-reserved-identifier)
 
 namespace torchclose::cuda {
 
 template <class... Arguments>
 void launch(void (*kernel)(Arguments...), int blocks, int threads, void* /*stream*/,
             Arguments... arguments) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): some arguments are pointers
   static_assert((sizeof(Arguments) + ...) <= 4096, "CUDA's limit on a kernel's arguments");
   stand_in::require(blocks > 0 && threads > 0 && threads <= 1024, "invalid launch");
   ++stand_in::launches;
