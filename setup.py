@@ -113,10 +113,10 @@ setup(
     install_requires=[f"torch=={TORCH_MINOR}.*"],
     ext_modules=[
         operator_library(),
-        Extension(
+        cpp_extension.CppExtension(
             f"{PACKAGE}._native",
             files("binding.cpp"),
-            include_dirs=[str(SOURCES.resolve()), *cpp_extension.include_paths()],  # has pybind11
+            include_dirs=[str(SOURCES.resolve())],
             libraries=["torchclose"],
             extra_compile_args=CXX_FLAGS,
             extra_link_args=["-Wl,-rpath,$ORIGIN"],

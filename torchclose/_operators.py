@@ -1,6 +1,10 @@
-"""The operators as plain functions that TorchScript can compile."""
+"""The operators as plain functions. The compilers see only their calls to torch.ops."""
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.jit import is_scripting
+
+from . import _native
 
 
 def allclose(
@@ -17,6 +21,10 @@ def allclose(
     `|a - b| <= max(atol, rtol * max(|a|, |b|))`. Shapes broadcast and dtypes may differ.
     The result stays on the inputs' device; `bool()` of it waits for that device.
     """
+    if not is_scripting() and not is_dynamo_compiling():
+        quick = _native.allclose(a, b, rtol, atol, equal_nan, symmetric)
+        if quick is not None:
+            return quick
     verdict: torch.Tensor = torch.ops.torchclose.allclose(a, b, rtol, atol, equal_nan, symmetric)
     return verdict
 
@@ -30,5 +38,9 @@ def isclose(
     symmetric: bool = False,
 ) -> torch.Tensor:
     """The rule of `allclose` for each element, as a bool tensor of the broadcast shape."""
+    if not is_scripting() and not is_dynamo_compiling():
+        quick = _native.isclose(a, b, rtol, atol, equal_nan, symmetric)
+        if quick is not None:
+            return quick
     mask: torch.Tensor = torch.ops.torchclose.isclose(a, b, rtol, atol, equal_nan, symmetric)
     return mask

@@ -8,12 +8,20 @@ from typing import Any
 
 import torch
 
-from .._comparison import compare_under
+from .._comparison import Comparison, compare_under
 from .._indexing import Block, Index, blocks, index_in
 from .._operators import isclose
 from .._rule import Rule, is_float8, is_integer, wide_dtype
 
 _WORST_SHOWN = 3
+
+_Rank = tuple[bool, float, Index]
+
+
+def _rank(score: float, index: Index) -> _Rank:
+    """Least for the highest score. As in torch.max, NaN is highest and the first wins ties."""
+    is_nan = math.isnan(score)
+    return not is_nan, 0 if is_nan else -score, index
 
 
 @dataclass(frozen=True)
@@ -23,10 +31,12 @@ class Element:
     actual: Any
     expected: Any
 
-    def rank(self) -> tuple[bool, float, Index]:
-        """Least for the highest score. As in torch.max, NaN is highest and the first wins ties."""
-        is_nan = math.isnan(self.score)
-        return not is_nan, 0 if is_nan else -self.score, self.index
+    def rank(self) -> _Rank:
+        return _rank(self.score, self.index)
+
+
+def _is_unbeaten(leader: list[Element], challenger: _Rank) -> bool:
+    return bool(leader) and leader[0].rank() <= challenger
 
 
 @dataclass(frozen=True)
@@ -74,17 +84,25 @@ def absolute_difference(actual: torch.Tensor, expected: torch.Tensor) -> torch.T
 
 
 def _greatest_differences(
-    actual: torch.Tensor, expected: torch.Tensor, close: torch.Tensor | None
+    actual: torch.Tensor, expected: torch.Tensor, rule: Rule
 ) -> tuple[torch.Tensor, torch.Tensor]:
     absolute = absolute_difference(actual, expected)
     integers = is_integer(actual.dtype) and is_integer(expected.dtype)
     dtype = torch.float32 if integers else absolute.dtype
     size = expected.to(dtype.to_complex() if expected.is_complex() else dtype).abs()
     relative = torch.div(absolute.to(dtype), size, out=size)
-    if close is not None:
-        absolute.masked_fill_(close, -1)
-        relative.masked_fill_(close, -1)
-    return absolute, relative
+    close = isclose(actual, expected, *rule)
+    return absolute.masked_fill_(close, -1), relative.masked_fill_(close, -1)
+
+
+def _ceilings(found: Comparison, dtypes: set[torch.dtype], rule: Rule) -> tuple[float, float]:
+    """What `_greatest_differences` cannot exceed on a block. NaN says that it may give anything."""
+    may_overflow = found.max_abs_error > (65504 if torch.float16 in dtypes else 3e38)
+    if found.nonfinite_mismatches or may_overflow:
+        return math.nan, math.nan
+    # In other dtypes it rounds more coarsely than compare does.
+    slack = 1 if dtypes <= {torch.float32, torch.float64} else 1.02
+    return found.max_abs_error * slack, math.inf if rule.symmetric else found.max_rel_error * slack
 
 
 def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Notable:
@@ -100,32 +118,38 @@ def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> No
     # A best-first search: taking a run's worst element leaves the two runs beside it.
     runs: list[tuple[float, Index, Block, int, int, int]] = []
 
-    def offer(block: Block, pair: tuple[torch.Tensor, torch.Tensor], start: int, stop: int) -> int:
+    def offer(
+        block: Block, pair: tuple[torch.Tensor, torch.Tensor], start: int, stop: int
+    ) -> Comparison:
         found = compare_under(pair[0][start:stop], pair[1][start:stop], rule)
         if found.mismatches > found.nonfinite_mismatches and found.worst_index:
             at = start + found.worst_index[0]
             heapq.heappush(
                 runs, (-found.tolerance_used, index_in(block, at), block, start, at, stop)
             )
-        return found.mismatches
+        return found
 
     notable = Notable([], [], [], [])
+    failing = []
     for block in blocks(actual.shape):
         pair = flat(block)
-        count = len(pair[0])
-        mismatches = offer(block, pair, 0, count)
-        if mismatches == 0:
+        found = offer(block, pair, 0, len(pair[0]))
+        if not found.close:
+            ceilings = _ceilings(found, {actual.dtype, expected.dtype}, rule)
+            failing.append(([_rank(score, index_in(block, 0)) for score in ceilings], block))
+            if not notable.first:
+                notable.first.append(element(block, int(isclose(*pair, *rule).byte().argmin()), 0))
+
+    # The most promising blocks come first, and then few others need a look.
+    leaders = notable.by_absolute, notable.by_relative
+    for hopes, block in sorted(failing):
+        if all(map(_is_unbeaten, leaders, hopes)):
             continue
-        close = isclose(pair[0], pair[1], *rule) if mismatches < count else None
-        if not notable.first:
-            notable.first.append(
-                element(block, 0 if close is None else int(close.byte().argmin()), 0)
-            )
-        leaders = notable.by_absolute, notable.by_relative
-        for leader, values in zip(leaders, _greatest_differences(*pair, close), strict=True):
+        pair = flat(block)
+        for leader, values in zip(leaders, _greatest_differences(*pair, rule), strict=True):
             # argmax is several times slower than amax, and seldom needed.
             score = values.amax().item()
-            if not leader or not (score <= leader[0].score or math.isnan(leader[0].score)):
+            if not _is_unbeaten(leader, _rank(score, index_in(block, 0))):
                 leader[:] = [element(block, int(values.argmax()), score)]
 
     while runs and len(notable.by_tolerance_used) < _WORST_SHOWN:

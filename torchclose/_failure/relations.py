@@ -8,6 +8,7 @@ import torch
 
 from .._comparison import compare_under
 from .._indexing import blocks
+from .._operators import allclose
 from .._rule import Rule, is_integer, wide_dtype
 
 # With fewer elements, some factor or offset fits by accident.
@@ -21,6 +22,8 @@ def _block_pairs(actual: torch.Tensor, expected: torch.Tensor) -> _Pairs:
 
 
 def _agree_where_finite(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> bool:
+    if allclose(actual, expected, *rule):  # quicker, and enough for most data
+        return True
     found = compare_under(actual, expected, rule)
     return found.mismatches == found.nonfinite_mismatches
 
@@ -39,10 +42,9 @@ def swapped_dims(
             continue
         any_finite = False
         for pair in _block_pairs(candidate, swapped):
-            found = compare_under(*pair, rule)
-            if found.mismatches > found.nonfinite_mismatches:
+            if not _agree_where_finite(*pair, rule):
                 break
-            any_finite |= found.worst_index is not None
+            any_finite = any_finite or compare_under(*pair, rule).worst_index is not None
         else:
             if any_finite:
                 return i, j

@@ -4,12 +4,12 @@ from typing import Any
 import torch
 from torch.testing import _comparison as pytorch
 
+from .._operators import allclose
 from .._text import printable
 from ._pairs import Mismatch, leaves
 
 __tracebackhide__ = True
 
-_allclose = torch.ops.torchclose.allclose.default
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -33,7 +33,7 @@ def _plainly_close(
         rtol, atol = pytorch._DTYPE_PRECISIONS.get(actual.dtype, (0.0, 0.0))
     try:
         return actual.shape == expected.shape and bool(
-            _allclose(actual, expected, rtol, atol, equal_nan, symmetric)
+            allclose(actual, expected, rtol, atol, equal_nan, symmetric)
         )
     except RuntimeError:  # another layout, the meta device, or an error that the full path words
         return False
