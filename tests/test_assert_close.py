@@ -7,6 +7,7 @@ import math
 import random
 import re
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from hypothesis import given
 from support import generate
 from timing import MIB, extra_memory
 
+from torchclose import _indexing
+from torchclose._failure import elements
 from torchclose.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated|invariant)")
@@ -142,6 +145,18 @@ def test_random_failures_keep_pytorchs_lines(seed):
     if dtype.is_floating_point and rng.random() < 0.3:
         actual.view(-1)[rng.randrange(actual.numel())] = rng.choice([math.nan, math.inf])
     assert_same_as_pytorch(generate.relaid(rng, actual), generate.relaid(rng, expected))
+
+
+@given(seed=generate.seeds)
+def test_the_greatest_differences_are_found_in_any_block(seed):
+    rng = random.Random(seed)
+    dtype = rng.choice([torch.float16, torch.bfloat16, torch.float32, torch.float64])
+    # Few values make ties; two of these differ by more than float16 holds.
+    values = [0.3, 0.7, 1.1, 3, 7, 23, 100, 101, 0, 6e4, -6e4, math.inf, math.nan]
+    values = values[: rng.randint(2, len(values))]
+    a, b = (T(rng.choices(values, k=30), dtype=dtype).view(5, 6) for _ in range(2))
+    with mock.patch.object(elements, "blocks", lambda shape: _indexing.blocks(shape, 2)):
+        assert_same_as_pytorch(a, b, rtol=0, atol=rng.choice([0, 1.5]))
 
 
 def test_the_signature_extends_pytorchs():

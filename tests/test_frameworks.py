@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import torchscript
 from support.process import ROOT, run_python
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchclose
 from torchclose import _library
@@ -97,6 +98,34 @@ def test_compile_with_broadcast_strided_and_data_dependent_shapes():
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         results = torch.compile(misses, fullgraph=True, dynamic=True)(a, b)
     assert [x.tolist() for x in results] == [[2, 2], 3]
+
+
+@pytest.mark.parametrize("name", ["allclose", "isclose"])
+def test_modes_subclasses_and_fx_see_the_operator(name):
+    function, seen = getattr(torchclose, name), []
+
+    def note(_self, operator, _types, args=(), kwargs=None):
+        seen.append(str(operator))
+        return torch.tensor(True)
+
+    class Subclass(torch.Tensor):
+        __torch_function__ = classmethod(note)
+
+    class FunctionMode(torch.overrides.TorchFunctionMode):
+        __torch_function__ = note
+
+    class DispatchMode(TorchDispatchMode):
+        __torch_dispatch__ = note
+
+    a, b = EXAMPLE
+    assert function(a, b.as_subclass(Subclass)).all()
+    for mode in (FunctionMode, DispatchMode):
+        with mode():
+            result = function(a, b)
+        assert result.all()
+    full = f"torchclose.{name}"
+    assert seen == [full, full, f"{full}.default"]
+    assert full in torch.fx.symbolic_trace(lambda a, b: function(a, b)).code
 
 
 def test_export():

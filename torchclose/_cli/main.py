@@ -1,6 +1,7 @@
 """Arguments, exit status, and trouble as one line."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,6 +74,7 @@ def _diff(options: argparse.Namespace) -> int:
     from .diff import Settings, diff, save_plot
     from .report import as_document, as_lines
 
+    gc.freeze()  # or the collector would walk all of torch at exit, a tenth of a typical run
     a, b = (Checkpoint(path, options.strip_prefix) for path in (options.a, options.b))
     settings = Settings(
         options.rtol,

@@ -97,12 +97,13 @@ def _greatest_differences(
 
 def _ceilings(found: Comparison, dtypes: set[torch.dtype], rule: Rule) -> tuple[float, float]:
     """What `_greatest_differences` cannot exceed on a block. NaN says that it may give anything."""
-    may_overflow = found.max_abs_error > (65504 if torch.float16 in dtypes else 3e38)
-    if found.nonfinite_mismatches or may_overflow:
-        return math.nan, math.nan
     # In other dtypes it rounds more coarsely than compare does.
     slack = 1 if dtypes <= {torch.float32, torch.float64} else 1.02
-    return found.max_abs_error * slack, math.inf if rule.symmetric else found.max_rel_error * slack
+    absolute, relative = found.max_abs_error * slack, found.max_rel_error * slack
+    overflow = 65504 if torch.float16 in dtypes else 3e38
+    if found.nonfinite_mismatches or absolute > overflow:
+        return math.nan, math.nan
+    return absolute, math.inf if rule.symmetric or relative > overflow else relative
 
 
 def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Notable:
