@@ -159,6 +159,12 @@ def test_the_greatest_differences_are_found_in_any_block(seed):
         assert_same_as_pytorch(a, b, rtol=0, atol=rng.choice([0, 1.5]))
 
 
+def test_the_first_ratio_that_overflows_is_the_greatest():
+    a, b = T([6e4, 1, 6e4], dtype=torch.float16), T([0.5, 1, 0], dtype=torch.float16)
+    with mock.patch.object(elements, "blocks", lambda shape: _indexing.blocks(shape, 2)):
+        assert_same_as_pytorch(a, b)
+
+
 def test_the_signature_extends_pytorchs():
     def described(function):
         return [
