@@ -227,6 +227,10 @@ def test_other_trouble(diff, tmp_path):
     np.save(array, np.ones(999))
     os.truncate(array, 500)
     assert_trouble(diff(array, array), array, "truncated")
+    index = tmp_path / "INDEX.JSON"
+    for content, cause in (("", "not JSON"), ("[]", "no weight_map")):
+        index.write_text(content)
+        assert_trouble(diff(index, weights()), index, cause)
     save_shards(weights(), tmp_path / "shards")
     (tmp_path / "shards/part-1.safetensors").unlink()
     assert_trouble(diff(tmp_path / "shards", weights()), "part-1.safetensors", "No such file")

@@ -127,7 +127,11 @@ def _zip(path: Path) -> Iterator[Entry]:
 
 
 def _index(path: Path) -> Iterator[Entry]:
-    weight_map = json.loads(path.read_bytes()).get("weight_map")
+    try:
+        index = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"expected an index of shards, but it is not JSON ({error})") from None
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict):
         raise ValueError("expected an index of shards, but it has no weight_map")
     shards = {
@@ -176,7 +180,8 @@ def entries_of(path: Path, is_shard: bool = False) -> list[Entry]:
     try:
         if not is_shard and path.is_dir():
             return list(_folder(path))
-        return list(_index(path) if not is_shard and path.suffix == ".json" else _by_content(path))
+        is_index = not is_shard and path.suffix.lower() == ".json"
+        return list(_index(path) if is_index else _by_content(path))
     except (TroubleWithFile, ModuleNotFoundError):
         raise
     except Exception as error:
