@@ -64,14 +64,15 @@ def large(device: str, size: int) -> None:
     # The peers come last: if one fails to compile, the rows above still stand.
     compiled = torch.compile(lambda a, b: torch.isclose(a, b, *RULE).all(), dynamic=False)
     peers = {
-        "torch.allclose": (lambda a, b: torch.allclose(a, b, *RULE), 8),
-        "torch.compile": (compiled, 1),
+        "torch.allclose": (lambda a, b: torch.allclose(a, b, *RULE), 8, size),
+        "torch.compile": (compiled, 1, size),
     }
     if importlib.util.find_spec("numpy"):
-        peers["numpy.allclose on the host"] = on_the_host, 100
-    for peer, (function, target) in peers.items():
+        # At the full size, NumPy alone would use up gpu-check's time.
+        peers["numpy.allclose on the host, at 1/8 of the size"] = on_the_host, 100, size // 8
+    for peer, (function, target, nbytes) in peers.items():
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
-            pair = close_pair(dtype, size // dtype.itemsize, device)
+            pair = close_pair(dtype, nbytes // dtype.itemsize, device)
             runs = {"ours": partial(ops.allclose, *pair, *RULE), peer: partial(function, *pair)}
             ours, theirs = measure(runs).values()
             row(
