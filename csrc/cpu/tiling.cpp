@@ -6,7 +6,7 @@ namespace {
 // A row this long is worth a call to a kernel by itself.
 constexpr int64_t kLongRow = 256;
 // A square tile is at least this wide.
-constexpr int64_t kSquareColumns = 64;
+constexpr int64_t kSquareColumns = 128;
 
 // The dimension along which an operand is denser than along the innermost, or 0.
 int denser_dim(const Problem& problem, int64_t Offsets::*operand) {
