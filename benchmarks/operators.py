@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
 import torch
 from cases import CASES, Case, close_pair, reader
@@ -43,7 +44,7 @@ def large() -> None:
         "allclose on 256 MiB",
         *("case", "time", "share of read speed", "target", *PEERS, "isclose, least lead"),
     )
-    shares, most_memory = {}, 0
+    shares, most_memory = {}, 0.0
     for case in CASES:
         if case.instruction_set not in (None, *_native.instruction_sets()):
             continue
@@ -51,7 +52,9 @@ def large() -> None:
         with _instruction_set(case.instruction_set):
             runs = contenders("allclose", a, b, case)
             seconds = medians({"read": reader(a, b), **runs}, rounds=21)
-            most_memory = max(most_memory, extra_memory(runs[OURS]))
+            # One sample can include code pages that the system had taken back.
+            memory = median(extra_memory(runs[OURS]) for _ in range(3))
+            most_memory = max(most_memory, memory)
             masks = medians(contenders("isclose", a, b, case), rounds=5)
         shares[case.name] = {who: seconds["read"] / seconds[who] for who in runs}
         share = shares[case.name][OURS]
