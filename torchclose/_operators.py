@@ -2,7 +2,7 @@
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.jit import is_scripting
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from . import _native
 

@@ -139,7 +139,8 @@ def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> No
             ceilings = _ceilings(found, {actual.dtype, expected.dtype}, rule)
             failing.append(([_rank(score, index_in(block, 0)) for score in ceilings], block))
             if not notable.first:
-                notable.first.append(element(block, int(isclose(*pair, *rule).byte().argmin()), 0))
+                mask = isclose(pair[0], pair[1], *rule)
+                notable.first.append(element(block, int(mask.byte().argmin()), 0))
 
     # The most promising blocks come first, and then few others need a look.
     leaders = notable.by_absolute, notable.by_relative

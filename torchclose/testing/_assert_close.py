@@ -31,6 +31,8 @@ def _plainly_close(
         return False
     if rtol is None and atol is None:
         rtol, atol = pytorch._DTYPE_PRECISIONS.get(actual.dtype, (0.0, 0.0))
+    if rtol is None or atol is None:
+        return False
     try:
         return actual.shape == expected.shape and bool(
             allclose(actual, expected, rtol, atol, equal_nan, symmetric)
