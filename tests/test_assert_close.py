@@ -155,13 +155,13 @@ def test_the_greatest_differences_are_found_in_any_block(seed):
     values = [0.3, 0.7, 1.1, 3, 7, 23, 100, 101, 0, 6e4, -6e4, math.inf, math.nan]
     values = values[: rng.randint(2, len(values))]
     a, b = (T(rng.choices(values, k=30), dtype=dtype).view(5, 6) for _ in range(2))
-    with mock.patch.object(elements, "blocks", lambda shape: _indexing.blocks(shape, 2)):
+    with mock.patch.object(elements, "working_blocks", lambda a, _: _indexing.blocks(a.shape, 2)):
         assert_same_as_pytorch(a, b, rtol=0, atol=rng.choice([0, 1.5]))
 
 
 def test_the_first_ratio_that_overflows_is_the_greatest():
     a, b = T([6e4, 1, 6e4], dtype=torch.float16), T([0.5, 1, 0], dtype=torch.float16)
-    with mock.patch.object(elements, "blocks", lambda shape: _indexing.blocks(shape, 2)):
+    with mock.patch.object(elements, "working_blocks", lambda a, _: _indexing.blocks(a.shape, 2)):
         assert_same_as_pytorch(a, b)
 
 
@@ -290,11 +290,15 @@ def test_a_failure_does_not_keep_its_inputs_alive():
         gc.enable()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.complex128])
-def test_a_large_failure_needs_little_memory(dtype):
-    expected = torch.arange(2**27 // dtype.itemsize).to(dtype)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.int16, torch.int64, torch.complex128], ids=str
+)
+def test_a_large_failure_needs_little_memory(dtype, transposed):
+    expected = torch.arange(2**14).to(dtype).repeat(2**13 // dtype.itemsize, 1)
+    expected = expected.T if transposed else expected
     actual = expected * 2
-    outcome(assert_close, actual[:999], expected[:999])
+    outcome(assert_close, actual[:3], expected[:3])
     assert extra_memory(lambda: outcome(assert_close, actual, expected)) < 32 * MIB
 
 

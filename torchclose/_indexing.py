@@ -6,9 +6,6 @@ from collections.abc import Iterator, Sequence
 Index = tuple[int, ...]
 Block = tuple[slice, ...]
 
-# Small enough that a few temporaries of any dtype stay far below 32 MiB.
-BLOCK_ELEMENTS = 1 << 18
-
 
 def unravel(flat: int, shape: Sequence[int]) -> Index:
     index = []
@@ -25,7 +22,7 @@ def ravel(index: Sequence[int], shape: Sequence[int]) -> int:
     return flat
 
 
-def blocks(shape: Sequence[int], limit: int = BLOCK_ELEMENTS) -> Iterator[Block]:
+def blocks(shape: Sequence[int], limit: int) -> Iterator[Block]:
     """Slices that cover the shape. Each is a run of the row-major order, and they come in order."""
     cuts = []
     for size in reversed(shape):

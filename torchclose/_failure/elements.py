@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from .._comparison import Comparison, compare_under
-from .._indexing import Block, Index, blocks, index_in
+from .._indexing import Block, Index, index_in
 from .._operators import isclose
 from .._rule import Rule, is_float8, is_integer, wide_dtype
+from .blocks import working_blocks
 
 _WORST_SHOWN = 3
 
@@ -75,7 +76,7 @@ def absolute_difference(actual: torch.Tensor, expected: torch.Tensor) -> torch.T
     dtypes = actual.dtype, expected.dtype
     if all(map(is_integer, dtypes)):
         (a_high, a_low), (b_high, b_low) = _halves(actual), _halves(expected)
-        return ((a_high - b_high).double() * 2.0**32).add_(a_low - b_low).abs_()
+        return (a_high - b_high).double().mul_(2.0**32).add_(a_low - b_low).abs_()
     if any(is_integer(dtype) or is_float8(dtype) or dtype == torch.complex32 for dtype in dtypes):
         dtype = wide_dtype(*dtypes)
     else:
@@ -132,7 +133,7 @@ def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> No
 
     notable = Notable([], [], [], [])
     failing = []
-    for block in blocks(actual.shape):
+    for block in working_blocks(actual, expected):
         pair = flat(block)
         found = offer(block, pair, 0, len(pair[0]))
         if not found.close:

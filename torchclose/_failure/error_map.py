@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from .._indexing import blocks, ravel
+from .._indexing import ravel
 from .._operators import isclose
 from .._rule import Rule, wide_dtype
+from .blocks import working_blocks
 from .diagnosis import finite_pairs
 from .elements import absolute_difference
 
@@ -63,7 +64,7 @@ def pool_errors(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Err
     cell_rows, cell_columns = math.ceil(rows / _MAX_ROWS), math.ceil(columns / _MAX_COLUMNS)
     cells = torch.zeros(math.ceil(rows / cell_rows), math.ceil(columns / cell_columns))
     histogram = torch.zeros(_BINS + 1, dtype=torch.int64)
-    for block in blocks(actual.shape):
+    for block in working_blocks(actual, expected):
         used = _tolerance_used(actual[block], expected[block], rule)
         bins = (
             (used.log10() * (_BINS / 2 / DECADES)).ceil_().add_(_BINS // 2 - 1).clamp_(0, _BINS - 1)

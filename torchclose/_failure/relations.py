@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from .._comparison import compare_under
-from .._indexing import blocks
 from .._operators import allclose
 from .._rule import Rule, is_integer, wide_dtype
+from .blocks import working_blocks
 
 # With fewer elements, some factor or offset fits by accident.
 _MIN_FITTED = 4
@@ -18,7 +18,7 @@ _Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
 
 def _block_pairs(actual: torch.Tensor, expected: torch.Tensor) -> _Pairs:
-    return ((actual[block], expected[block]) for block in blocks(actual.shape))
+    return ((actual[block], expected[block]) for block in working_blocks(actual, expected))
 
 
 def _agree_where_finite(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> bool:
