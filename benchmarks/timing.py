@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved timing, peak memory, and Markdown tables."""
 
 import ctypes
+import gc
 import re
 import statistics
 import time
@@ -46,7 +47,9 @@ def status_bytes(field: str) -> int:
 
 def extra_memory(run: Callable[[], object]) -> int:
     """How far a call raises this process's resident memory, in bytes."""
-    ctypes.CDLL(None).malloc_trim(0)  # or the call could hide in memory that malloc has kept
+    # The call could otherwise hide in an earlier failure's garbage, or in what malloc has kept.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmRSS")
     run()
