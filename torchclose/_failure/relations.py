@@ -28,6 +28,18 @@ def _agree_where_finite(actual: torch.Tensor, expected: torch.Tensor, rule: Rule
     return found.mismatches == found.nonfinite_mismatches
 
 
+def _match(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> bool:
+    """Whether some pairs are finite, and all of those are close."""
+    # A transposed operand is read twice as fast whole as in blocks of a few rows.
+    agree = allclose(actual, expected, *rule) or all(
+        _agree_where_finite(*pair, rule) for pair in _block_pairs(actual, expected)
+    )
+    return bool(agree) and any(
+        compare_under(*pair, rule).worst_index is not None
+        for pair in _block_pairs(actual, expected)
+    )
+
+
 def swapped_dims(
     actual: torch.Tensor, expected: torch.Tensor, rule: Rule
 ) -> tuple[int, int] | None:
@@ -40,14 +52,8 @@ def swapped_dims(
             candidate = actual.view(swapped.shape)  # written transposed into a buffer of this shape
         else:
             continue
-        any_finite = False
-        for pair in _block_pairs(candidate, swapped):
-            if not _agree_where_finite(*pair, rule):
-                break
-            any_finite = any_finite or compare_under(*pair, rule).worst_index is not None
-        else:
-            if any_finite:
-                return i, j
+        if _match(candidate, swapped, rule):
+            return i, j
     return None
 
 
