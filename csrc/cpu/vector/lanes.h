@@ -148,7 +148,7 @@ template <class Value, class Lanes>
 // prefetcher stops at every page boundary.
 template <class Stored>
 [[gnu::always_inline]] inline void prefetch_ahead(const Stored* from, int64_t count) {
-  constexpr uintptr_t kDistance = 512;
+  constexpr uintptr_t kDistance = 2048;
   for (uintptr_t byte = 0; byte < count * sizeof(Stored); byte += 64) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(from) + kDistance + byte;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the operand
