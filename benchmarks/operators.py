@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -101,12 +102,19 @@ def scaling() -> None:
         return torchclose.allclose(a, b, FLOAT32.rtol, FLOAT32.atol)
 
     print_header("Threads and size, float32", "elements", "one thread", "two threads", "gain")
-    for count in (2**14, 2**16, 2**17, 2**18, 2**20, 30_000_000, 300_000_000):
+    for count in (2**14, 2**16, 2**17, 2**18, 2**20, 2**26):
         a, b = close_pair(torch.float32, count)
         runs = {str(n): lambda n=n, a=a, b=b: timer_for(a, b, n) for n in (1, 2)}
         one, two = medians(runs, rounds=21).values()
         print_row([f"{count:,}", duration(one), duration(two), f"{one / two:.2f}x"])
     torch.set_num_threads(threads)
+
+    # These two take turns as well: the memory's speed drifts from one minute to the next.
+    pairs = (close_pair(torch.float32, count) for count in (30_000_000, 300_000_000))
+    few, many = medians(
+        {str(len(a)): partial(timer_for, a, b, threads) for a, b in pairs}, rounds=21
+    ).values()
+    print(f"\n300 million elements take {many / few:.1f}x as long as 30 million")
 
     a, b = close_pair(torch.float32)
     early = a.clone()
