@@ -104,7 +104,7 @@ def scaling() -> None:
     print_header("Threads and size, float32", "elements", "one thread", "two threads", "gain")
     for count in (2**14, 2**16, 2**17, 2**18, 2**20, 2**26):
         a, b = close_pair(torch.float32, count)
-        runs = {str(n): lambda n=n, a=a, b=b: timer_for(a, b, n) for n in (1, 2)}
+        runs = {str(n): partial(timer_for, a, b, n) for n in (1, 2)}
         one, two = medians(runs, rounds=21).values()
         print_row([f"{count:,}", duration(one), duration(two), f"{one / two:.2f}x"])
     torch.set_num_threads(threads)

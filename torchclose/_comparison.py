@@ -6,7 +6,7 @@ from itertools import zip_longest
 import torch
 
 from ._indexing import unravel
-from ._rule import Rule, is_integer, rule_for
+from ._rule import Rule, both_integer, rule_for
 from ._subclasses import is_sharded
 
 
@@ -89,7 +89,7 @@ def read_statistics(
     numel, mismatches, nonfinite, worst, max_ulp, excess = counts.tolist()
     max_abs_error, max_rel_error, used, required_atol, relative_l2, cosine = figures.tolist()
     max_ulp %= 1 << 64
-    if is_integer(actual.dtype) and is_integer(expected.dtype):
+    if both_integer(actual, expected):
         max_abs_error = max_ulp = int(max_abs_error) + excess
     # torch.broadcast_shapes would import sympy. With a worst element, no size is 0.
     sizes = zip_longest(reversed(actual.shape), reversed(expected.shape), fillvalue=1)

@@ -40,6 +40,10 @@ def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
+def both_integer(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return is_integer(a.dtype) and is_integer(b.dtype)
+
+
 def is_float8(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from .._indexing import Block, blocks
-from .._rule import is_integer, wide_dtype
+from .._rule import both_integer, wide_dtype
 
 # A dozen temporaries, with the gaps that they leave in the heap, stay well below 32 MiB.
 _TEMPORARY_BYTES = 1 << 20
@@ -14,6 +14,6 @@ _TEMPORARY_BYTES = 1 << 20
 def working_blocks(actual: torch.Tensor, expected: torch.Tensor) -> Iterator[Block]:
     """For tensors of one shape."""
     width = wide_dtype(actual.dtype, expected.dtype).itemsize
-    if is_integer(actual.dtype) and is_integer(expected.dtype):
+    if both_integer(actual, expected):
         width *= 2  # they are subtracted as two halves
     return blocks(actual.shape, _TEMPORARY_BYTES // width)

@@ -11,7 +11,7 @@ import torch
 from .._comparison import Comparison, compare_under
 from .._indexing import Block, Index, index_in
 from .._operators import isclose
-from .._rule import Rule, is_float8, is_integer, wide_dtype
+from .._rule import Rule, both_integer, is_float8, is_integer, wide_dtype
 from .blocks import working_blocks
 
 _WORST_SHOWN = 3
@@ -74,7 +74,7 @@ def _halves(integers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def absolute_difference(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """In the dtype that PyTorch's message uses, unless that would wrap around or lose a value."""
     dtypes = actual.dtype, expected.dtype
-    if all(map(is_integer, dtypes)):
+    if both_integer(actual, expected):
         (a_high, a_low), (b_high, b_low) = _halves(actual), _halves(expected)
         return (a_high - b_high).double().mul_(2.0**32).add_(a_low - b_low).abs_()
     if any(is_integer(dtype) or is_float8(dtype) or dtype == torch.complex32 for dtype in dtypes):
@@ -88,7 +88,7 @@ def _greatest_differences(
     actual: torch.Tensor, expected: torch.Tensor, rule: Rule
 ) -> tuple[torch.Tensor, torch.Tensor]:
     absolute = absolute_difference(actual, expected)
-    integers = is_integer(actual.dtype) and is_integer(expected.dtype)
+    integers = both_integer(actual, expected)
     dtype = torch.float32 if integers else absolute.dtype
     size = expected.to(dtype.to_complex() if expected.is_complex() else dtype).abs()
     relative = torch.div(absolute.to(dtype), size, out=size)

@@ -8,7 +8,7 @@ import torch
 from torch.testing import _comparison as pytorch
 
 from .._comparison import Comparison, round_up
-from .._rule import Rule, is_float8, is_integer
+from .._rule import Rule, both_integer, is_float8, is_integer
 from .._subclasses import is_sharded
 from .diagnosis import Names, diagnose
 from .elements import Notable, find_notable
@@ -64,7 +64,7 @@ class Failure:
                     first_mismatch_idx=first.index,  # type: ignore[arg-type]
                 )
             )
-        integers = is_integer(self.actual.dtype) and is_integer(self.expected.dtype)
+        integers = both_integer(self.actual, self.expected)
         return pytorch._make_mismatch_msg(
             default_identifier="Tensor-likes",
             identifier=self.identifier,

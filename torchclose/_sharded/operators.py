@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from .._failure.elements import Notable, find_notable
 from .._indexing import ravel, unravel
-from .._rule import Rule, is_integer
+from .._rule import Rule, both_integer
 from .placement import Aligned, align, sharded_dim
 
 _ops = torch.ops.torchclose
@@ -74,7 +74,7 @@ def compare(a: torch.Tensor, b: torch.Tensor, *rule: Any, **named: Any) -> tuple
     statistics = _ops._summarize(
         records[_worst_replicas(aligned, records)],
         aligned.shape.numel(),
-        is_integer(a.dtype) and is_integer(b.dtype),
+        both_integer(a, b),
     )
     return tuple(_replicated(x.to(aligned.mesh.device_type), aligned) for x in statistics)
 
