@@ -110,15 +110,34 @@ def test_rounding_noise_at_zero_tolerance_gets_no_line():
     assert diagnosis(expected.nextafter(expected + 1), expected, rtol=0, atol=0) == []
 
 
-def test_one_exception_in_a_far_block_refutes_a_claim():
-    expected = torch.randn(3, 1000, 1001)
+@pytest.mark.parametrize("index", [(0, 0, 0), (4, 500, 500), (-1, -1, -1)])
+def test_one_exception_in_any_block_refutes_a_claim(index):
+    expected = torch.randn(7, 1000, 1001)
     for actual, claim in (
         (expected * 2, "2 times expected"),
         (expected * 0, "zero at every mismatch"),
     ):
         assert diagnosis(actual, expected) == [f"What: actual is {claim}."]
-        actual[-1, -1, -1] = 77
+        actual[index] = 77
         assert diagnosis(actual, expected) == []
+
+
+def test_a_nan_is_found_amid_mismatches_everywhere():
+    expected = torch.zeros(7, 1000, 1001)
+    actual = torch.rand_like(expected) + 1
+    actual[4, 5, 6] = math.nan
+    assert diagnosis(actual, expected) == [
+        "Where: every mismatch with a NaN or an infinity is in [4:5, 5:6, 6:7]."
+    ]
+
+
+def test_a_period_from_end_to_end_is_checked_in_the_middle():
+    expected = torch.zeros(9_000_001)
+    actual = expected.clone()
+    actual[::1000] = torch.rand(9001) + 1
+    assert diagnosis(actual, expected) == ["Where: every mismatch is in positions 0 mod 1000."]
+    actual[5_000_001] = 1
+    assert diagnosis(actual, expected) == []
 
 
 def test_a_period_and_a_box_across_blocks():

@@ -27,7 +27,11 @@ def _locate(
     """The finite mismatches, the others, and whether actual is zero at all of the first."""
     finite, nonfinite = Footprint(actual.shape), Footprint(actual.shape)
     all_zero = True
-    for block in blocks(actual.shape, 1 << 21):  # only masks are made, so the blocks can be large
+    *others, last = blocks(actual.shape, 1 << 21)  # only masks are made, so they can be large
+    # The two ends come first: they often show that there is no pattern left to find.
+    for block in (last, *others):
+        if finite.is_everywhere() and not all_zero and not any_nonfinite:
+            break
         a, b = actual[block], expected[block]
         if allclose(a, b, *rule):
             continue

@@ -74,6 +74,12 @@ class Footprint:
             torch.frombuffer(hits, dtype=torch.uint8).copy_(projection)
             axis.add(block[dim].start, hits)
 
+    def is_everywhere(self) -> bool:
+        """Whether it has neither box nor period, whatever else is added."""
+        return all(
+            axis.low == 0 and axis.high == axis.size - 1 and axis.period < 2 for axis in self._axes
+        )
+
     def box_text(self) -> str:
         return f"[{', '.join(axis.slice_text() for axis in self._axes)}]"
 
