@@ -84,11 +84,12 @@ def test_every_pair_of_dtypes(backend):
             check_against_reference(backend, *pair, rule)
 
 
+@pytest.mark.parametrize("dtypes", [reference.DTYPES, [torch.complex64]], ids=["any", "complex64"])
 @given(seed=generate.seeds)
-def test_one_near_miss_among_equal_pairs_is_found(backend, seed):
+def test_one_near_miss_among_equal_pairs_is_found(backend, dtypes, seed):
     """Such data reaches the shortcuts that pass a whole tile at once."""
     rng = random.Random(seed)
-    dtype, wild = rng.choice(reference.DTYPES), rng.random() < 0.5
+    dtype, wild = rng.choice(dtypes), rng.random() < 0.5
     rule = generate.random_rule(rng, extreme=wild)
     a, b = generate.boundary_pair(rng, dtype, dtype, 16, rule, wild)
     one = torch.ones(1).to(dtype)
@@ -100,6 +101,14 @@ def test_one_near_miss_among_equal_pairs_is_found(backend, seed):
             assert not backend.allclose(
                 generate.take(a, positions), generate.take(b, positions), rule
             )
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)
+def test_a_difference_in_the_lowest_bit_of_the_least_value_is_found(backend, dtype):
+    zeros = torch.zeros(130 * dtype.itemsize, dtype=torch.uint8)
+    least = zeros.clone()
+    least[70 * dtype.itemsize] = 1
+    assert not backend.allclose(least.view(dtype), zeros.view(dtype), Rule(0, 0))
 
 
 @given(seed=generate.seeds)

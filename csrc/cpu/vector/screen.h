@@ -4,8 +4,9 @@
 
 // Passes an error below max(floor, addend + factor * |b|). That is strict so that infinities fail,
 // and never more than the rule's bound.
-template <class T>
+template <class Value>
 struct Screen {
+  using T = Real<Value>;
   Vector<T> floor, addend, factor;
 
   Screen(const Tolerance& tolerance, bool integers) {
@@ -20,10 +21,34 @@ struct Screen {
     factor = splat(static_cast<T>(rtol * margin));
   }
 
-  template <class Value, class Lanes>
+  template <class Lanes>
   [[gnu::always_inline]] Mask<T> passes(Lanes a, Lanes b) const {
     const GapLanes<T> gap = measure_lanes<Value>(a, b, false);
     return gap.error < vmax(addend + factor * gap.scale, floor);
+  }
+};
+
+// For complex64, on squares: two roots would cost more than all the rest. The square of a float
+// neither overflows nor underflows a double, and atol^2 + (rtol |b|)^2 is at most the square of
+// the two added up.
+template <>
+struct Screen<Complex> {
+  Doubles floor, addend, factor;
+
+  Screen(const Tolerance& tolerance, bool /*integers*/) {
+    constexpr double kMargin = 1 - 0x1p-20;  // for every rounding, here and in the rule
+    const double atol = smaller(tolerance.atol, 0x1p100) * kMargin;
+    const double rtol = smaller(tolerance.rtol, 1.0) * kMargin;
+    floor = splat(larger(atol * atol, 0x1p-300));  // only equal values are less apart than that
+    addend = splat(tolerance.symmetric ? 0 : atol * atol);
+    factor = splat(rtol * rtol);
+  }
+
+  [[gnu::always_inline]] Mask<double> passes(ComplexLanes a, ComplexLanes b) const {
+    const Doubles real = a.real - b.real;
+    const Doubles imag = a.imag - b.imag;
+    const Doubles scale = b.real * b.real + b.imag * b.imag;
+    return real * real + imag * imag < vmax(addend + factor * scale, floor);
   }
 };
 
@@ -38,10 +63,11 @@ bool screen(const void* a_data, const void* b_data, int64_t count, const Toleran
   using Value =
       std::conditional_t<std::is_integral_v<A> && sizeof(A) <= 2, float, ArithmeticOf<A, B>>;
   using T = Real<Value>;
+  static_assert(!std::is_same_v<A, Complex>, "the squares of complex128 can underflow");
   constexpr int64_t kLine = 64 / (sizeof(A) < sizeof(B) ? sizeof(A) : sizeof(B));
   const A* a = static_cast<const A*>(a_data);
   const B* b = static_cast<const B*>(b_data);
-  const Screen<T> test(tolerance, std::is_integral_v<A>);
+  const Screen<Value> test(tolerance, std::is_integral_v<A>);
   auto passed = ~Mask<T>{};
   if (count < kLine) {
     return false;
@@ -58,13 +84,13 @@ bool screen(const void* a_data, const void* b_data, int64_t count, const Toleran
         const auto y = unpack(b + i + j);
 #pragma GCC unroll 4
         for (int part = 0; part < x.kCount; ++part) {
-          passed &= test.template passes<Value>(x.parts[part], y.parts[part]);
+          passed &= test.passes(x.parts[part], y.parts[part]);
         }
       }
     } else {
 #pragma GCC unroll 8
       for (int64_t j = 0; j < kLine; j += kLanes<Value>) {
-        passed &= test.template passes<Value>(load<Value>(a + i + j), load<Value>(b + i + j));
+        passed &= test.passes(load<Value>(a + i + j), load<Value>(b + i + j));
       }
     }
   }
