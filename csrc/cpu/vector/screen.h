@@ -4,6 +4,9 @@
 
 // Passes an error below max(floor, addend + factor * |b|). That is strict so that infinities fail,
 // and never more than the rule's bound.
+//
+// For complex64 every term is squared, since two roots would cost more than all the rest. A double
+// holds the square of any float, and a sum of squares is at most the square of the sum.
 template <class Value>
 struct Screen {
   using T = Real<Value>;
@@ -11,8 +14,13 @@ struct Screen {
 
   Screen(const Tolerance& tolerance, bool integers) {
     // Clamped so that nothing overflows, and so that integers' errors are exact up to the floor.
-    const double atol = smaller(tolerance.atol, integers ? 0x1p52 : 0x1p100);
-    const double rtol = smaller(tolerance.rtol, 1.0);
+    double atol = smaller(tolerance.atol, integers ? 0x1p52 : 0x1p100);
+    double rtol = smaller(tolerance.rtol, 1.0);
+    if constexpr (kIsComplex<Value>) {
+      constexpr double kMargin = 1 - 0x1p-19;  // for every rounding, here and in the rule
+      atol *= atol * kMargin;
+      rtol *= rtol * kMargin;
+    }
     // The rule bounds integers in double; a float must stay below that whichever way it rounds.
     const double margin = integers && std::is_same_v<T, float> ? 1 - 0x1p-20 : 1;
     const T passing = static_cast<T>(integers ? std::floor(atol) : atol);
@@ -23,32 +31,14 @@ struct Screen {
 
   template <class Lanes>
   [[gnu::always_inline]] Mask<T> passes(Lanes a, Lanes b) const {
-    const GapLanes<T> gap = measure_lanes<Value>(a, b, false);
+    GapLanes<T> gap{};
+    if constexpr (kIsComplex<Value>) {
+      gap.error = modulus_squared(a.real - b.real, a.imag - b.imag, gap.inexact);
+      gap.scale = modulus_squared(b.real, b.imag, gap.inexact);
+    } else {
+      gap = measure_lanes<Value>(a, b, false);
+    }
     return gap.error < vmax(addend + factor * gap.scale, floor);
-  }
-};
-
-// For complex64, on squares: two roots would cost more than all the rest. The square of a float
-// neither overflows nor underflows a double, and atol^2 + (rtol |b|)^2 is at most the square of
-// the two added up.
-template <>
-struct Screen<Complex> {
-  Doubles floor, addend, factor;
-
-  Screen(const Tolerance& tolerance, bool /*integers*/) {
-    constexpr double kMargin = 1 - 0x1p-20;  // for every rounding, here and in the rule
-    const double atol = smaller(tolerance.atol, 0x1p100) * kMargin;
-    const double rtol = smaller(tolerance.rtol, 1.0) * kMargin;
-    floor = splat(larger(atol * atol, 0x1p-300));  // only equal values are less apart than that
-    addend = splat(tolerance.symmetric ? 0 : atol * atol);
-    factor = splat(rtol * rtol);
-  }
-
-  [[gnu::always_inline]] Mask<double> passes(ComplexLanes a, ComplexLanes b) const {
-    const Doubles real = a.real - b.real;
-    const Doubles imag = a.imag - b.imag;
-    const Doubles scale = b.real * b.real + b.imag * b.imag;
-    return real * real + imag * imag < vmax(addend + factor * scale, floor);
   }
 };
 
