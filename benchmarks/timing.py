@@ -5,12 +5,14 @@ import gc
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 MIB = 1 << 20
 # Three samples do for whatever takes more seconds than this.
 _SLOW = 0.1
+_PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
 Timer = Callable[[Callable[[], object], int], float]
 
@@ -45,6 +47,22 @@ def status_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
+@contextmanager
+def _small_pages() -> Iterator[None]:
+    """Where NumPy has asked for huge pages, touching one byte can otherwise count as 2 MiB."""
+
+    def prctl(option: int, value: int = 0) -> int:
+        return ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+    before = prctl(_PR_GET_THP_DISABLE)
+    prctl(_PR_SET_THP_DISABLE, 1)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_THP_DISABLE, before)
+
+
+@_small_pages()
 def extra_memory(run: Callable[[], object]) -> int:
     """How far a call raises this process's resident memory, in bytes."""
     # The call could otherwise hide in an earlier failure's garbage, or in what malloc has kept.
