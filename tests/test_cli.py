@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from timing import MIB, extra_memory
+from support.process import ROOT, run_python
+from timing import MIB
 
 from torchclose._cli.main import main
 
@@ -249,13 +250,41 @@ def test_a_file_never_runs_code(diff, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("format", ["safetensors", "torch", "npz"])
-def test_memory_stays_within_two_tensors(diff, tmp_path, format):
-    paths = tmp_path / "x", tmp_path / "y"
-    for path in paths:
-        SAVERS[format]({f"w{i}": torch.ones(16 * MIB // 4) for i in range(8)}, path)
-    assert diff(*paths)[0] == 0
-    assert extra_memory(lambda: diff(*paths)) < (2 * 16 + 8) * MIB
+@pytest.mark.parametrize("dtype", ["f2", "f8", "i4", "c8"])
+@pytest.mark.parametrize("values", [3, [], [[1, 2, 3], [4, 5, 6]]], ids=str)
+def test_a_big_endian_npy_holds_the_same_values(diff, tmp_path, dtype, values):
+    path = tmp_path / "big.npy"
+    np.save(path, np.array(values, f">{dtype}"))
+    saved = path.read_bytes()
+    native = {"w": torch.from_numpy(np.array(values, dtype))}
+    assert diff(path, native, "--rtol=0", "--atol=0", "--check-dtype")[0] == 0
+    assert path.read_bytes() == saved
+
+
+def save_big_endian_npy(tensors, path):
+    with path.open("wb") as file:
+        np.save(file, max(tensors.values(), key=len).numpy().astype(">f4"))
+
+
+@pytest.mark.parametrize("format", ["safetensors", "torch", "npz", "odd npz", "odd npy"])
+def test_memory_stays_within_two_tensors(tmp_path, format):
+    save = {**SAVERS, "odd npy": save_big_endian_npy}[format]
+    # Uneven sizes, so that a tensor does not fit the gap that the one before it leaves.
+    sizes = [14, 12, 7, 5, 9, 15, 13, 16]
+    save({f"w{i}": torch.ones(size * MIB // 4) for i, size in enumerate(sizes)}, tmp_path / "large")
+    save({"w": torch.ones(100_000)}, tmp_path / "small")
+    # In a new process, as users run it: what malloc does depends on what it did before.
+    code = """
+        from timing import extra_memory
+        from torchclose._cli.main import main
+
+        main(["diff", "small", "small"])
+        print(extra_memory(lambda: main(["diff", "large", "large"])))
+    """
+    env = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])}
+    *summaries, memory = run_python(code, env=env, cwd=tmp_path).splitlines()
+    assert [line.split(":")[0] for line in summaries] == ["close", "close"]
+    assert int(memory) < (2 * max(sizes) + 6) * MIB
 
 
 def test_tied_weights_survive_the_dropping_of_pages(diff):

@@ -1,5 +1,6 @@
 """One side of a diff: tensors by key, each in memory only while it is in use."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,9 @@ class Checkpoint:
     @contextmanager
     def tensor(self, key: str, device: torch.device) -> Iterator[torch.Tensor | None]:
         entry = self.entries[key]
+        if not entry.is_mapped:
+            # malloc keeps freed blocks of up to 32 MiB, and this tensor may fit none of them.
+            ctypes.CDLL(None).malloc_trim(0)
         try:
             stored = entry.read()
             if stored is not None:

@@ -83,7 +83,11 @@ def _torch(path: Path, is_mapped: bool) -> Iterator[Entry]:
 
 
 def _numeric(array: Any) -> torch.Tensor | None:
-    return None if array.dtype.kind in "SUMm" else as_tensor(array)
+    if array.dtype.kind in "SUMm":
+        return None
+    if not array.dtype.isnative:  # in place, since a copy would be a third tensor in memory
+        array = array.byteswap(inplace=True).view(array.dtype.newbyteorder())
+    return as_tensor(array)
 
 
 def _npy(path: Path) -> Iterator[Entry]:
@@ -92,6 +96,8 @@ def _npy(path: Path) -> Iterator[Entry]:
     def read() -> torch.Tensor | None:
         try:
             array = numpy.load(path, mmap_mode="r", allow_pickle=False)
+            if not array.dtype.isnative:
+                array = numpy.load(path, allow_pickle=False)  # writable, for the swap
         except (ValueError, EOFError) as error:
             if "Python objects" in str(error):
                 raise ValueError("it holds pickled objects, which could run code") from None
