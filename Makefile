@@ -14,7 +14,7 @@ export PATH := $(if $(findstring /,$(PYTHON)),$(dir $(PYTHON)):)$(PATH)
 
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo build test test-large bench gpu-check lint tidy wheel-check clean
+.PHONY: demo build test test-large test-sweep bench gpu-check lint tidy wheel-check clean
 
 demo: build
 	$(PYTHON) examples/attention.py
@@ -35,6 +35,9 @@ test: build googletest
 test-large: build
 	$(PYTHON) -m pytest -m large
 
+test-sweep: build
+	$(PYTHON) -m pytest -m sweep --numprocesses=$(JOBS)
+
 bench: build
 	$(PYTHON) benchmarks/run.py $(BENCH)
 
@@ -46,10 +49,11 @@ wheel-check: build
 	$(PYTHON) tools/wheel_check.py
 
 lint: build
-	$(PYTHON) -m pip install --quiet 'ruff==0.17.*' 'mypy==2.5.*' types-tqdm
+	$(PYTHON) -m pip install --quiet 'ruff==0.17.*' 'mypy==2.5.*' 'import-linter==2.*' types-tqdm
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
+	lint-imports --no-cache
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(MAKE) --no-print-directory --jobs=$(JOBS) --keep-going tidy
 

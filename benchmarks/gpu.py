@@ -11,7 +11,7 @@ from timing import duration, medians, print_header, print_row, times, wall_clock
 
 import torchclose
 
-RULE = 0.02, 1e-5
+TOLERANCE = 0.02, 1e-5
 
 
 def events(run: Callable[[], object], repeats: int) -> float:
@@ -37,7 +37,7 @@ def on_the_host(a: torch.Tensor, b: torch.Tensor) -> bool:
     import numpy
 
     wide = torch.float32 if a.dtype == torch.bfloat16 else a.dtype  # NumPy has no bfloat16
-    return bool(numpy.allclose(a.cpu().to(wide).numpy(), b.cpu().to(wide).numpy(), *RULE))
+    return bool(numpy.allclose(a.cpu().to(wide).numpy(), b.cpu().to(wide).numpy(), *TOLERANCE))
 
 
 def large(device: str, size: int) -> None:
@@ -47,13 +47,13 @@ def large(device: str, size: int) -> None:
     def rate(
         name: str, operator: Callable[..., object], *pair: torch.Tensor, target: float | None = None
     ) -> None:
-        seconds = measure({name: lambda: operator(*pair, *RULE)})[name]
+        seconds = measure({name: lambda: operator(*pair, *TOLERANCE)})[name]
         row(name, sum(x.nbytes for x in pair) / seconds, target, terabytes)
 
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         name = str(dtype).removeprefix("torch.")
         a, b = close_pair(dtype, size // dtype.itemsize, device)
-        assert ops.allclose(a, b, *RULE)
+        assert ops.allclose(a, b, *TOLERANCE)
         rate(f"allclose, {name}", ops.allclose, a, b, target=2.9e12)
         rate(f"isclose, {name}", ops.isclose, a, b)
         rate(f"compare, {name}", ops.compare, a, b, target=2e12 if a.itemsize == 4 else None)
@@ -62,9 +62,9 @@ def large(device: str, size: int) -> None:
     rate("allclose, every second element", ops.allclose, a[::2], b[::2])
 
     # The peers come last: if one fails to compile, the rows above still stand.
-    compiled = torch.compile(lambda a, b: torch.isclose(a, b, *RULE).all(), dynamic=False)
+    compiled = torch.compile(lambda a, b: torch.isclose(a, b, *TOLERANCE).all(), dynamic=False)
     peers = {
-        "torch.allclose": (lambda a, b: torch.allclose(a, b, *RULE), 8, size),
+        "torch.allclose": (lambda a, b: torch.allclose(a, b, *TOLERANCE), 8, size),
         "torch.compile": (compiled, 1, size),
     }
     if importlib.util.find_spec("numpy"):
@@ -73,7 +73,10 @@ def large(device: str, size: int) -> None:
     for peer, (function, target, nbytes) in peers.items():
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             pair = close_pair(dtype, nbytes // dtype.itemsize, device)
-            runs = {"ours": partial(ops.allclose, *pair, *RULE), peer: partial(function, *pair)}
+            runs = {
+                "ours": partial(ops.allclose, *pair, *TOLERANCE),
+                peer: partial(function, *pair),
+            }
             ours, theirs = measure(runs).values()
             row(
                 f"lead over {peer}, {str(dtype).removeprefix('torch.')}",

@@ -17,9 +17,9 @@ PEERS = ("torch", "compiled", "numpy", "jax")
 Run = Callable[[], object]
 
 
-def _compiled(name: str, a: torch.Tensor, b: torch.Tensor, rule: Any, dynamic: bool) -> Run:
+def _compiled(name: str, a: torch.Tensor, b: torch.Tensor, tolerance: Any, dynamic: bool) -> Run:
     def fused(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        mask = torch.isclose(a, b, *rule)
+        mask = torch.isclose(a, b, *tolerance)
         return mask.all() if name == "allclose" else mask
 
     torch.isclose(a[:1], b[:1])  # refuses an input sooner than the compiler would
@@ -28,18 +28,18 @@ def _compiled(name: str, a: torch.Tensor, b: torch.Tensor, rule: Any, dynamic: b
     return lambda: function(a, b)
 
 
-def _numpy(name: str, a: torch.Tensor, b: torch.Tensor, rule: Any) -> Run:
+def _numpy(name: str, a: torch.Tensor, b: torch.Tensor, tolerance: Any) -> Run:
     function, x, y = getattr(numpy, name), a.numpy(), b.numpy()
-    return lambda: function(x, y, *rule)
+    return lambda: function(x, y, *tolerance)
 
 
-def _jax(name: str, a: torch.Tensor, b: torch.Tensor, rule: Any) -> Run:
+def _jax(name: str, a: torch.Tensor, b: torch.Tensor, tolerance: Any) -> Run:
     if not importlib.util.find_spec("jax") or not (a.is_contiguous() and b.is_contiguous()):
         raise TypeError("jax is missing, or would need a copy")
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    function = jax.jit(lambda x, y: getattr(jax.numpy, name)(x, y, *rule))
+    function = jax.jit(lambda x, y: getattr(jax.numpy, name)(x, y, *tolerance))
     x, y = jax.numpy.from_dlpack(a), jax.numpy.from_dlpack(b)
     return lambda: function(x, y).block_until_ready()
 
@@ -48,14 +48,14 @@ def contenders(
     name: str, a: torch.Tensor, b: torch.Tensor, case: Case, dynamic: bool = False
 ) -> dict[str, Run]:
     """`name` is allclose or isclose. Peers that refuse the input are left out."""
-    rule = case.rtol, case.atol, case.equal_nan
+    tolerance = case.rtol, case.atol, case.equal_nan
     ours, theirs = getattr(torchclose, name), getattr(torch, name)
     makers = {
-        OURS: lambda: lambda: ours(a, b, *rule, case.symmetric),
-        "torch": lambda: lambda: theirs(a, b, *rule),
-        "compiled": lambda: _compiled(name, a, b, rule, dynamic),
-        "numpy": lambda: _numpy(name, a, b, rule),
-        "jax": lambda: _jax(name, a, b, rule),
+        OURS: lambda: lambda: ours(a, b, *tolerance, case.symmetric),
+        "torch": lambda: lambda: theirs(a, b, *tolerance),
+        "compiled": lambda: _compiled(name, a, b, tolerance, dynamic),
+        "numpy": lambda: _numpy(name, a, b, tolerance),
+        "jax": lambda: _jax(name, a, b, tolerance),
     }
     has_peers = not case.symmetric and case.instruction_set is None
     runs = {}

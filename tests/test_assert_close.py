@@ -16,8 +16,8 @@ from hypothesis import given
 from support import generate
 from timing import MIB, extra_memory
 
-from torchclose import _indexing
-from torchclose._failure import elements
+from torchclose._core import indexing
+from torchclose._explain import elements
 from torchclose.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated|invariant)")
@@ -155,13 +155,13 @@ def test_the_greatest_differences_are_found_in_any_block(seed):
     values = [0.3, 0.7, 1.1, 3, 7, 23, 100, 101, 0, 6e4, -6e4, math.inf, math.nan]
     values = values[: rng.randint(2, len(values))]
     a, b = (T(rng.choices(values, k=30), dtype=dtype).view(5, 6) for _ in range(2))
-    with mock.patch.object(elements, "working_blocks", lambda a, _: _indexing.blocks(a.shape, 2)):
+    with mock.patch.object(elements, "working_blocks", lambda a, _: indexing.blocks(a.shape, 2)):
         assert_same_as_pytorch(a, b, rtol=0, atol=rng.choice([0, 1.5]))
 
 
 def test_the_first_ratio_that_overflows_is_the_greatest():
     a, b = T([6e4, 1, 6e4], dtype=torch.float16), T([0.5, 1, 0], dtype=torch.float16)
-    with mock.patch.object(elements, "working_blocks", lambda a, _: _indexing.blocks(a.shape, 2)):
+    with mock.patch.object(elements, "working_blocks", lambda a, _: indexing.blocks(a.shape, 2)):
         assert_same_as_pytorch(a, b)
 
 
@@ -196,9 +196,9 @@ def test_the_whole_message(device):
 
 @given(seed=generate.seeds)
 def test_any_failure_has_a_message_whose_atol_passes(seed):
-    a, b, rule = generate.random_problem(seed)
+    a, b, tolerance = generate.random_problem(seed)
     a, b = torch.broadcast_tensors(a, b)
-    options = {**rule._asdict(), "check_dtype": False}
+    options = {**tolerance._asdict(), "check_dtype": False}
     kind, text = outcome(assert_close, a, b, **options)
     assert kind in (None, AssertionError), text
     if advice := re.search(r"\nWould pass with atol=(\S+)", text):

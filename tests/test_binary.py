@@ -6,13 +6,13 @@ import subprocess
 
 import pytest
 
-from torchclose import _library
+from torchclose._core import library
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86-64 only")
 def test_avx_stays_in_the_code_that_is_chosen_at_run_time():
     listing = subprocess.check_output(
-        ["objdump", "-d", "--no-show-raw-insn", _library.PATH], text=True
+        ["objdump", "-d", "--no-show-raw-insn", library.PATH], text=True
     )
     functions = re.findall(r"^\w+ <(.*)>:\n((?:.+\n)+)", listing, re.M)
     with_avx = {name for name, code in functions if re.search(r"\tv\w+ .*%[xyz]mm", code)}

@@ -9,8 +9,8 @@ from hypothesis import given
 from support import generate, reference
 
 import torchclose
-from torchclose._indexing import ravel
-from torchclose._rule import Rule
+from torchclose._core.indexing import ravel
+from torchclose._core.tolerance import Tolerance
 
 
 def assert_ratio(got, exact, kind):
@@ -25,10 +25,10 @@ def assert_ratio(got, exact, kind):
 
 @given(seed=generate.seeds)
 def test_figures_match_exact_arithmetic(backend, seed):
-    a, b, rule = generate.random_problem(seed)
+    a, b, tolerance = generate.random_problem(seed)
     kind = reference.arithmetic(a.dtype, b.dtype)
-    found, exact = backend.compare(a, b, rule), reference.statistics(a, b, rule)
-    mask = backend.isclose(a, b, rule)
+    found, exact = backend.compare(a, b, tolerance), reference.statistics(a, b, tolerance)
+    mask = backend.isclose(a, b, tolerance)
     misses = {i for i, close in enumerate(mask.reshape(-1).tolist()) if not close}
 
     assert (found.close, found.numel, found.mismatches) == (not misses, mask.numel(), len(misses))
@@ -52,7 +52,7 @@ def test_figures_match_exact_arithmetic(backend, seed):
             reference.as_float(exact["relative_l2"]), rel=1e-6, abs=1e-300
         )
         assert found.cosine == pytest.approx(float(exact["cosine"]), abs=1e-6)
-        if exact["used"] and rule.rtol != 5e-324:
+        if exact["used"] and tolerance.rtol != 5e-324:
             assert_ratio(found.tolerance_used, max(exact["used"].values()), kind)
             assert_ratio(
                 found.tolerance_used, exact["used"][ravel(found.worst_index, mask.shape)], kind
@@ -68,8 +68,8 @@ def test_figures_of_ordinary_noise(backend, dtype, symmetric):
     # The early pairs settle required_atol, and then a late one is the worst.
     a[:64], b[:64] = 110, 100
     a[555], b[555] = 0.75, 0.25
-    rule = Rule(0.01, 0.001, symmetric=symmetric)
-    found, exact = backend.compare(a, b, rule), reference.statistics(a, b, rule)
+    tolerance = Tolerance(0.01, 0.001, symmetric=symmetric)
+    found, exact = backend.compare(a, b, tolerance), reference.statistics(a, b, tolerance)
     assert found.mismatches == sum(used > 1 for used in exact["used"].values())
     assert (found.worst_index, found.max_ulp) == ((555,), exact["max_ulp"])
     assert found.tolerance_used == pytest.approx(float(exact["used"][555]))
@@ -79,11 +79,11 @@ def test_figures_of_ordinary_noise(backend, dtype, symmetric):
 
 @given(seed=generate.seeds)
 def test_required_atol_is_the_smallest_that_passes(backend, seed):
-    a, b, rule = generate.random_problem(seed)
-    found = backend.compare(a, b, rule)
+    a, b, tolerance = generate.random_problem(seed)
+    found = backend.compare(a, b, tolerance)
 
     def finite_mismatches(atol):
-        mask = backend.isclose(a, b, rule._replace(atol=atol))
+        mask = backend.isclose(a, b, tolerance._replace(atol=atol))
         return int((~mask).sum()) - found.nonfinite_mismatches
 
     assert finite_mismatches(found.required_atol) == 0
@@ -100,17 +100,17 @@ def test_required_atol_is_the_smallest_that_passes(backend, seed):
 def test_the_lowest_index_wins_a_tie_whatever_the_strides(backend, order):
     a = torch.empty_permuted((5, 30, 70), order).fill_(1)
     b = torch.ones_like(a)
-    assert backend.compare(a, b, Rule(0, 1)).worst_index == (0, 0, 0)
+    assert backend.compare(a, b, Tolerance(0, 1)).worst_index == (0, 0, 0)
     for index in [(4, 0, 0), (2, 29, 1), (2, 3, 69), (2, 4, 0), (3, 0, 0)]:
         a[index] = 5
-    assert backend.compare(a, b, Rule(0, 1)).worst_index == (2, 3, 69)
-    assert backend.compare(b.contiguous(), a, Rule(0, 1)).worst_index == (2, 3, 69)
+    assert backend.compare(a, b, Tolerance(0, 1)).worst_index == (2, 3, 69)
+    assert backend.compare(b.contiguous(), a, Tolerance(0, 1)).worst_index == (2, 3, 69)
 
 
 def test_one_nan_hides_nothing(backend):
     a, b = torch.ones(500), torch.ones(500)
     a[0], a[7], b[9], a[400] = math.nan, math.inf, -math.inf, 1.5
-    found = backend.compare(a, b, Rule(0, 0.125))
+    found = backend.compare(a, b, Tolerance(0, 0.125))
     assert (found.mismatches, found.nonfinite_mismatches) == (4, 3)
     assert (found.max_abs_error, found.tolerance_used, found.worst_index) == (0.5, 4, (400,))
     assert found.relative_l2 == pytest.approx(0.5 / math.sqrt(497))
@@ -120,7 +120,7 @@ def test_one_nan_hides_nothing(backend):
 def test_steps_of_a_format_without_a_mantissa(backend, copies):
     def steps(code, other):
         a = torch.full((copies,), code, dtype=torch.uint8).view(torch.float8_e8m0fnu)
-        return backend.compare(a, other(a), Rule(0, 0)).max_ulp
+        return backend.compare(a, other(a), Tolerance(0, 0)).max_ulp
 
     assert steps(0, lambda a: (a.view(torch.uint8) + 130).view(a.dtype)) == 130
     # Code 127 is 1. A tie goes to the even code, which is 128 from either side.
@@ -129,9 +129,9 @@ def test_steps_of_a_format_without_a_mantissa(backend, copies):
 
 def test_integer_errors_are_exact(backend):
     top, bottom = torch.tensor([2**63 - 1, 5]), torch.tensor([-(2**63), 5])
-    assert backend.compare(top, bottom, Rule(0, 0)).max_abs_error == 2**64 - 1
+    assert backend.compare(top, bottom, Tolerance(0, 0)).max_abs_error == 2**64 - 1
     unsigned = torch.tensor([2**64 - 1, 2**64 - 2], dtype=torch.uint64)
-    assert backend.compare(unsigned, bottom[:1], Rule(0, 0)).max_ulp == 2**64 - 1 + 2**63
+    assert backend.compare(unsigned, bottom[:1], Tolerance(0, 0)).max_ulp == 2**64 - 1 + 2**63
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_integer_errors_are_exact(backend):
 )
 def test_sums_neither_overflow_nor_underflow(backend, dtype, size):
     b = torch.tensor([3.0, 4.0] * 200, dtype=dtype) * size
-    found = backend.compare(b.flip(0), b, Rule(0, 0))
+    found = backend.compare(b.flip(0), b, Tolerance(0, 0))
     assert found.relative_l2 == pytest.approx(math.sqrt(2) / 5, rel=1e-12)
     assert found.cosine == pytest.approx(24 / 25, rel=1e-12)
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from support.cuda_host import NATIVE, ROOT, Crashed, CudaOnHost, Gpu, Memory, make
 
-from torchclose._rule import Rule
+from torchclose._core.tolerance import Tolerance
 
-EXACT = Rule(0, 0)
+EXACT = Tolerance(0, 0)
 H100 = Gpu(132 * 32, 256, 2**31 - 1)
 
 

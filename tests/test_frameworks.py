@@ -10,7 +10,7 @@ from support.process import ROOT, run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchclose
-from torchclose import _library
+from torchclose._core import library
 
 ops = torch.ops.torchclose
 DATA = Path(__file__).parent / "data"
@@ -75,9 +75,9 @@ def test_a_saved_model_runs_without_python(tmp_path):
         ],
         check=True,
     )
-    command = [tmp_path / "run_model", _library.PATH, tmp_path / "model.pt"]
+    command = [tmp_path / "run_model", library.PATH, tmp_path / "model.pt"]
     assert subprocess.check_output(command, text=True) == "close\nnot close\n"
-    dynamic = subprocess.check_output(["readelf", "-d", _library.PATH], text=True)
+    dynamic = subprocess.check_output(["readelf", "-d", library.PATH], text=True)
     needed = [line for line in dynamic.splitlines() if "NEEDED" in line]
     assert needed and not any("python" in line for line in needed)
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from support import generate, reference
 
 import torchclose
-from torchclose._rule import Rule
+from torchclose._core.tolerance import Tolerance
 
 CASES = json.loads((Path(__file__).parent / "data" / "cases.json").read_text())
 
@@ -38,8 +38,10 @@ def _case_tensor(case, side):
 
 
 def _case(case):
-    rule = Rule(float(case["rtol"]), float(case["atol"]), case["equal_nan"], case["symmetric"])
-    return _case_tensor(case, "a"), _case_tensor(case, "b"), rule
+    tolerance = Tolerance(
+        float(case["rtol"]), float(case["atol"]), case["equal_nan"], case["symmetric"]
+    )
+    return _case_tensor(case, "a"), _case_tensor(case, "b"), tolerance
 
 
 def test_the_reference_agrees_with_the_cases():
@@ -50,23 +52,25 @@ def test_the_reference_agrees_with_the_cases():
 @pytest.mark.parametrize("copies", [1, 67], ids=["scalar", "vector"])
 def test_cases(backend, copies):
     for case in CASES:
-        a, b, rule = _case(case)
+        a, b, tolerance = _case(case)
         expected = case["expected"] * copies
         a_all, b_all = (generate.take(x, list(range(len(x))) * copies) for x in (a, b))
-        assert backend.isclose(a_all, b_all, rule).tolist() == expected, case["name"]
-        assert backend.compare(a_all, b_all, rule).mismatches == expected.count(False), case["name"]
+        assert backend.isclose(a_all, b_all, tolerance).tolist() == expected, case["name"]
+        assert backend.compare(a_all, b_all, tolerance).mismatches == expected.count(False), case[
+            "name"
+        ]
         for i, close in enumerate(case["expected"]):
             pair = generate.take(a, [i] * copies), generate.take(b, [i] * copies)
-            assert backend.allclose(*pair, rule) == close, (case["name"], i)
+            assert backend.allclose(*pair, tolerance) == close, (case["name"], i)
 
 
-def check_against_reference(backend, a, b, rule):
-    mask = backend.isclose(a, b, rule)
+def check_against_reference(backend, a, b, tolerance):
+    mask = backend.isclose(a, b, tolerance)
     assert mask.shape == torch.broadcast_tensors(a, b)[0].shape
     got = mask.reshape(-1).tolist()
-    exact = reference.mask(a, b, rule)
+    exact = reference.mask(a, b, tolerance)
     assert got == [x if want is None else want for x, want in zip(got, exact, strict=True)]
-    assert backend.allclose(a, b, rule) == all(got)
+    assert backend.allclose(a, b, tolerance) == all(got)
 
 
 @given(seed=generate.seeds)
@@ -79,9 +83,9 @@ def test_every_pair_of_dtypes(backend):
     for a_dtype in reference.DTYPES:
         for b_dtype in reference.DTYPES:
             wild = rng.random() < 0.5
-            rule = generate.random_rule(rng, extreme=wild)
-            pair = generate.boundary_pair(rng, a_dtype, b_dtype, 35, rule, wild)
-            check_against_reference(backend, *pair, rule)
+            tolerance = generate.random_tolerance(rng, extreme=wild)
+            pair = generate.boundary_pair(rng, a_dtype, b_dtype, 35, tolerance, wild)
+            check_against_reference(backend, *pair, tolerance)
 
 
 @pytest.mark.parametrize("dtypes", [reference.DTYPES, [torch.complex64]], ids=["any", "complex64"])
@@ -90,16 +94,16 @@ def test_one_near_miss_among_equal_pairs_is_found(backend, dtypes, seed):
     """Such data reaches the shortcuts that pass a whole tile at once."""
     rng = random.Random(seed)
     dtype, wild = rng.choice(dtypes), rng.random() < 0.5
-    rule = generate.random_rule(rng, extreme=wild)
-    a, b = generate.boundary_pair(rng, dtype, dtype, 16, rule, wild)
+    tolerance = generate.random_tolerance(rng, extreme=wild)
+    a, b = generate.boundary_pair(rng, dtype, dtype, 16, tolerance, wild)
     one = torch.ones(1).to(dtype)
     a, b = (torch.cat([generate.raw(x), generate.raw(one)]).view(dtype) for x in (a, b))
-    for i, close in enumerate(reference.mask(a, b, rule)):
+    for i, close in enumerate(reference.mask(a, b, tolerance)):
         if close is False:
             positions = [-1] * 130
             positions[rng.randrange(130)] = i
             assert not backend.allclose(
-                generate.take(a, positions), generate.take(b, positions), rule
+                generate.take(a, positions), generate.take(b, positions), tolerance
             )
 
 
@@ -108,33 +112,33 @@ def test_a_difference_in_the_lowest_bit_of_the_least_value_is_found(backend, dty
     zeros = torch.zeros(130 * dtype.itemsize, dtype=torch.uint8)
     least = zeros.clone()
     least[70 * dtype.itemsize] = 1
-    assert not backend.allclose(least.view(dtype), zeros.view(dtype), Rule(0, 0))
+    assert not backend.allclose(least.view(dtype), zeros.view(dtype), Tolerance(0, 0))
 
 
 @given(seed=generate.seeds)
 def test_float32_and_float64_equal_torch_isclose_at_the_boundary(backend, seed):
     rng = random.Random(seed)
     dtype = rng.choice([torch.float32, torch.float64])
-    rule = Rule(10 ** rng.uniform(-7, 0), 10 ** rng.uniform(-8, 0), rng.random() < 0.5)
-    a, b = generate.boundary_pair(rng, dtype, dtype, 300, rule, wild=False)
-    assert torch.equal(backend.isclose(a, b, rule), torch.isclose(a, b, *rule[:3]))
+    tolerance = Tolerance(10 ** rng.uniform(-7, 0), 10 ** rng.uniform(-8, 0), rng.random() < 0.5)
+    a, b = generate.boundary_pair(rng, dtype, dtype, 300, tolerance, wild=False)
+    assert torch.equal(backend.isclose(a, b, tolerance), torch.isclose(a, b, *tolerance[:3]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_bound_is_not_fused(backend, dtype):
     """With rtol near 1, a is small and the error can equal the bound to the last bit."""
     b = torch.rand(1000, dtype=dtype) + 1
-    rule = Rule(0.7, 0.3)
-    bound = rule.atol + rule.rtol * b
-    assert backend.allclose(b - bound, b, rule)
-    assert not backend.isclose(b - bound.nextafter(bound + 1), b, rule).any()
+    tolerance = Tolerance(0.7, 0.3)
+    bound = tolerance.atol + tolerance.rtol * b
+    assert backend.allclose(b - bound, b, tolerance)
+    assert not backend.isclose(b - bound.nextafter(bound + 1), b, tolerance).any()
 
 
 @pytest.mark.parametrize("dtype", [d for d in reference.FORMATS if d.itemsize <= 2], ids=str)
 def test_every_bit_pattern_is_read_as_pytorch_reads_it(backend, dtype):
     stored = torch.arange(256**dtype.itemsize).to(generate.BITS[dtype.itemsize]).view(dtype)
     for wide in (torch.float32, torch.float64):
-        assert backend.allclose(stored, stored.to(wide), Rule(0, 0, True))
+        assert backend.allclose(stored, stored.to(wide), Tolerance(0, 0, True))
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 64, 129, 700])
@@ -148,10 +152,10 @@ def test_one_bad_element_at_any_alignment(backend, dtypes, length):
                 torch.ones(length + n, dtype=d)[n:] for d, n in zip(dtypes, shifts, strict=True)
             )
             a[bad] = 3
-            assert not backend.allclose(a, b, Rule(0, 1))
-            assert backend.allclose(a, b, Rule(0, 2))
-            assert (~backend.isclose(a, b, Rule(0, 1))).nonzero().tolist() == [[bad]]
-            assert backend.compare(a, b, Rule(0, 1)).worst_index == (bad,)
+            assert not backend.allclose(a, b, Tolerance(0, 1))
+            assert backend.allclose(a, b, Tolerance(0, 2))
+            assert (~backend.isclose(a, b, Tolerance(0, 1))).nonzero().tolist() == [[bad]]
+            assert backend.compare(a, b, Tolerance(0, 1)).worst_index == (bad,)
 
 
 def test_more_dimensions_than_one_launch_takes(backend):
@@ -160,7 +164,7 @@ def test_more_dimensions_than_one_launch_takes(backend):
     b[(1,) * 17 + (0,)] = 1
     if hasattr(backend, "gpu"):
         backend.gpu = (2, 2, 2**31 - 1, 0)
-    assert not backend.allclose(a, b, Rule(0, 0))
+    assert not backend.allclose(a, b, Tolerance(0, 0))
 
 
 def test_a_negative_zero_tolerance_is_zero(device):

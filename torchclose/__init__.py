@@ -1,9 +1,10 @@
 """Are these two tensors close? One pass, at memory speed, and where and why when they are not."""
 
-# The library comes first: the other two add rules to its operators.
-from . import _library, _subclasses, _vmap, testing  # noqa: F401
-from ._comparison import Comparison, compare
-from ._operators import allclose, isclose
-from ._plot import plot
+from . import testing
+from ._core.comparison import Comparison, compare
+from ._core.operators import allclose, isclose
+from ._explain.plot import plot
+from ._torch import subclasses as _subclasses  # noqa: F401
+from ._torch import vmap as _vmap  # noqa: F401
 
 __all__ = ["Comparison", "allclose", "compare", "isclose", "plot", "testing"]

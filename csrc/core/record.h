@@ -110,7 +110,7 @@ struct Record {
   // Adds the pair at the row-major position `index`.
   template <class Value>
   TORCHCLOSE_INLINE void add(Value a, Value b, int64_t index, Tolerance tolerance,
-                             const Grid& grid) {
+                             const Lattice& lattice) {
     using T = Real<Value>;
     const Gap<T> gap = measure(a, b, tolerance.symmetric);
     const T limit = bound(gap.scale, tolerance);
@@ -127,7 +127,7 @@ struct Record {
     }
     note_required_atol(a, b, tolerance);
     visit_parts(a, b, [&](T x, T y) {
-      max_ulp = larger<uint64_t>(max_ulp, ulp_distance(x, y, grid));
+      max_ulp = larger<uint64_t>(max_ulp, ulp_distance(x, y, lattice));
       add_product<T>(a_squares, x, x);
       add_product<T>(b_squares, y, y);
       add_product<T>(products, x, y);

@@ -118,7 +118,7 @@ Record make_record(const Problem& problem, const Machine& machine) {
   }
   const KeepSubnormals guard;
   const Walk walk(problem, machine);
-  const Grid grid = coarser_grid(problem.a.dtype, problem.b.dtype);
+  const Lattice lattice = coarser_lattice(problem.a.dtype, problem.b.dtype);
   struct alignas(64) ChunkRecord {
     Record record = Record::empty();
   };
@@ -127,7 +127,7 @@ Record make_record(const Problem& problem, const Machine& machine) {
     return reader.for_each_batch([&](const void* a, const void* b, int64_t start, int64_t count) {
       const Positions positions{tile.origin.out, tile.columns, tile.column_stride.out,
                                 tile.row_stride.out, start};
-      walk.kernels.add_to_record(a, b, count, problem.tolerance, grid, positions,
+      walk.kernels.add_to_record(a, b, count, problem.tolerance, lattice, positions,
                                  chunks[chunk].record);
       return true;
     });

@@ -27,7 +27,7 @@ struct Kernels {
   void (*write_mask)(const void* a, const void* b, int64_t count, const Tolerance& tolerance,
                      bool* mask);
   void (*add_to_record)(const void* a, const void* b, int64_t count, const Tolerance& tolerance,
-                        const Grid& grid, const Positions& positions, Record& record);
+                        const Lattice& lattice, const Positions& positions, Record& record);
   // True only if all are close. It reads the operands' own dtypes, and may be null.
   bool (*screen)(const void* a, const void* b, int64_t count, const Tolerance& tolerance) = nullptr;
   // Null where the three folds read the operand's dtype themselves.

@@ -28,7 +28,7 @@ class RecordFold {
 
   struct Arguments {
     Tolerance tolerance;
-    Grid grid;
+    Lattice lattice;
     Record* per_block;
   };
 
@@ -38,7 +38,7 @@ class RecordFold {
 
   template <class Value>
   __device__ __forceinline__ void add(Value a, Value b, int64_t out) {
-    record_.add(a, b, out, arguments_.tolerance, arguments_.grid);
+    record_.add(a, b, out, arguments_.tolerance, arguments_.lattice);
   }
 
   // Record::add for a pack of ordinary reals that needs no more atol. The maxima stay in the
@@ -75,7 +75,7 @@ class RecordFold {
         max_relative = larger(gap.error / gap.scale, max_relative);
       }
       max_error = larger(gap.error, max_error);
-      max_ulp = larger(ulp_distance(x, y, arguments_.grid), max_ulp);
+      max_ulp = larger(ulp_distance(x, y, arguments_.lattice), max_ulp);
       add_product<T>(pack.error_squares, gap.error, gap.error);
       add_product<T>(pack.a_squares, x, x);
       add_product<T>(pack.b_squares, y, y);
@@ -125,9 +125,9 @@ void make_record(const Problem& problem, const Gpu& gpu, Record* scratch, Summar
   if (problem.numel() == 0) {
     return launch(merge_records, 1, gpu.threads, gpu.stream, scratch, 0, 0, summary);
   }
-  const Grid grid = coarser_grid(problem.a.dtype, problem.b.dtype);
+  const Lattice lattice = coarser_lattice(problem.a.dtype, problem.b.dtype);
   for_each_launch<RecordFold>(problem, gpu, [&](Launch shape, const auto& start) {
-    start({problem.tolerance, grid, scratch + 1});
+    start({problem.tolerance, lattice, scratch + 1});
     // From the second piece on, scratch[0] holds the total so far.
     launch(merge_records, 1, gpu.threads, gpu.stream, scratch, shape.is_first ? 1 : 0,
            1 + shape.blocks, summary);

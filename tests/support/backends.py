@@ -3,7 +3,7 @@
 import torch
 
 import torchclose
-from torchclose._comparison import compare_under
+from torchclose._core.comparison import compare_under
 
 
 def moved(tensor, device):
@@ -25,11 +25,11 @@ class Operators:
         # A 0-d reference stays behind, to be read as a scalar from the host.
         return moved(a, self._device), moved(b, self._device) if b.dim() else b
 
-    def allclose(self, a, b, rule):
-        return bool(torchclose.allclose(*self._moved(a, b), *rule))
+    def allclose(self, a, b, tolerance):
+        return bool(torchclose.allclose(*self._moved(a, b), *tolerance))
 
-    def isclose(self, a, b, rule):
-        return torchclose.isclose(*self._moved(a, b), *rule).cpu()
+    def isclose(self, a, b, tolerance):
+        return torchclose.isclose(*self._moved(a, b), *tolerance).cpu()
 
-    def compare(self, a, b, rule):
-        return compare_under(*self._moved(a, b), rule)
+    def compare(self, a, b, tolerance):
+        return compare_under(*self._moved(a, b), tolerance)

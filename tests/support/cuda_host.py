@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchclose._comparison import read_statistics
+from torchclose._core.comparison import read_statistics
 
 from .process import ROOT
 from .reference import DTYPES
@@ -101,11 +101,11 @@ class CudaOnHost:
         self._server.communicate()
         self._errors.close()
 
-    def request(self, fold, dims, a, b, rule):
+    def request(self, fold, dims, a, b, tolerance):
         self._calls += 1
         gpu = self.gpu or SMALL_GPUS[self._calls % len(SMALL_GPUS)]
-        tolerances = struct.unpack("2q", struct.pack("2d", rule.rtol, rule.atol))
-        numbers = [*gpu, *tolerances, *rule[2:], len(dims), *(n for dim in dims for n in dim)]
+        tolerances = struct.unpack("2q", struct.pack("2d", tolerance.rtol, tolerance.atol))
+        numbers = [*gpu, *tolerances, *tolerance[2:], len(dims), *(n for dim in dims for n in dim)]
         message = " ".join([fold, *(str(int(n)) for n in numbers)]).encode()
         for memory in (a, b):
             numbers = map(int, [*memory.flags, memory.shift, memory.size, len(memory.ending)])
@@ -121,19 +121,21 @@ class CudaOnHost:
         self.launches, size = map(int, header)
         return self._server.stdout.read(size)
 
-    def _run(self, fold, a, b, rule):
-        return self.request(fold, _dims(a, b), Memory.of(a), Memory.of(b, b.dim() == 0), rule)
+    def _run(self, fold, a, b, tolerance):
+        return self.request(fold, _dims(a, b), Memory.of(a), Memory.of(b, b.dim() == 0), tolerance)
 
-    def allclose(self, a, b, rule):
-        return {b"\0": False, b"\1": True}[self._run("allclose", a, b, rule)]
+    def allclose(self, a, b, tolerance):
+        return {b"\0": False, b"\1": True}[self._run("allclose", a, b, tolerance)]
 
-    def isclose(self, a, b, rule):
-        mask = self._run("isclose", a, b, rule)
+    def isclose(self, a, b, tolerance):
+        mask = self._run("isclose", a, b, tolerance)
         assert set(mask) <= {0, 1}, "part of the mask was never written"
         return torch.tensor(list(mask), dtype=torch.bool).view(
             torch.broadcast_tensors(a, b)[0].shape
         )
 
-    def compare(self, a, b, rule):
-        words = torch.frombuffer(bytearray(self._run("compare", a, b, rule)), dtype=torch.int64)
+    def compare(self, a, b, tolerance):
+        words = torch.frombuffer(
+            bytearray(self._run("compare", a, b, tolerance)), dtype=torch.int64
+        )
         return read_statistics(words[:6], words[6:].view(torch.float64), a, b)

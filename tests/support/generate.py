@@ -6,7 +6,7 @@ import random
 import torch
 from hypothesis import strategies as st
 
-from torchclose._rule import Rule
+from torchclose._core.tolerance import Tolerance
 
 from . import reference
 
@@ -18,9 +18,9 @@ _EXTREME = [5e-324, 1e-42, 2.5, 300.0, 2.0**53, 2.0**64, 3e38, 4e38, 1e300, math
 seeds = st.integers(0, 2**32)
 
 
-def random_rule(rng, extreme=True):
+def random_tolerance(rng, extreme=True):
     pool = _ORDINARY * 3 + _EXTREME * extreme
-    return Rule(rng.choice(pool), rng.choice(pool), rng.random() < 0.5, rng.random() < 0.5)
+    return Tolerance(rng.choice(pool), rng.choice(pool), rng.random() < 0.5, rng.random() < 0.5)
 
 
 def _from_numbers(numbers, dtype):
@@ -55,7 +55,7 @@ def _pack(rng, parts, dtype, nudge):
     return tensor.view(dtype).view(-1)
 
 
-def boundary_pair(rng, a_dtype, b_dtype, count, rule, wild):
+def boundary_pair(rng, a_dtype, b_dtype, count, tolerance, wild):
     """`wild` draws from all bit patterns; without it, values are of an everyday size."""
     b_parts = [
         reference.values(_real_values(rng, b_dtype.to_real(), count, wild)) for _ in range(2)
@@ -63,8 +63,8 @@ def boundary_pair(rng, a_dtype, b_dtype, count, rule, wild):
     b = _pack(rng, b_parts, b_dtype, 0)
     a_parts = [], []
     for y in reference.values(b):
-        relative = rule.rtol * math.hypot(y.real, y.imag)
-        reach = max(rule.atol, relative) if rule.symmetric else rule.atol + relative
+        relative = tolerance.rtol * math.hypot(y.real, y.imag)
+        reach = max(tolerance.atol, relative) if tolerance.symmetric else tolerance.atol + relative
         reach *= rng.choice([0, 0.5, 1, 1, 1, 1 - 1e-12, 1 + 1e-12, 3]) * rng.choice([-1, 1])
         angle = rng.random() * 7 if a_dtype.is_complex else 0
         step = reach * math.cos(angle)
@@ -121,14 +121,14 @@ def random_problem(seed, dtypes=None, wild=None):
         if rng.random() < 0.4:
             dtypes[rng.randrange(2)] = rng.choice(reference.DTYPES + [torch.float32] * 6)
     wild = rng.random() < 0.4 if wild is None else wild
-    rule = random_rule(rng, extreme=wild)
+    tolerance = random_tolerance(rng, extreme=wild)
     shape = rng.choice(
         [(), (1,), (5,), (150,), (263,), (70, 3), (17, 19), (2, 67), (3, 4, 5, 2), (4, 0)]
     )
-    pair = boundary_pair(rng, *dtypes, max(math.prod(shape), 1), rule, wild)
+    pair = boundary_pair(rng, *dtypes, max(math.prod(shape), 1), tolerance, wild)
     operands = [x[: math.prod(shape)].view(shape) for x in pair]
     if shape and rng.random() < 0.25:
         side, dim = rng.randrange(2), rng.randrange(len(shape))
         if shape[dim]:
             operands[side] = operands[side][0] if dim == 0 else operands[side].narrow(dim, 0, 1)
-    return *(relaid(rng, x) if rng.random() < 0.6 else x for x in operands), rule
+    return *(relaid(rng, x) if rng.random() < 0.6 else x for x in operands), tolerance

@@ -76,43 +76,43 @@ def parts(x):
     return Fraction(x.real), Fraction(x.imag)
 
 
-def _bound(scale, rule, fit=_exact):
-    rtol, atol = fit(rule.rtol), fit(rule.atol)
+def _bound(scale, tolerance, fit=_exact):
+    rtol, atol = fit(tolerance.rtol), fit(tolerance.atol)
     relative = 0 if scale == 0 else math.inf if rtol == math.inf else fit(rtol * scale)
     if math.inf in (atol, relative):
         return math.inf
-    return max(atol, relative) if rule.symmetric else fit(atol + relative)
+    return max(atol, relative) if tolerance.symmetric else fit(atol + relative)
 
 
-def measure(a, b, kind, rule):
+def measure(a, b, kind, tolerance):
     """A finite pair's error, scale and bound, and whether the rule fixes their every bit."""
     if kind != "integer":
         a, b = (complex(x) if kind == "complex" else float(x) for x in (a, b))
     (a_real, a_imag), (b_real, b_imag) = parts(a), parts(b)
     error = square_root((a_real - b_real) ** 2 + (a_imag - b_imag) ** 2)
     sizes = square_root(a_real**2 + a_imag**2), square_root(b_real**2 + b_imag**2)
-    scale = max(sizes) if rule.symmetric else sizes[1]
+    scale = max(sizes) if tolerance.symmetric else sizes[1]
     if kind == "integer":
         scale = rounded(scale, torch.float64)
-        return error, scale, _bound(scale, rule, lambda x: rounded(x, torch.float64)), True
+        return error, scale, _bound(scale, tolerance, lambda x: rounded(x, torch.float64)), True
     if kind != "complex":
-        bound = _bound(scale, rule, lambda x: rounded(x, kind))
-        if math.inf not in (bound, rounded(error, kind), rounded(rule.rtol, kind)):
+        bound = _bound(scale, tolerance, lambda x: rounded(x, kind))
+        if math.inf not in (bound, rounded(error, kind), rounded(tolerance.rtol, kind)):
             return rounded(error, kind), scale, bound, True
-    return error, scale, _bound(scale, rule), False
+    return error, scale, _bound(scale, tolerance), False
 
 
 def is_finite(a, b):
     return cmath.isfinite(a) and cmath.isfinite(b)
 
 
-def is_close(a, b, kind, rule):
+def is_close(a, b, kind, tolerance):
     """None where the true answer lies within float64's rounding of the boundary."""
     if cmath.isnan(a) or cmath.isnan(b):
-        return rule.equal_nan and cmath.isnan(a) and cmath.isnan(b)
+        return tolerance.equal_nan and cmath.isnan(a) and cmath.isnan(b)
     if not is_finite(a, b) or a == b:
         return a == b
-    error, _, bound, is_exact = measure(a, b, kind, rule)
+    error, _, bound, is_exact = measure(a, b, kind, tolerance)
     if bound == math.inf:
         return True
     if not is_exact and abs(error - bound) <= error / 2**49 + Fraction(1, 2**1072):
@@ -120,10 +120,10 @@ def is_close(a, b, kind, rule):
     return error <= bound
 
 
-def mask(a, b, rule):
+def mask(a, b, tolerance):
     kind = arithmetic(a.dtype, b.dtype)
     pairs = zip(*map(values, torch.broadcast_tensors(a, b)), strict=True)
-    return [is_close(x, y, kind, rule) for x, y in pairs]
+    return [is_close(x, y, kind, tolerance) for x, y in pairs]
 
 
 def as_float(x):
@@ -134,12 +134,12 @@ def _ratio(error, limit):
     return 0 if error == 0 or limit == math.inf else math.inf if limit == 0 else error / limit
 
 
-def statistics(a, b, rule):
+def statistics(a, b, tolerance):
     """`used` holds each finite pair's share of its bound, by position."""
     kind = arithmetic(a.dtype, b.dtype)
     pairs = enumerate(zip(*map(values, torch.broadcast_tensors(a, b)), strict=True))
     finite = {i: (x, y) for i, (x, y) in pairs if is_finite(x, y)}
-    gaps = {i: measure(x, y, kind, rule) for i, (x, y) in finite.items()}
+    gaps = {i: measure(x, y, kind, tolerance) for i, (x, y) in finite.items()}
     max_error = max((gap[0] for gap in gaps.values()), default=0)
     convert = int if kind == "integer" else complex
     flat = [

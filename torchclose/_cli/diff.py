@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .._comparison import Comparison, compare_under
-from .._failure.diagnosis import diagnose, swap_line
-from .._operators import allclose
-from .._plot import plot
-from .._rule import Rule, rule_for
-from .._text import printable
+from .._core.comparison import Comparison, compare_under
+from .._core.operators import allclose
+from .._core.text import printable
+from .._core.tolerance import Tolerance, tolerance_for
+from .._explain.diagnosis import diagnose, swap_line
+from .._explain.plot import plot
 from .checkpoint import Checkpoint
 
 _NAMES = ("A", "B")
@@ -34,7 +34,7 @@ class Pair:
     key: str
     shapes: tuple[torch.Size, torch.Size]
     dtypes: tuple[torch.dtype, torch.dtype]
-    rule: Rule
+    tolerance: Tolerance
     close: bool
     comparison: Comparison | None  # only where the values differ
     diagnosis: list[str]
@@ -60,14 +60,16 @@ class Result:
 
 
 def _compare_pair(key: str, a: torch.Tensor, b: torch.Tensor, settings: Settings) -> Pair:
-    rule = rule_for(a, b, settings.rtol, settings.atol, settings.equal_nan, settings.symmetric)
-    facts = key, (a.shape, b.shape), (a.dtype, b.dtype), rule
+    tolerance = tolerance_for(
+        a, b, settings.rtol, settings.atol, settings.equal_nan, settings.symmetric
+    )
+    facts = key, (a.shape, b.shape), (a.dtype, b.dtype), tolerance
     if a.shape != b.shape:
-        return Pair(*facts, False, None, swap_line(a, b, rule, _NAMES))
-    if allclose(a, b, *rule):
+        return Pair(*facts, False, None, swap_line(a, b, tolerance, _NAMES))
+    if allclose(a, b, *tolerance):
         return Pair(*facts, a.dtype == b.dtype or not settings.check_dtype, None, [])
-    found = compare_under(a, b, rule)
-    return Pair(*facts, False, found, diagnose(a, b, rule, found, _NAMES))
+    found = compare_under(a, b, tolerance)
+    return Pair(*facts, False, found, diagnose(a, b, tolerance, found, _NAMES).pattern)
 
 
 def _prefixes(only_in_a: list[str], only_in_b: list[str]) -> list[str]:
@@ -140,6 +142,6 @@ def save_plot(a: Checkpoint, b: Checkpoint, result: Result, settings: Settings, 
         return
     with a.tensor(worst.key, settings.device) as x, b.tensor(worst.key, settings.device) as y:
         assert x is not None and y is not None
-        figure = plot(x, y, **worst.rule._asdict())
+        figure = plot(x, y, **worst.tolerance._asdict())
     figure.suptitle(f"{printable(worst.key)}\n{figure.get_suptitle()}", parse_math=False)
     figure.savefig(path)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from .._arrays import as_tensor
+from .._core.arrays import as_tensor
 
 
 @dataclass(frozen=True)

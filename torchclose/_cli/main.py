@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from .._text import printable, strict_json
+from .._core.text import printable, strict_json
 from .info import info_lines
 
 CLOSE, DIFFERENT, TROUBLE = 0, 1, 2

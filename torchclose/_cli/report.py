@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._comparison import round_up
-from .._text import counted, printable, table
+from .._core.comparison import round_up
+from .._core.text import counted, printable, table
 from .diff import Pair, Result
 
 _FORMAT_VERSION = 1
@@ -110,8 +110,8 @@ def as_document(result: Result) -> dict[str, Any]:
                 "close": pair.close,
                 "shapes": pair.shapes,
                 "dtypes": [_dtype_name(dtype) for dtype in pair.dtypes],
-                "rtol": pair.rule.rtol,
-                "atol": pair.rule.atol,
+                "rtol": pair.tolerance.rtol,
+                "atol": pair.tolerance.atol,
                 "comparison": None if pair.comparison is None else asdict(pair.comparison),
                 "diagnosis": pair.diagnosis,
             }

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .._comparison import compare_under
-from .._operators import allclose
-from .._rule import Rule
-from .._subclasses import is_sharded
+from .._core.comparison import compare_under
+from .._core.operators import allclose
+from .._core.sharding import is_sharded
+from .._core.tolerance import Tolerance
 from ..testing._pairs import NumberPair, TensorPair, leaves
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -40,18 +40,20 @@ class Site:
         self.zeros_would_pass |= other.zeros_would_pass
 
 
-def _measure(site: Site, actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> None:
-    found = compare_under(actual, expected, rule)
+def _measure(
+    site: Site, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
+) -> None:
+    found = compare_under(actual, expected, tolerance)
     zero = torch.zeros((), dtype=expected.dtype, device="cpu")
     site.merge(
         Site(
             site.file,
             site.line,
-            tolerances=[{"rtol": float(rule.rtol), "atol": float(rule.atol)}],
+            tolerances=[{"rtol": float(tolerance.rtol), "atol": float(tolerance.atol)}],
             tolerance_used=found.tolerance_used,
             required_atol=found.required_atol,
             nonfinite_mismatches=found.nonfinite_mismatches,
-            zeros_would_pass=bool(allclose(zero, expected, *rule))
+            zeros_would_pass=bool(allclose(zero, expected, *tolerance))
             and not allclose(zero, expected, 0, 0),
         )
     )
@@ -65,10 +67,12 @@ class _MeasuredPair(TensorPair):
     def _compare_regular_values_equal(self, *_: Any, **__: Any) -> None:
         """Sparse indices have no tolerance to audit."""
 
-    def check(self, actual: torch.Tensor, expected: torch.Tensor, rule: Rule, *_: Any) -> None:  # type: ignore[override]
+    def check(
+        self, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, *_: Any
+    ) -> None:  # type: ignore[override]
         # A collective that the suite does not expect could hang it.
         if not is_sharded(actual):
-            _measure(self._site, actual, expected, rule)
+            _measure(self._site, actual, expected, tolerance)
 
 
 class Audit:
@@ -106,11 +110,11 @@ class Audit:
 
     # Whatever cannot be measured is left out, since an audit must change no outcome.
     def note_tensors(
-        self, caller: FrameType | None, a: torch.Tensor, b: torch.Tensor, rule: Rule
+        self, caller: FrameType | None, a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance
     ) -> None:
         if site := self._site_of(caller):
             with contextlib.suppress(Exception):
-                _measure(site, a, b, rule)
+                _measure(site, a, b, tolerance)
                 self.add(site)
 
     def note_assert_close(
@@ -122,7 +126,7 @@ class Audit:
             with contextlib.suppress(Exception):
                 for pair in leaves(*args, **options):
                     if isinstance(pair, NumberPair):
-                        _measure(site, *pair.tensors(), pair.rule)  # type: ignore[arg-type,call-arg]
+                        _measure(site, *pair.tensors(), pair.tolerance)  # type: ignore[arg-type,call-arg]
                     elif isinstance(pair, _MeasuredPair):
                         pair.compare()
             if site.tolerances:

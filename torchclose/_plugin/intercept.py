@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 from .. import testing
-from .._operators import allclose
-from .._rule import Rule
+from .._core.operators import allclose
+from .._core.tolerance import Tolerance
 from .audit import Audit
 
 __tracebackhide__ = True
@@ -63,7 +63,7 @@ class Interceptor:
                 torch.ops.aten.allclose.default._op_dk(composite, a, b, rtol, atol, equal_nan)
             )
         if self._audit:
-            self._audit.note_tensors(sys._getframe().f_back, a, b, Rule(rtol, atol, equal_nan))
+            self._audit.note_tensors(sys._getframe().f_back, a, b, Tolerance(rtol, atol, equal_nan))
         return verdict
 
     def _wrap_assert_close(self, original: Any, take_over: bool) -> Any:

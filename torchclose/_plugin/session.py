@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from .._comparison import round_up
-from .._text import counted, printable, strict_json, table
+from .._core.comparison import round_up
+from .._core.text import counted, printable, strict_json, table
 from .audit import Audit, Site
 from .intercept import Interceptor
 

@@ -2,11 +2,12 @@ from typing import Any
 
 import torch
 
-from .._arrays import as_tensor
-from .._comparison import compare_under
-from .._failure.message import Failure
-from .._operators import allclose
-from .._rule import Rule, is_float8, is_integer
+from .._core.arrays import as_tensor
+from .._core.comparison import compare_under
+from .._core.dtypes import is_float8, is_integer
+from .._core.operators import allclose
+from .._core.tolerance import Tolerance
+from ._failure import Failure
 
 __tracebackhide__ = True
 
@@ -63,9 +64,11 @@ def assert_almost_equal(
         default if given is None else given
         for given, default in zip((rtol, atol), defaults, strict=True)
     )
-    rule = Rule(rtol, atol, equal_nan)
-    if allclose(a, b, *rule):
+    tolerance = Tolerance(rtol, atol, equal_nan)
+    if allclose(a, b, *tolerance):
         return
     a, b = torch.broadcast_tensors(a, b)
-    failure = Failure(a, b, rule, compare_under(a, b, rule), f"{names[0]} and {names[1]}", names)
+    failure = Failure(
+        a, b, tolerance, compare_under(a, b, tolerance), f"{names[0]} and {names[1]}", names
+    )
     raise AssertionError("\n\n".join(failure.explain()))

@@ -4,8 +4,8 @@ from typing import Any
 import torch
 from torch.testing import _comparison as pytorch
 
-from .._operators import allclose
-from .._text import printable
+from .._core.operators import allclose
+from .._core.text import printable
 from ._pairs import Mismatch, leaves
 
 __tracebackhide__ = True

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .._indexing import unravel
+from .._core.indexing import unravel
 from ._almost_equal import assert_almost_equal
 
 __tracebackhide__ = True

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch.testing import _comparison as pytorch
 
-from .._arrays import as_tensor
-from .._comparison import compare_under
-from .._failure.message import Failure
-from .._operators import allclose
-from .._rule import Rule, is_float8
-from .._subclasses import is_sharded
+from .._core.arrays import as_tensor
+from .._core.comparison import compare_under
+from .._core.dtypes import is_float8
+from .._core.operators import allclose
+from .._core.sharding import is_sharded
+from .._core.tolerance import Tolerance
+from ._failure import Failure
 
 
 class Mismatch(pytorch.ErrorMeta):
@@ -78,7 +79,7 @@ class TensorPair(pytorch.TensorLikePair):
         self, actual: torch.Tensor, expected: torch.Tensor, **options: Any
     ) -> None:
         """The indices of sparse tensors, of which no fraction may differ."""
-        self.check(actual, expected, Rule(0, 0), 0, options.get("identifier"))
+        self.check(actual, expected, Tolerance(0, 0), 0, options.get("identifier"))
 
     def _compare_regular_values_close(
         self, actual: torch.Tensor, expected: torch.Tensor, **options: Any
@@ -86,14 +87,18 @@ class TensorPair(pytorch.TensorLikePair):
         has_extras = self.symmetric or self.max_mismatch_fraction > 0
         if not has_extras and (has_own_operators(actual) or has_own_operators(expected)):
             return super()._compare_regular_values_close(actual, expected, **options)
-        rule = Rule(options["rtol"], options["atol"], bool(options["equal_nan"]), self.symmetric)
-        self.check(actual, expected, rule, self.max_mismatch_fraction, options.get("identifier"))
+        tolerance = Tolerance(
+            options["rtol"], options["atol"], bool(options["equal_nan"]), self.symmetric
+        )
+        self.check(
+            actual, expected, tolerance, self.max_mismatch_fraction, options.get("identifier")
+        )
 
     def check(
         self,
         actual: torch.Tensor,
         expected: torch.Tensor,
-        rule: Rule,
+        tolerance: Tolerance,
         fraction: float,
         identifier: Any,
     ) -> None:
@@ -103,17 +108,17 @@ class TensorPair(pytorch.TensorLikePair):
                 AssertionError,
                 f"The shapes of the values differ: {actual.shape} != {expected.shape}.",
             )
-        if allclose(actual, expected, *rule):
+        if allclose(actual, expected, *tolerance):
             return
-        found = compare_under(actual, expected, rule)
+        found = compare_under(actual, expected, tolerance)
         if found.nonfinite_mismatches or found.mismatches / found.numel > fraction:
-            raise Mismatch(Failure(actual, expected, rule, found, identifier), self.id)
+            raise Mismatch(Failure(actual, expected, tolerance, found, identifier), self.id)
 
 
 class NumberPair(pytorch.NumberPair):
     def __init__(self, *pair: Any, symmetric: bool, **options: Any) -> None:
         super().__init__(*pair, **options)
-        self.rule = Rule(self.rtol, self.atol, self.equal_nan, symmetric)
+        self.tolerance = Tolerance(self.rtol, self.atol, self.equal_nan, symmetric)
 
     def tensors(self) -> list[torch.Tensor]:
         return [
@@ -127,7 +132,7 @@ class NumberPair(pytorch.NumberPair):
         wrong_type = self.check_dtype and type(self.actual) is not type(self.expected)
         if too_large or wrong_type or self.actual == self.expected:
             super().compare()
-        elif not allclose(*self.tensors(), *self.rule):  # type: ignore[arg-type,call-arg]
+        elif not allclose(*self.tensors(), *self.tolerance):  # type: ignore[arg-type,call-arg]
             self._fail(
                 AssertionError,
                 pytorch.make_scalar_mismatch_msg(*numbers, rtol=self.rtol, atol=self.atol),

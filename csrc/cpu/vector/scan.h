@@ -64,9 +64,9 @@ struct UlpLanes {
   }
 };
 
-// Mirrors core/ulp.h, but leaves a plain grid's shift to the end.
+// Mirrors core/ulp.h, but leaves a plain lattice's shift to the end.
 template <class T>
-struct UlpOnGrid {
+struct UlpOnLattice {
   using Lanes = Vector<Bits<T>>;
 
   const Vector<T> min_normal, rounder;
@@ -74,11 +74,11 @@ struct UlpOnGrid {
   const bool is_plain;
   UlpLanes<Bits<T>> distances;
 
-  explicit UlpOnGrid(const Grid& grid)
-      : min_normal(splat(static_cast<T>(grid.min_normal))),
-        rounder(splat(static_cast<T>(grid.subnormal_rounder))),
-        shift(grid.shift),
-        is_plain(grid.is_plain) {}
+  explicit UlpOnLattice(const Lattice& lattice)
+      : min_normal(splat(static_cast<T>(lattice.min_normal))),
+        rounder(splat(static_cast<T>(lattice.subnormal_rounder))),
+        shift(lattice.shift),
+        is_plain(lattice.is_plain) {}
 
   [[gnu::always_inline]] Lanes ordinals(Vector<T> x) const {
     const Lanes below = (Lanes)(vmin(vabs(x), min_normal) + rounder) - (Lanes)rounder;
@@ -187,7 +187,7 @@ inline constexpr int64_t kScanStep = kLanes<Value>*(sizeof(A) == 2 ? 2 : 1);
 // The caller checks from the sums that nothing overflowed or underflowed.
 template <class Value, bool kCareful, bool kSymmetric, class A, class B>
 [[gnu::noinline]] Scan scan(const A* a, const B* b, int64_t count, Tolerance tolerance,
-                            const Grid& grid, double required_atol) {
+                            const Lattice& lattice, double required_atol) {
   using T = Real<Value>;
   using Count = std::make_signed_t<Bits<T>>;
   constexpr bool kPacked = !kCareful && sizeof(A) == 2 && std::is_same_v<A, B>;
@@ -196,7 +196,7 @@ template <class Value, bool kCareful, bool kSymmetric, class A, class B>
   const ToleranceLanes<T> given(tolerance);
   tolerance.atol = required_atol;
   Totals<Value, kCareful, kSymmetric> totals{given, ToleranceLanes<T>(tolerance)};
-  UlpOnGrid<T> ulp(grid);
+  UlpOnLattice<T> ulp(lattice);
   UlpLanes<uint16_t> packed_ulp;
 
   for (int64_t start = 0; start < count; start += kRun) {

@@ -20,10 +20,10 @@ bool is_all_zero(const Stored* from, int64_t count) {
 // values were finite and too small for a bound to overflow.
 template <class Value, bool kCareful, class A, class B>
 std::optional<Scan> checked_scan(const A* a, const B* b, int64_t count, const Tolerance& tolerance,
-                                 const Grid& grid, double required_atol) {
+                                 const Lattice& lattice, double required_atol) {
   const auto run =
       tolerance.symmetric ? scan<Value, kCareful, true, A, B> : scan<Value, kCareful, false, A, B>;
-  const Scan found = run(a, b, count, tolerance, grid, required_atol);
+  const Scan found = run(a, b, count, tolerance, lattice, required_atol);
   constexpr bool kFloat = std::is_same_v<Value, float>;
   constexpr double kLeast = kFloat ? (kCareful ? 0 : 0x1p-90) : 0x1p-800;
   // Attention masks hold the lowest float, whose square only a double can sum.
@@ -86,13 +86,13 @@ void raise_required_atol(const A* a, const B* b, int64_t count, const Tolerance&
 // Returns false, with the record untouched, if the tile needs the scalar rule.
 template <class Value, class A, class B>
 bool add_vectors(const A* a, const B* b, int64_t count, const Tolerance& tolerance,
-                 const Grid& grid, const Positions& positions, Record& record) {
+                 const Lattice& lattice, const Positions& positions, Record& record) {
   if (larger(tolerance.rtol, larger(tolerance.atol, record.required_atol)) > 0x1p60) {
     return false;
   }
-  auto scanned = checked_scan<Value, false>(a, b, count, tolerance, grid, record.required_atol);
+  auto scanned = checked_scan<Value, false>(a, b, count, tolerance, lattice, record.required_atol);
   if (!scanned) {
-    scanned = checked_scan<Value, true>(a, b, count, tolerance, grid, record.required_atol);
+    scanned = checked_scan<Value, true>(a, b, count, tolerance, lattice, record.required_atol);
   }
   if (!scanned) {
     return false;
@@ -111,15 +111,15 @@ bool add_vectors(const A* a, const B* b, int64_t count, const Tolerance& toleran
 
 template <class Value, class A, class B>
 void add_to_record(const void* a_data, const void* b_data, int64_t count,
-                   const Tolerance& tolerance, const Grid& grid, const Positions& positions,
+                   const Tolerance& tolerance, const Lattice& lattice, const Positions& positions,
                    Record& record) {
   const A* a = static_cast<const A*>(a_data);
   const B* b = static_cast<const B*>(b_data);
   int64_t i = count - count % kScanStep<Value, A>;
-  if (i > 0 && !add_vectors<Value>(a, b, i, tolerance, grid, positions, record)) {
+  if (i > 0 && !add_vectors<Value>(a, b, i, tolerance, lattice, positions, record)) {
     i = 0;
   }
   for (; i < count; ++i) {
-    record.add(widen<Value>(a[i]), widen<Value>(b[i]), positions.at(i), tolerance, grid);
+    record.add(widen<Value>(a[i]), widen<Value>(b[i]), positions.at(i), tolerance, lattice);
   }
 }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._indexing import Block
+from .._core.indexing import Block
 
 # A pattern is named only if scattered mismatches would form it less often than this.
 _CHANCE = 1e-4

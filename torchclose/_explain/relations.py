@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .._comparison import compare_under
-from .._operators import allclose
-from .._rule import Rule, is_integer, wide_dtype
+from .._core.comparison import compare_under
+from .._core.dtypes import is_integer, wide_dtype
+from .._core.operators import allclose
+from .._core.tolerance import Tolerance
 from .blocks import working_blocks
 
 # With fewer elements, some factor or offset fits by accident.
@@ -21,27 +22,27 @@ def _block_pairs(actual: torch.Tensor, expected: torch.Tensor) -> _Pairs:
     return ((actual[block], expected[block]) for block in working_blocks(actual, expected))
 
 
-def _agree_where_finite(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> bool:
-    if allclose(actual, expected, *rule):  # quicker, and enough for most data
+def _agree_where_finite(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> bool:
+    if allclose(actual, expected, *tolerance):  # quicker, and enough for most data
         return True
-    found = compare_under(actual, expected, rule)
+    found = compare_under(actual, expected, tolerance)
     return found.mismatches == found.nonfinite_mismatches
 
 
-def _match(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> bool:
+def _match(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> bool:
     """Whether some pairs are finite, and all of those are close."""
     # A transposed operand is read twice as fast whole as in blocks of a few rows.
-    agree = allclose(actual, expected, *rule) or all(
-        _agree_where_finite(*pair, rule) for pair in _block_pairs(actual, expected)
+    agree = allclose(actual, expected, *tolerance) or all(
+        _agree_where_finite(*pair, tolerance) for pair in _block_pairs(actual, expected)
     )
     return bool(agree) and any(
-        compare_under(*pair, rule).worst_index is not None
+        compare_under(*pair, tolerance).worst_index is not None
         for pair in _block_pairs(actual, expected)
     )
 
 
 def swapped_dims(
-    actual: torch.Tensor, expected: torch.Tensor, rule: Rule
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
 ) -> tuple[int, int] | None:
     """Two dimensions of `expected` which, swapped, give `actual`. The shapes may differ."""
     for i, j in itertools.combinations(range(expected.dim()), 2):
@@ -52,15 +53,17 @@ def swapped_dims(
             candidate = actual.view(swapped.shape)  # written transposed into a buffer of this shape
         else:
             continue
-        if _match(candidate, swapped, rule):
+        if _match(candidate, swapped, tolerance):
             return i, j
     return None
 
 
-def _sample(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> tuple[torch.Tensor, ...]:
+def _sample(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
+) -> tuple[torch.Tensor, ...]:
     """The finite pairs of the first block that has a finite mismatch, in float64."""
     for pair in _block_pairs(actual, expected):
-        if not _agree_where_finite(*pair, rule):
+        if not _agree_where_finite(*pair, tolerance):
             a, b = (x.double().reshape(-1) for x in pair)
             finite = a.isfinite() & b.isfinite()
             return (a, b) if finite.all() else (a[finite], b[finite])
@@ -85,7 +88,7 @@ def _verified(
 
 
 def factor_or_offset(
-    actual: torch.Tensor, expected: torch.Tensor, rule: Rule
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
 ) -> tuple[float | None, float | None]:
     """A uniform factor, or else a uniform offset, that takes `expected` to `actual`."""
     dtypes = actual.dtype, expected.dtype
@@ -93,18 +96,18 @@ def factor_or_offset(
         return None, None
     # Scaling or shifting rounds once more, which even tolerances of zero must allow for.
     rounding = 2 * max(0.0 if is_integer(dtype) else torch.finfo(dtype).eps for dtype in dtypes)
-    rule = rule._replace(rtol=max(rule.rtol, rounding))
-    sample = _sample(actual, expected, rule)
+    tolerance = tolerance._replace(rtol=max(tolerance.rtol, rounding))
+    sample = _sample(actual, expected, tolerance)
     if not sample or len(sample[0]) < _MIN_FITTED:
         return None, None
     wide = wide_dtype(*dtypes)
 
     def is_multiple(a: torch.Tensor, b: torch.Tensor, factor: float) -> bool:
-        scaled = rule._replace(atol=rule.atol * max(1, abs(factor)))
+        scaled = tolerance._replace(atol=tolerance.atol * max(1, abs(factor)))
         return factor != 0 and _agree_where_finite(a, b.to(wide) * factor, scaled)
 
     def is_shifted(a: torch.Tensor, b: torch.Tensor, offset: float) -> bool:
-        shifted = rule._replace(atol=rule.atol + rule.rtol * abs(offset))
+        shifted = tolerance._replace(atol=tolerance.atol + tolerance.rtol * abs(offset))
         return offset != 0 and _agree_where_finite(a, b.to(wide) + offset, shifted)
 
     a, b = sample

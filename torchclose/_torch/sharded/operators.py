@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
-from .._failure.elements import Notable, find_notable
-from .._indexing import ravel, unravel
-from .._rule import Rule, both_integer
+from ..._core.dtypes import both_integer
+from ..._core.indexing import ravel, unravel
 from .placement import Aligned, align, sharded_dim
 
 _ops = torch.ops.torchclose
@@ -22,19 +21,19 @@ def _replicated(tensor: torch.Tensor, aligned: Aligned) -> DTensor:
     return DTensor.from_local(tensor, aligned.mesh, [Replicate()] * aligned.mesh.ndim)
 
 
-def allclose(a: torch.Tensor, b: torch.Tensor, *rule: Any, **named: Any) -> DTensor:
+def allclose(a: torch.Tensor, b: torch.Tensor, *tolerance: Any, **named: Any) -> DTensor:
     aligned = align(a, b)
-    verdict = _ops.allclose(aligned.a, aligned.b, *rule, **named).to(torch.uint8)
+    verdict = _ops.allclose(aligned.a, aligned.b, *tolerance, **named).to(torch.uint8)
     # Over replicas too: one that is wrong on one rank must fail on all.
     for group in aligned.mesh.get_all_groups():
         dist.all_reduce(verdict, dist.ReduceOp.MIN, group)
     return _replicated(verdict.bool(), aligned)
 
 
-def isclose(a: torch.Tensor, b: torch.Tensor, *rule: Any, **named: Any) -> DTensor:
+def isclose(a: torch.Tensor, b: torch.Tensor, *tolerance: Any, **named: Any) -> DTensor:
     aligned = align(a, b)
     return DTensor.from_local(
-        _ops.isclose(aligned.a, aligned.b, *rule, **named).contiguous(),
+        _ops.isclose(aligned.a, aligned.b, *tolerance, **named).contiguous(),
         aligned.mesh,
         aligned.placements,
         shape=aligned.shape,
@@ -42,9 +41,9 @@ def isclose(a: torch.Tensor, b: torch.Tensor, *rule: Any, **named: Any) -> DTens
     )
 
 
-def _gather_records(aligned: Aligned, *rule: Any, **named: Any) -> torch.Tensor:
+def _gather_records(aligned: Aligned, *tolerance: Any, **named: Any) -> torch.Tensor:
     """Every rank's record with a global index, on the CPU, in the row-major order of the mesh."""
-    records = _ops._record(aligned.a, aligned.b, *rule, **named)
+    records = _ops._record(aligned.a, aligned.b, *tolerance, **named)
     worst = int(records[0, _WORST_INDEX])
     if worst >= 0:
         local = unravel(worst, torch.broadcast_tensors(aligned.a, aligned.b)[0].shape)
@@ -68,23 +67,12 @@ def _worst_replicas(aligned: Aligned, records: torch.Tensor) -> list[int]:
     return [max(positions, key=badness.__getitem__) for positions in replicas.values()]
 
 
-def compare(a: torch.Tensor, b: torch.Tensor, *rule: Any, **named: Any) -> tuple[DTensor, ...]:
+def compare(a: torch.Tensor, b: torch.Tensor, *tolerance: Any, **named: Any) -> tuple[DTensor, ...]:
     aligned = align(a, b)
-    records = _gather_records(aligned, *rule, **named)
+    records = _gather_records(aligned, *tolerance, **named)
     statistics = _ops._summarize(
         records[_worst_replicas(aligned, records)],
         aligned.shape.numel(),
         both_integer(a, b),
     )
     return tuple(_replicated(x.to(aligned.mesh.device_type), aligned) for x in statistics)
-
-
-def find_notable_across_ranks(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Notable:
-    aligned = align(actual, expected)
-    counted = _worst_replicas(aligned, _gather_records(aligned, *rule))
-    found = [find_notable(aligned.a, aligned.b, rule).moved(aligned.global_index)]
-    for group in reversed(aligned.mesh.get_all_groups()):
-        parts: list[Any] = [None] * group.size()
-        dist.all_gather_object(parts, found, group)
-        found = [notable for part in parts for notable in part]
-    return Notable.merge(found[position] for position in counted)

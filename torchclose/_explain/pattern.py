@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from .._comparison import Comparison
-from .._indexing import blocks
-from .._operators import allclose, isclose
-from .._rule import Rule
+from .._core.comparison import Comparison
+from .._core.indexing import blocks
+from .._core.operators import allclose, isclose
+from .._core.tolerance import Tolerance
 from .footprint import Footprint
 from .relations import factor_or_offset, swapped_dims
 
@@ -22,7 +22,7 @@ def finite_pairs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def _locate(
-    actual: torch.Tensor, expected: torch.Tensor, rule: Rule, any_nonfinite: bool
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, any_nonfinite: bool
 ) -> tuple[Footprint, Footprint, bool]:
     """The finite mismatches, the others, and whether actual is zero at all of the first."""
     finite, nonfinite = Footprint(actual.shape), Footprint(actual.shape)
@@ -33,9 +33,9 @@ def _locate(
         if finite.is_everywhere() and not all_zero and not any_nonfinite:
             break
         a, b = actual[block], expected[block]
-        if allclose(a, b, *rule):
+        if allclose(a, b, *tolerance):
             continue
-        misses = isclose(a, b, *rule).logical_not_()
+        misses = isclose(a, b, *tolerance).logical_not_()
         if any_nonfinite:
             are_finite = finite_pairs(a, b)
             nonfinite.add(block, misses & ~are_finite)
@@ -45,20 +45,26 @@ def _locate(
     return finite, nonfinite, all_zero
 
 
-def swap_line(actual: torch.Tensor, expected: torch.Tensor, rule: Rule, names: Names) -> list[str]:
-    dims = swapped_dims(actual, expected, rule)
+def swap_line(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, names: Names
+) -> list[str]:
+    dims = swapped_dims(actual, expected, tolerance)
     if dims is None:
         return []
     return [f"What: {names[0]} matches {names[1]} with dimensions {dims[0]} and {dims[1]} swapped."]
 
 
 def _what(
-    actual: torch.Tensor, expected: torch.Tensor, rule: Rule, names: Names, finite: Footprint
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    tolerance: Tolerance,
+    names: Names,
+    finite: Footprint,
 ) -> list[str]:
-    if lines := swap_line(actual, expected, rule, names):
+    if lines := swap_line(actual, expected, tolerance, names):
         return lines
     region = finite.region()
-    factor, offset = factor_or_offset(actual[region], expected[region], rule)
+    factor, offset = factor_or_offset(actual[region], expected[region], tolerance)
     place = " there" if finite.is_clustered() or finite.period_texts() else ""
     if factor is not None:
         return [f"What: {names[0]} is {factor:.12g} times {names[1]}{place}."]
@@ -68,13 +74,19 @@ def _what(
     return []
 
 
-def diagnose(
-    actual: torch.Tensor, expected: torch.Tensor, rule: Rule, found: Comparison, names: Names
+def pattern_lines(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    tolerance: Tolerance,
+    found: Comparison,
+    names: Names,
 ) -> list[str]:
     """For tensors of one shape that `found` says are not close."""
     if actual.dim() == 0:
         return []
-    finite, nonfinite, all_zero = _locate(actual, expected, rule, found.nonfinite_mismatches > 0)
+    finite, nonfinite, all_zero = _locate(
+        actual, expected, tolerance, found.nonfinite_mismatches > 0
+    )
     lines = []
     if finite.count:
         mismatch = "finite mismatch" if nonfinite.count else "mismatch"
@@ -86,7 +98,7 @@ def diagnose(
         if all_zero:
             lines.append(f"What: {names[0]} is zero at every {mismatch}.")
         else:
-            lines += _what(actual, expected, rule, names, finite)
+            lines += _what(actual, expected, tolerance, names, finite)
     if nonfinite.count:
         places = " and ".join([nonfinite.box_text(), *nonfinite.period_texts()])
         lines.append(f"Where: every mismatch with a NaN or an infinity is in {places}.")

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ._comparison import compare_under
-from ._failure.error_map import DECADES, ErrorMap, pool_errors
-from ._indexing import ravel
-from ._rule import rule_for
-from ._subclasses import is_sharded
+from .._core.comparison import compare_under
+from .._core.indexing import ravel
+from .._core.sharding import is_sharded
+from .._core.tolerance import tolerance_for
+from .error_map import DECADES, ErrorMap, pool_errors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,12 +72,12 @@ def plot(
     except ImportError as error:
         raise ImportError("torchclose.plot needs matplotlib: pip install matplotlib") from error
 
-    rule = rule_for(actual, expected, rtol, atol, equal_nan, symmetric)
+    tolerance = tolerance_for(actual, expected, rtol, atol, equal_nan, symmetric)
     if is_sharded(actual) or is_sharded(expected):
         raise TypeError(
             "torchclose: expected plain tensors to plot, but got a DTensor; call full_tensor()"
         )
-    found = compare_under(actual, expected, rule)
+    found = compare_under(actual, expected, tolerance)
     if found.numel == 0:
         raise ValueError(
             "torchclose: expected `actual` and `expected` to have elements, but got none"
@@ -86,7 +86,7 @@ def plot(
     actual, expected = torch.broadcast_tensors(
         actual.detach().to(device), expected.detach().to(device)
     )
-    pooled = pool_errors(actual, expected, rule)
+    pooled = pool_errors(actual, expected, tolerance)
 
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     map_axes, histogram_axes = figure.subplots(1, 2, width_ratios=(3, 2))
@@ -97,5 +97,7 @@ def plot(
         map_axes.scatter(
             column + 0.5, row + 0.5, s=160, facecolors="none", edgecolors="black", clip_on=False
         )
-    figure.suptitle(f"{str(found).splitlines()[0]} (rtol={rule.rtol:g}, atol={rule.atol:g})")
+    figure.suptitle(
+        f"{str(found).splitlines()[0]} (rtol={tolerance.rtol:g}, atol={tolerance.atol:g})"
+    )
     return figure

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
-_DTENSOR_MODULE = "torch.distributed.tensor"
+from .._core.sharding import DTENSOR_MODULE
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -54,7 +54,7 @@ def _register(subclass: type, rule: Callable[..., Any]) -> None:
 
 
 def _run_sharded(_: type, operator: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-    from ._sharded import operators
+    from .sharded import operators
 
     return getattr(operators, operator.overloadpacket.__name__)(*args, **kwargs)
 
@@ -66,12 +66,7 @@ def _refuse_jagged(*_: Any) -> NoReturn:
     )
 
 
-def is_sharded(value: object) -> bool:
-    module = sys.modules.get(_DTENSOR_MODULE)
-    return module is not None and isinstance(value, module.DTensor)
-
-
-_after_import(_DTENSOR_MODULE, lambda module: _register(module.DTensor, _run_sharded))
+_after_import(DTENSOR_MODULE, lambda module: _register(module.DTensor, _run_sharded))
 _after_import(
     "torch.nested._internal.nested_tensor",
     lambda module: _register(module.NestedTensor, _refuse_jagged),

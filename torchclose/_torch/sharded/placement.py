@@ -6,7 +6,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from .._indexing import Index
+from ..._core.indexing import Index
 
 
 def _chunk(size: int, parts: int, part: int) -> range:

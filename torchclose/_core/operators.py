@@ -4,7 +4,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from . import _native
+from .. import _native
 
 
 def allclose(

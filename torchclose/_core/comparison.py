@@ -5,9 +5,10 @@ from itertools import zip_longest
 
 import torch
 
-from ._indexing import unravel
-from ._rule import Rule, both_integer, rule_for
-from ._subclasses import is_sharded
+from .dtypes import both_integer
+from .indexing import unravel
+from .sharding import is_sharded
+from .tolerance import Tolerance, tolerance_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,12 +73,12 @@ def compare(
     A tolerance that is left out is that of `torch.testing.assert_close` for the looser dtype.
     """
     return compare_under(
-        actual, expected, rule_for(actual, expected, rtol, atol, equal_nan, symmetric)
+        actual, expected, tolerance_for(actual, expected, rtol, atol, equal_nan, symmetric)
     )
 
 
-def compare_under(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Comparison:
-    counts, figures = torch.ops.torchclose.compare(actual, expected, *rule)
+def compare_under(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Comparison:
+    counts, figures = torch.ops.torchclose.compare(actual, expected, *tolerance)
     if is_sharded(counts):
         counts, figures = counts.to_local(), figures.to_local()
     return read_statistics(counts, figures, actual, expected)

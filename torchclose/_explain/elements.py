@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from .._comparison import Comparison, compare_under
-from .._indexing import Block, Index, index_in
-from .._operators import isclose
-from .._rule import Rule, both_integer, is_float8, is_integer, wide_dtype
+from .._core.comparison import Comparison, compare_under
+from .._core.dtypes import both_integer, is_float8, is_integer, wide_dtype
+from .._core.indexing import Block, Index, index_in
+from .._core.operators import isclose
+from .._core.tolerance import Tolerance
 from .blocks import working_blocks
 
 _WORST_SHOWN = 3
@@ -85,18 +86,20 @@ def absolute_difference(actual: torch.Tensor, expected: torch.Tensor) -> torch.T
 
 
 def _greatest_differences(
-    actual: torch.Tensor, expected: torch.Tensor, rule: Rule
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
 ) -> tuple[torch.Tensor, torch.Tensor]:
     absolute = absolute_difference(actual, expected)
     integers = both_integer(actual, expected)
     dtype = torch.float32 if integers else absolute.dtype
     size = expected.to(dtype.to_complex() if expected.is_complex() else dtype).abs()
     relative = torch.div(absolute.to(dtype), size, out=size)
-    close = isclose(actual, expected, *rule)
+    close = isclose(actual, expected, *tolerance)
     return absolute.masked_fill_(close, -1), relative.masked_fill_(close, -1)
 
 
-def _ceilings(found: Comparison, dtypes: set[torch.dtype], rule: Rule) -> tuple[float, float]:
+def _ceilings(
+    found: Comparison, dtypes: set[torch.dtype], tolerance: Tolerance
+) -> tuple[float, float]:
     """What `_greatest_differences` cannot exceed on a block. NaN says that it may give anything."""
     # In other dtypes it rounds more coarsely than compare does.
     slack = 1 if dtypes <= {torch.float32, torch.float64} else 1.02
@@ -104,10 +107,10 @@ def _ceilings(found: Comparison, dtypes: set[torch.dtype], rule: Rule) -> tuple[
     overflow = 65504 if torch.float16 in dtypes else 3e38
     if found.nonfinite_mismatches or absolute > overflow:
         return math.nan, math.nan
-    return absolute, math.inf if rule.symmetric or relative > overflow else relative
+    return absolute, math.inf if tolerance.symmetric or relative > overflow else relative
 
 
-def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Notable:
+def find_notable(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Notable:
     """For tensors of one shape."""
 
     def element(block: Block, flat: int, score: float) -> Element:
@@ -123,7 +126,7 @@ def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> No
     def offer(
         block: Block, pair: tuple[torch.Tensor, torch.Tensor], start: int, stop: int
     ) -> Comparison:
-        found = compare_under(pair[0][start:stop], pair[1][start:stop], rule)
+        found = compare_under(pair[0][start:stop], pair[1][start:stop], tolerance)
         if found.mismatches > found.nonfinite_mismatches and found.worst_index:
             at = start + found.worst_index[0]
             heapq.heappush(
@@ -137,10 +140,10 @@ def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> No
         pair = flat(block)
         found = offer(block, pair, 0, len(pair[0]))
         if not found.close:
-            ceilings = _ceilings(found, {actual.dtype, expected.dtype}, rule)
+            ceilings = _ceilings(found, {actual.dtype, expected.dtype}, tolerance)
             failing.append(([_rank(score, index_in(block, 0)) for score in ceilings], block))
             if not notable.first:
-                mask = isclose(pair[0], pair[1], *rule)
+                mask = isclose(pair[0], pair[1], *tolerance)
                 notable.first.append(element(block, int(mask.byte().argmin()), 0))
 
     # The most promising blocks come first, and then few others need a look.
@@ -149,7 +152,7 @@ def find_notable(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> No
         if all(map(_is_unbeaten, leaders, hopes)):
             continue
         pair = flat(block)
-        for leader, values in zip(leaders, _greatest_differences(*pair, rule), strict=True):
+        for leader, values in zip(leaders, _greatest_differences(*pair, tolerance), strict=True):
             # argmax is several times slower than amax, and seldom needed.
             score = values.amax().item()
             if not _is_unbeaten(leader, _rank(score, index_in(block, 0))):

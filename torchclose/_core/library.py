@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-PATH = Path(__file__).with_name("libtorchclose.so")
+PATH = Path(__file__).parents[1] / "libtorchclose.so"
 
 _REBUILD = (
     "Build it for this torch, in a checkout of torchclose:\n"
@@ -22,7 +22,7 @@ def load() -> ModuleType:
     """Registers the operators, and returns the facts that setup.py recorded about the build."""
     if not PATH.exists():
         raise ImportError(f"torchclose is not built: {PATH} is missing. {_REBUILD}")
-    build = importlib.import_module("._build", __package__)
+    build = importlib.import_module(".._build", __package__)
     if _minor(build.TORCH) != _minor(torch.__version__):
         raise ImportError(
             f"torchclose was built for torch {_minor(build.TORCH)}, but this is torch "

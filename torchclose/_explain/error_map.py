@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from .._indexing import ravel
-from .._operators import isclose
-from .._rule import Rule, wide_dtype
+from .._core.dtypes import wide_dtype
+from .._core.indexing import ravel
+from .._core.operators import isclose
+from .._core.tolerance import Tolerance
 from .blocks import working_blocks
-from .diagnosis import finite_pairs
 from .elements import absolute_difference
+from .pattern import finite_pairs
 
 # The scale runs this many powers of ten to each side of 1; its ends take what lies beyond.
 DECADES = 3
@@ -27,18 +28,18 @@ class ErrorMap:
     histogram: torch.Tensor  # the lower half counts close pairs, the upper half finite mismatches
 
 
-def _tolerance_used(a: torch.Tensor, b: torch.Tensor, rule: Rule) -> torch.Tensor:
+def _tolerance_used(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
     """An estimate for colouring, which the operator's verdict puts on the right side of 1."""
     wide = wide_dtype(a.dtype, b.dtype)
-    if rule.symmetric:
-        bound = (rule.rtol * torch.maximum(a.to(wide).abs(), b.to(wide).abs())).clamp_(
-            min=rule.atol
+    if tolerance.symmetric:
+        bound = (tolerance.rtol * torch.maximum(a.to(wide).abs(), b.to(wide).abs())).clamp_(
+            min=tolerance.atol
         )
     else:
-        bound = rule.atol + rule.rtol * b.to(wide).abs()
+        bound = tolerance.atol + tolerance.rtol * b.to(wide).abs()
     used = (absolute_difference(a, b) / bound).float().nan_to_num_(0)
     failing = used.clamp(min=1.001).where(finite_pairs(a, b), math.inf)
-    return used.clamp_(max=1).where(isclose(a, b, *rule), failing)
+    return used.clamp_(max=1).where(isclose(a, b, *tolerance), failing)
 
 
 def _pool(values: torch.Tensor, start: int, size: int) -> torch.Tensor:
@@ -56,7 +57,7 @@ def _pool(values: torch.Tensor, start: int, size: int) -> torch.Tensor:
     return torch.cat(parts, -1)
 
 
-def pool_errors(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> ErrorMap:
+def pool_errors(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> ErrorMap:
     """For tensors of one shape. The last dimension gives the columns, and all others the rows."""
     actual, expected = torch.atleast_1d(actual, expected)
     columns = actual.shape[-1]
@@ -65,7 +66,7 @@ def pool_errors(actual: torch.Tensor, expected: torch.Tensor, rule: Rule) -> Err
     cells = torch.zeros(math.ceil(rows / cell_rows), math.ceil(columns / cell_columns))
     histogram = torch.zeros(_BINS + 1, dtype=torch.int64)
     for block in working_blocks(actual, expected):
-        used = _tolerance_used(actual[block], expected[block], rule)
+        used = _tolerance_used(actual[block], expected[block], tolerance)
         bins = (
             (used.log10() * (_BINS / 2 / DECADES)).ceil_().add_(_BINS // 2 - 1).clamp_(0, _BINS - 1)
         )

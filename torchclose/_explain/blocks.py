@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from .._indexing import Block, blocks
-from .._rule import both_integer, wide_dtype
+from .._core.dtypes import both_integer, wide_dtype
+from .._core.indexing import Block, blocks
 
 # A dozen temporaries, with the gaps that they leave in the heap, stay well below 32 MiB.
 _TEMPORARY_BYTES = 1 << 20

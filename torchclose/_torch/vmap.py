@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .._core import library  # noqa: F401 - the rules need its operators
+
 _ops = torch.ops.torchclose
 
 # Small samples share a mask of at most this many bytes; large ones need none.
@@ -34,22 +36,22 @@ def _batch_first(
 
 @torch.library.register_vmap("torchclose::isclose")  # type: ignore[untyped-decorator]
 def _isclose(
-    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *rule: Any
+    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *tolerance: Any
 ) -> tuple[torch.Tensor, int]:
-    return _ops.isclose(*_batch_first(info.batch_size, dims, a, b), *rule), 0
+    return _ops.isclose(*_batch_first(info.batch_size, dims, a, b), *tolerance), 0
 
 
 @torch.library.register_vmap("torchclose::allclose")  # type: ignore[untyped-decorator]
 def _allclose(
-    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *rule: Any
+    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *tolerance: Any
 ) -> tuple[torch.Tensor, int]:
     a, b = _batch_first(info.batch_size, dims, a, b)
     sample = torch.broadcast_tensors(a, b)[0].shape[1:].numel()
     if sample >= _LARGE_SAMPLE and info.batch_size > 0:
-        return torch.stack([_ops.allclose(x, y, *rule) for x, y in zip(a, b, strict=True)]), 0
+        return torch.stack([_ops.allclose(x, y, *tolerance) for x, y in zip(a, b, strict=True)]), 0
     group = _MASK_BYTES // max(sample, 1)
     verdicts = [
-        _ops.isclose(x, y, *rule).reshape(len(x), sample).all(1)
+        _ops.isclose(x, y, *tolerance).reshape(len(x), sample).all(1)
         for x, y in zip(a.split(group), b.split(group), strict=True)
     ]
     return torch.cat(verdicts), 0
@@ -57,8 +59,8 @@ def _allclose(
 
 @torch.library.register_vmap("torchclose::compare")  # type: ignore[untyped-decorator]
 def _compare(
-    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *rule: Any
+    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *tolerance: Any
 ) -> tuple[tuple[torch.Tensor, torch.Tensor], tuple[int, int]]:
     samples = zip(*_batch_first(info.batch_size, dims, a, b), strict=True)
-    counts, figures = zip(*(_ops.compare(x, y, *rule) for x, y in samples), strict=True)
+    counts, figures = zip(*(_ops.compare(x, y, *tolerance) for x, y in samples), strict=True)
     return (torch.stack(counts), torch.stack(figures)), (0, 0)

@@ -1,1 +1,0 @@
-"""What is worked out only after a comparison has failed, a block at a time."""

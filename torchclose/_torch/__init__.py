@@ -1,0 +1,1 @@
+"""All that leans on the private names of PyTorch, or extends it."""
