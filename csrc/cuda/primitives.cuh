@@ -32,4 +32,11 @@ __device__ inline void store_relaxed(bool* flag, bool value) {
   *static_cast<volatile bool*>(flag) = value;
 }
 
+__device__ inline void atomic_add(double* total, double value) { atomicAdd(total, value); }
+
+// Doubles that are not negative have the order of their bits, read as signed so that -0 is least.
+__device__ inline void atomic_max(double* most, double value) {
+  atomicMax(reinterpret_cast<long long*>(most), __double_as_longlong(value));
+}
+
 }  // namespace torchclose::cuda

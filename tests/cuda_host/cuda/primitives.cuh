@@ -120,4 +120,16 @@ inline void store_relaxed(bool* flag, bool value) {
   std::atomic_ref(*flag).store(value, std::memory_order_relaxed);
 }
 
+inline void atomic_add(double* total, double value) {
+  std::atomic_ref(*total).fetch_add(value, std::memory_order_relaxed);
+}
+
+inline void atomic_max(double* most, double value) {
+  stand_in::require(value >= 0, "atomic_max of a negative value or NaN");
+  const std::atomic_ref shared(*most);
+  double seen = shared.load(std::memory_order_relaxed);
+  while (seen < value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
+  }
+}
+
 }  // namespace torchclose::cuda
