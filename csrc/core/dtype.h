@@ -100,6 +100,8 @@ constexpr bool is_integer(DType dtype) { return dtype <= DType::Long; }
 
 constexpr bool is_complex(DType dtype) { return dtype >= DType::ComplexHalf; }
 
+constexpr bool is_real_float(DType dtype) { return !is_integer(dtype) && !is_complex(dtype); }
+
 // The pairs of dtypes that get kernels of their own; all others are widened as they are loaded.
 // Calls `visitor` with a zero of each type, and returns false if the pair is not among them.
 template <class Visitor>

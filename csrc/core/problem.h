@@ -13,16 +13,19 @@ struct Operand {
   // A single value in host memory, beside an operand on a device.
   bool is_host_scalar = false;
 
+  bool is_given() const { return data != nullptr; }
   bool is_lazy_view() const { return conjugate || negate; }
 };
 
-// One number for each operand, in elements. `out` addresses the mask for isclose, and is the
-// row-major position in the broadcast shape for compare.
+// One number for each operand, in elements. `out` addresses the result of isclose, and is the
+// row-major position in the broadcast shape for compare. An operand that is not given has zeros.
 struct Offsets {
   int64_t a, b, out;
+  int64_t mask = 0, atol = 0;
 
   Offsets advanced(Offsets stride, int64_t steps) const {
-    return {a + stride.a * steps, b + stride.b * steps, out + stride.out * steps};
+    return {a + stride.a * steps, b + stride.b * steps, out + stride.out * steps,
+            mask + stride.mask * steps, atol + stride.atol * steps};
   }
 };
 
@@ -39,6 +42,10 @@ struct Problem {
   Tolerance tolerance;
   int ndim;            // at least 1
   Dim dims[kMaxDims];  // innermost first
+  // Bool, if given. Where it is false, no other operand counts, whatever it holds.
+  Operand mask{};
+  // Of a real floating-point dtype, if given. Each entry replaces tolerance.atol for its pair.
+  Operand atol{};
 
   int64_t numel() const {
     int64_t count = 1;

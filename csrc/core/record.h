@@ -71,6 +71,7 @@ struct Record {
   double max_rel_error;
   double required_atol;
   Sum error_squares, a_squares, b_squares, products;
+  int64_t left_out;  // by the mask; such pairs are in no other field
 
   TORCHCLOSE_INLINE static Record empty() {
     Record record{};
@@ -111,27 +112,16 @@ struct Record {
   template <class Value>
   TORCHCLOSE_INLINE void add(Value a, Value b, int64_t index, Tolerance tolerance,
                              const Lattice& lattice) {
-    using T = Real<Value>;
-    const Gap<T> gap = measure(a, b, tolerance.symmetric);
-    const T limit = bound(gap.scale, tolerance);
-    if (is_ordinary(gap, limit) && gap.scale < kInfinity<T>) {
-      add_gap<T>(gap, limit, 0, index);
-    } else if (is_finite(a) && is_finite(b)) {
-      const Rescaled wide = rescale(a, b, tolerance);
-      add_gap<T>(wide.gap, wide.limit, wide.exponent, index);
-    } else {
-      const int miss = is_nonfinite_close(a, b, tolerance.equal_nan) ? 0 : 1;
-      mismatches += miss;
-      nonfinite_mismatches += miss;
-      return;
-    }
-    note_required_atol(a, b, tolerance);
-    visit_parts(a, b, [&](T x, T y) {
-      max_ulp = larger<uint64_t>(max_ulp, ulp_distance(x, y, lattice));
-      add_product<T>(a_squares, x, x);
-      add_product<T>(b_squares, y, y);
-      add_product<T>(products, x, y);
-    });
+    add_pair(a, b, index, tolerance, lattice, true);
+  }
+
+  // Likewise with an atol of its own. Under an invalid one it is a mismatch that, if finite, uses
+  // an infinite share of its bound.
+  template <class Value>
+  TORCHCLOSE_INLINE void add(Value a, Value b, int64_t index, Tolerance tolerance,
+                             const Lattice& lattice, double atol) {
+    const bool can_pass = is_valid_atol(atol);
+    add_pair(a, b, index, with_atol(tolerance, can_pass ? atol : 0), lattice, can_pass);
   }
 
   TORCHCLOSE_INLINE void merge(const Record& other) {
@@ -146,16 +136,43 @@ struct Record {
     a_squares = a_squares + other.a_squares;
     b_squares = b_squares + other.b_squares;
     products = products + other.products;
+    left_out += other.left_out;
   }
 
  private:
+  template <class Value>
+  TORCHCLOSE_INLINE void add_pair(Value a, Value b, int64_t index, Tolerance tolerance,
+                                  const Lattice& lattice, bool can_pass) {
+    using T = Real<Value>;
+    const Gap<T> gap = measure(a, b, tolerance.symmetric);
+    const T limit = bound(gap.scale, tolerance);
+    if (is_ordinary(gap, limit) && gap.scale < kInfinity<T>) {
+      add_gap<T>(gap, limit, 0, index, can_pass);
+    } else if (is_finite(a) && is_finite(b)) {
+      const Rescaled wide = rescale(a, b, tolerance);
+      add_gap<T>(wide.gap, wide.limit, wide.exponent, index, can_pass);
+    } else {
+      const int miss = can_pass && is_nonfinite_close(a, b, tolerance.equal_nan) ? 0 : 1;
+      mismatches += miss;
+      nonfinite_mismatches += miss;
+      return;
+    }
+    note_required_atol(a, b, tolerance);
+    visit_parts(a, b, [&](T x, T y) {
+      max_ulp = larger<uint64_t>(max_ulp, ulp_distance(x, y, lattice));
+      add_product<T>(a_squares, x, x);
+      add_product<T>(b_squares, y, y);
+      add_product<T>(products, x, y);
+    });
+  }
+
   template <class Arithmetic, class T>
-  TORCHCLOSE_INLINE void add_gap(Gap<T> gap, T limit, int exponent, int64_t index) {
-    const bool close = within(gap, limit);
+  TORCHCLOSE_INLINE void add_gap(Gap<T> gap, T limit, int exponent, int64_t index, bool can_pass) {
+    const bool close = can_pass && within(gap, limit);
     mismatches += close ? 0 : 1;
     // 0 / 0 counts as 0. An integer's error can round to its bound and still exceed it.
     const T used = larger<T>(gap.error / limit, close ? 0 : 1 + kEpsilon<T>);
-    note_worst(used, index);
+    note_worst(can_pass ? used : kInfinity<T>, index);
     note_error(exponent == 0 ? gap.error : gap.error * (1 << exponent), gap.excess);
     max_rel_error = larger<double>(gap.error / gap.scale, max_rel_error);
     add_product<Arithmetic>(error_squares, gap.error, gap.error, 2 * exponent);

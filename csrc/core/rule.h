@@ -159,4 +159,19 @@ TORCHCLOSE_INLINE bool is_close(Value a, Value b, Tolerance tolerance) {
   return within(wide.gap, wide.limit);
 }
 
+// An entry of a tensor atol that is negative or NaN passes nothing, not even equal values.
+TORCHCLOSE_INLINE bool is_valid_atol(double atol) { return atol >= 0; }
+
+// Adding 0 turns -0 into 0, which would otherwise make the ratios to a bound negative.
+TORCHCLOSE_INLINE Tolerance with_atol(Tolerance tolerance, double atol) {
+  tolerance.atol = atol + 0.0;
+  return tolerance;
+}
+
+// The rule for a pair with an atol of its own: the exact value of its entry in a tensor atol.
+template <class Value>
+TORCHCLOSE_INLINE bool is_close(Value a, Value b, Tolerance tolerance, double atol) {
+  return is_valid_atol(atol) && is_close(a, b, with_atol(tolerance, atol));
+}
+
 }  // namespace torchclose

@@ -20,7 +20,7 @@ struct Figures {
 struct SummaryTarget {
   Counts* counts;
   Figures* figures;
-  int64_t numel;
+  int64_t numel;  // of the whole shape, whatever the mask selects
   bool both_integers;
 };
 
@@ -58,7 +58,7 @@ TORCHCLOSE_INLINE double cosine(const Record& record) {
 }
 
 TORCHCLOSE_INLINE void summarize(const Record& record, SummaryTarget target) {
-  *target.counts = {target.numel,
+  *target.counts = {target.numel - record.left_out,
                     record.mismatches,
                     record.nonfinite_mismatches,
                     record.worst_index,
