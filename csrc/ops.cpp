@@ -12,6 +12,8 @@ at::Tensor isclose_meta(const Call& call) { return call.empty_mask(); }
 
 Statistics compare_meta(const Call& call) { return call.empty_statistics(); }
 
+at::Tensor record_meta(const Call& call) { return empty_records(1, call.device()); }
+
 // Reached when no backend has a kernel. The checks in Call have named any bad layout or dtype.
 template <class Result>
 Result refuse(const Call& call) {
@@ -43,7 +45,7 @@ void fall_through(torch::Library& library) {
 TORCH_LIBRARY(torchclose, library) {
   const std::string arguments =
       "(Tensor a, Tensor b, float rtol=1e-05, float atol=1e-08, bool equal_nan=False, "
-      "bool symmetric=False)";
+      "bool symmetric=False, Tensor? mask=None, Tensor? atol_tensor=None)";
   const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
   library.def(("allclose" + arguments + " -> Tensor").c_str(), tags);
   library.def(("isclose" + arguments + " -> Tensor").c_str(), tags);
@@ -57,6 +59,7 @@ TORCH_LIBRARY_IMPL(torchclose, Meta, library) {
   library.impl("allclose", kernel<allclose_meta>);
   library.impl("isclose", kernel<isclose_meta>);
   library.impl("compare", kernel<compare_meta>);
+  library.impl("_record", kernel<record_meta>);
 }
 
 TORCH_LIBRARY_IMPL(torchclose, CompositeExplicitAutograd, library) { refuse_all(library); }

@@ -35,8 +35,17 @@ void check_operand(const at::Tensor& tensor, const char* name) {
       ", which cannot be negated");
 }
 
+// -0 would make the ratios to a bound negative. This and the check below use no arithmetic, in
+// which torch.set_flush_denormal would turn a subnormal tolerance into zero.
+double unsigned_zero(double value) { return to_bits(value) == to_bits(-0.0) ? 0 : value; }
+
 void check_tolerance(double value, const char* name) {
-  TORCH_CHECK(value >= 0, "torchclose: expected `", name, "` to be zero or more, but got ", value);
+  TORCH_CHECK(!std::signbit(value) && !std::isnan(value), "torchclose: expected `", name,
+              "` to be zero or more, but got ", value);
+}
+
+const at::Tensor* given(const OptionalTensor& tensor) {
+  return tensor.has_value() && tensor->defined() ? &*tensor : nullptr;
 }
 
 bool is_cpu_scalar(const at::Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
@@ -94,16 +103,34 @@ at::Tensor strides_only(at::IntArrayRef shape) {
   return at::from_blob(&nothing, shape, at::kByte);
 }
 
-// The operands are those that Call::problem adds: `out_at` and `a_at` say where.
-void copy_dims(const at::TensorIterator& iterator, int out_at, int a_at, Problem& problem) {
+struct Strided {
+  const at::Tensor* tensor;  // null if not given
+  int64_t Offsets::*stride;
+};
+
+// The earlier tensors decide the order of the walk where layouts conflict.
+void find_dims(c10::ArrayRef<Strided> tensors, Problem& problem) {
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).check_all_same_device(false).set_check_mem_overlap(false);
+  c10::SmallVector<int64_t Offsets::*, 5> strides;
+  for (const auto& [tensor, stride] : tensors) {
+    if (tensor != nullptr) {
+      config.add_const_input(*tensor);
+      strides.push_back(stride);
+    }
+  }
+  const at::TensorIterator iterator = config.build();
+  if (iterator.numel() <= 1) {
+    problem.dims[0] = {iterator.numel(), {1, 1, 1}};
+    return;
+  }
   problem.ndim = 0;
   for (int d = 0; d < iterator.ndim(); ++d) {
-    const auto stride = [&](int operand) {
-      return iterator.strides(operand)[d] / iterator.element_size(operand);
-    };
     if (iterator.shape()[d] > 1) {
-      problem.dims[problem.ndim++] = {
-          iterator.shape()[d], {stride(a_at), stride(a_at + 1), out_at < 0 ? 0 : stride(out_at)}};
+      Dim& dim = problem.dims[problem.ndim++] = {iterator.shape()[d], {}};
+      for (int i = 0; i < iterator.ntensors(); ++i) {
+        dim.stride.*strides[i] = iterator.strides(i)[d] / iterator.element_size(i);
+      }
     }
   }
 }
@@ -111,17 +138,47 @@ void copy_dims(const at::TensorIterator& iterator, int out_at, int a_at, Problem
 }  // namespace
 
 Call::Call(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, bool equal_nan,
-           bool symmetric)
-    // Adding 0 turns -0 into 0, which would otherwise make the ratios to a bound negative.
+           bool symmetric, const OptionalTensor& mask, const OptionalTensor& atol_tensor)
     : a_(a),
       b_(b),
-      tolerance_{rtol + 0.0, atol + 0.0, equal_nan, symmetric},
+      mask_(given(mask)),
+      atol_(given(atol_tensor)),
+      tolerance_{unsigned_zero(rtol), unsigned_zero(atol), equal_nan, symmetric},
       device_(common_device(a, b)) {
-  check_tolerance(rtol, "rtol");
-  check_tolerance(atol, "atol");
+  check_tolerance(tolerance_.rtol, "rtol");
+  check_tolerance(tolerance_.atol, "atol");
   check_operand(a, "a");
   check_operand(b, "b");
   shape_ = broadcast_shape(a.sym_sizes(), b.sym_sizes());
+  if (mask_ != nullptr) {
+    TORCH_CHECK(mask_->scalar_type() == at::kBool,
+                "torchclose: expected `mask` to have the dtype bool, but got ",
+                mask_->scalar_type());
+    check_beside_operands(*mask_, "mask");
+  }
+  if (atol_ != nullptr) {
+    TORCH_CHECK(atol_->is_floating_point(),
+                "torchclose: expected `atol_tensor` to have a real floating-point dtype, but got ",
+                atol_->scalar_type());
+    check_beside_operands(*atol_, "atol_tensor");
+  }
+}
+
+// It may not enlarge the shape: a column beside a vector would compare every pair many times over.
+void Call::check_beside_operands(const at::Tensor& tensor, const char* name) const {
+  check_operand(tensor, name);
+  TORCH_CHECK(tensor.device() == device_ || is_cpu_scalar(tensor), "torchclose: expected `", name,
+              "` on the operands' device ", device_, ", but got ", tensor.device());
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes();
+  c10::SymBool fits = sizes.size() <= shape_.size();
+  for (size_t d = 1; d <= std::min(sizes.size(), shape_.size()); ++d) {
+    const c10::SymInt& size = sizes[sizes.size() - d];
+    if (!TORCH_GUARD_OR_FALSE(size.sym_eq(1))) {
+      fits = fits & size.sym_eq(shape_[shape_.size() - d]);
+    }
+  }
+  TORCH_SYM_CHECK(fits, "torchclose: expected `", name, "` to broadcast to the operands' shape ",
+                  c10::SymIntArrayRef(shape_), ", but got ", sizes);
 }
 
 at::Tensor Call::empty_verdict() const { return empty({}, at::kBool, device_); }
@@ -151,33 +208,32 @@ Problem Call::problem(const at::Tensor* out, bool out_leads) const {
   Problem problem;
   problem.a = as_operand(a_, "a", device_);
   problem.b = as_operand(b_, "b", device_);
+  if (mask_ != nullptr) {
+    problem.mask = as_operand(*mask_, "mask", device_);
+  }
+  if (atol_ != nullptr) {
+    problem.atol = as_operand(*atol_, "atol_tensor", device_);
+  }
   problem.tolerance = tolerance_;
   problem.ndim = 1;
   // Building an iterator would take longer than comparing a small pair.
-  if (a_.sizes() == b_.sizes() && a_.is_contiguous() && b_.is_contiguous()) {
+  if (a_.sizes() == b_.sizes() && a_.is_contiguous() && b_.is_contiguous() &&
+      !problem.has_mask_or_atol()) {
     problem.dims[0] = {a_.numel(), {1, 1, 1}};
   } else {
-    // The first operand decides the order of the walk where layouts conflict.
-    at::TensorIteratorConfig config;
-    config.check_all_same_dtype(false).check_all_same_device(false).set_check_mem_overlap(false);
-    if (out != nullptr && out_leads) {
-      config.add_const_input(*out);
-    }
-    config.add_const_input(a_).add_const_input(b_);
-    if (out != nullptr && !out_leads) {
-      config.add_const_input(*out);
-    }
-    const at::TensorIterator iterator = config.build();
-    if (iterator.numel() <= 1) {
-      problem.dims[0] = {iterator.numel(), {1, 1, 1}};
-    } else {
-      copy_dims(iterator, out == nullptr ? -1 : (out_leads ? 0 : 2), out_leads ? 1 : 0, problem);
-    }
+    find_dims({{out_leads ? out : nullptr, &Offsets::out},
+               {&a_, &Offsets::a},
+               {&b_, &Offsets::b},
+               {out_leads ? nullptr : out, &Offsets::out},
+               {mask_, &Offsets::mask},
+               {atol_, &Offsets::atol}},
+              problem);
   }
   for (int d = 0; d < problem.ndim; ++d) {
     Offsets& stride = problem.dims[d].stride;
     stride = {problem.a.is_host_scalar ? 0 : stride.a, problem.b.is_host_scalar ? 0 : stride.b,
-              stride.out};
+              stride.out, problem.mask.is_host_scalar ? 0 : stride.mask,
+              problem.atol.is_host_scalar ? 0 : stride.atol};
   }
   return problem;
 }

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <tuple>
 
 #include "core/problem.h"
@@ -10,13 +11,14 @@
 
 namespace torchclose {
 
+using OptionalTensor = std::optional<at::Tensor>;
 using Statistics = std::tuple<at::Tensor, at::Tensor>;
 
 // One call's arguments, checked. All but the problem_* functions work on symbolic shapes.
 class Call {
  public:
   Call(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, bool equal_nan,
-       bool symmetric);
+       bool symmetric, const OptionalTensor& mask, const OptionalTensor& atol_tensor);
 
   at::Device device() const { return device_; }
 
@@ -30,10 +32,13 @@ class Call {
   Problem problem_for_record() const;
 
  private:
+  void check_beside_operands(const at::Tensor& tensor, const char* name) const;
   Problem problem(const at::Tensor* out, bool out_leads) const;
 
   const at::Tensor& a_;
   const at::Tensor& b_;
+  const at::Tensor* mask_;  // these two are null if not given
+  const at::Tensor* atol_;
   Tolerance tolerance_;
   at::Device device_;
   at::SymDimVector shape_;
@@ -50,8 +55,8 @@ SummaryTarget summary_target(const Statistics& statistics, const Problem& proble
 // Gives `function(const Call&)` the signature that the schemas share.
 template <auto function>
 auto kernel(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, bool equal_nan,
-            bool symmetric) {
-  return function(Call(a, b, rtol, atol, equal_nan, symmetric));
+            bool symmetric, const OptionalTensor& mask, const OptionalTensor& atol_tensor) {
+  return function(Call(a, b, rtol, atol, equal_nan, symmetric, mask, atol_tensor));
 }
 
 }  // namespace torchclose

@@ -23,15 +23,16 @@ def assert_ratio(got, exact, kind):
     )
 
 
+@pytest.mark.parametrize("extras", [False, True], ids=["plain", "mask_and_atol"])
 @given(seed=generate.seeds)
-def test_figures_match_exact_arithmetic(backend, seed):
-    a, b, tolerance = generate.random_problem(seed)
+def test_figures_match_exact_arithmetic(backend, extras, seed):
+    a, b, tolerance = generate.random_problem(seed, extras=extras)
     kind = reference.arithmetic(a.dtype, b.dtype)
     found, exact = backend.compare(a, b, tolerance), reference.statistics(a, b, tolerance)
     mask = backend.isclose(a, b, tolerance)
     misses = {i for i, close in enumerate(mask.reshape(-1).tolist()) if not close}
 
-    assert (found.close, found.numel, found.mismatches) == (not misses, mask.numel(), len(misses))
+    assert (found.close, found.numel, found.mismatches) == (not misses, exact["numel"], len(misses))
     assert found.nonfinite_mismatches == len(misses - exact["used"].keys())
     assert (found.tolerance_used > 1) == (found.mismatches > found.nonfinite_mismatches)
     assert found.max_ulp == exact["max_ulp"]
@@ -77,14 +78,17 @@ def test_figures_of_ordinary_noise(backend, dtype, symmetric):
         assert getattr(found, name) == pytest.approx(float(exact[name])), name
 
 
+@pytest.mark.parametrize("extras", [False, True], ids=["plain", "mask_and_atol"])
 @given(seed=generate.seeds)
-def test_required_atol_is_the_smallest_that_passes(backend, seed):
-    a, b, tolerance = generate.random_problem(seed)
+def test_required_atol_is_the_smallest_that_passes(backend, extras, seed):
+    a, b, tolerance = generate.random_problem(seed, extras=extras)
     found = backend.compare(a, b, tolerance)
+    tolerance = tolerance._replace(atol_tensor=None)
+    nonfinite = backend.compare(a, b, tolerance).nonfinite_mismatches
 
     def finite_mismatches(atol):
         mask = backend.isclose(a, b, tolerance._replace(atol=atol))
-        return int((~mask).sum()) - found.nonfinite_mismatches
+        return int((~mask).sum()) - nonfinite
 
     assert finite_mismatches(found.required_atol) == 0
     if found.required_atol > 0:

@@ -17,7 +17,7 @@ OPERATORS = [ops.allclose, ops.isclose, ops.compare]
 def test_the_schemas_are_as_released():
     arguments = (
         "(Tensor a, Tensor b, float rtol=1.0000000000000001e-05, float atol=1e-08, "
-        "bool equal_nan=False, bool symmetric=False)"
+        "bool equal_nan=False, bool symmetric=False, Tensor? mask=None, Tensor? atol_tensor=None)"
     )
     assert [str(op.default._schema) for op in OPERATORS] == [
         f"torchclose::allclose{arguments} -> Tensor",

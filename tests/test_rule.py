@@ -73,9 +73,10 @@ def check_against_reference(backend, a, b, tolerance):
     assert backend.allclose(a, b, tolerance) == all(got)
 
 
+@pytest.mark.parametrize("extras", [False, True], ids=["plain", "mask_and_atol"])
 @given(seed=generate.seeds)
-def test_any_dtypes_and_layouts_match_exact_arithmetic(backend, seed):
-    check_against_reference(backend, *generate.random_problem(seed))
+def test_any_dtypes_and_layouts_match_exact_arithmetic(backend, extras, seed):
+    check_against_reference(backend, *generate.random_problem(seed, extras=extras))
 
 
 def test_every_pair_of_dtypes(backend):

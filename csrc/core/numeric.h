@@ -21,6 +21,9 @@ template <class T>
 inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
 template <class T>
+inline constexpr T kLargest = std::numeric_limits<T>::max();
+
+template <class T>
 inline constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
 
 template <class T>

@@ -47,6 +47,8 @@ struct Problem {
   // Of a real floating-point dtype, if given. Each entry replaces tolerance.atol for its pair.
   Operand atol{};
 
+  bool has_mask_or_atol() const { return mask.is_given() || atol.is_given(); }
+
   int64_t numel() const {
     int64_t count = 1;
     for (int d = 0; d < ndim; ++d) {

@@ -30,6 +30,12 @@ inline Doubles to_doubles(Floats x) {
   return _mm256_cvtps_pd(_mm256_extractf128_ps(x, kHalf));
 }
 
+inline Floats to_floats(Doubles low, Doubles high) {
+  return _mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low));
+}
+
+inline void leave_vector_code() { _mm256_zeroupper(); }
+
 inline void deinterleave(Doubles first, Doubles second, Doubles& even, Doubles& odd) {
   const __m256d low = _mm256_permute2f128_pd(first, second, 0x20);
   const __m256d high = _mm256_permute2f128_pd(first, second, 0x31);

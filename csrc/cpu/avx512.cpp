@@ -31,6 +31,12 @@ inline Doubles to_doubles(Floats x) {
   return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, kHalf));
 }
 
+inline Floats to_floats(Doubles low, Doubles high) {
+  return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(low)), _mm512_cvtpd_ps(high), 1);
+}
+
+inline void leave_vector_code() { _mm256_zeroupper(); }
+
 inline void deinterleave(Doubles first, Doubles second, Doubles& even, Doubles& odd) {
   even = _mm512_permutex2var_pd(first, _mm512_setr_epi64(0, 2, 4, 6, 8, 10, 12, 14), second);
   odd = _mm512_permutex2var_pd(first, _mm512_setr_epi64(1, 3, 5, 7, 9, 11, 13, 15), second);

@@ -16,15 +16,22 @@ constexpr int64_t kTileBytes = 8192;
 constexpr int64_t kMinChunkBytes = 131072;
 constexpr int64_t kMaxChunks = 256;
 
+Tiling tiling_for(const Problem& problem, int64_t widest) {
+  const int64_t most = has_atol_per_pair(problem) ? smaller(kMaxTileBytes / widest, kMaxAtols)
+                                                  : kMaxTileBytes / widest;
+  return {problem, most / (kMaxTileBytes / kTileBytes), most};
+}
+
 // Shares a problem's tiles out in chunks, whose bounds do not depend on the number of threads.
 class Walk {
  public:
   Walk(const Problem& problem, const Machine& machine)
       : kernels(machine.instruction_set.kernels_for(problem.a.dtype, problem.b.dtype)),
+        folds(has_atol_per_pair(problem) ? kernels.per_pair : kernels.per_row),
         problem_(problem),
         machine_(machine),
         widest_(larger(element_size(problem.a.dtype), element_size(problem.b.dtype))),
-        tiling_(problem, kTileBytes / widest_, kMaxTileBytes / widest_),
+        tiling_(tiling_for(problem, widest_)),
         chunks_(std::clamp<int64_t>(problem.numel() / (kMinChunkBytes / widest_), 1,
                                     smaller(kMaxChunks, tiling_.tile_count()))) {}
 
@@ -62,6 +69,7 @@ class Walk {
   }
 
   const Kernels kernels;
+  const Kernels::Folds folds;
 
  private:
   const Problem& problem_;
@@ -80,10 +88,9 @@ bool all_close(const Problem& problem, const Machine& machine) {
   const Walk walk(problem, machine);
   return walk.run([&](int64_t /*chunk*/, const Tile& /*tile*/, Reader& reader) {
     return reader.is_plainly_close() ||
-           reader.for_each_batch(
-               [&](const void* a, const void* b, int64_t /*start*/, int64_t count) {
-                 return walk.kernels.all_close(a, b, count, problem.tolerance);
-               });
+           reader.for_each_batch([&](const Batch& batch, int64_t /*start*/) {
+             return walk.folds.all_close(batch, problem.tolerance);
+           });
   });
 }
 
@@ -99,8 +106,8 @@ void write_mask(const Problem& problem, const Machine& machine, bool* mask) {
     if (reader.is_plainly_close()) {
       std::fill_n(dense, tile.count(), true);
     } else {
-      reader.for_each_batch([&](const void* a, const void* b, int64_t start, int64_t count) {
-        walk.kernels.write_mask(a, b, count, problem.tolerance, dense + start);
+      reader.for_each_batch([&](const Batch& batch, int64_t start) {
+        walk.folds.write_verdicts(batch, problem.tolerance, dense + start);
         return true;
       });
     }
@@ -124,11 +131,11 @@ Record make_record(const Problem& problem, const Machine& machine) {
   };
   std::vector<ChunkRecord> chunks(walk.chunk_count());
   walk.run([&](int64_t chunk, const Tile& tile, Reader& reader) {
-    return reader.for_each_batch([&](const void* a, const void* b, int64_t start, int64_t count) {
+    chunks[chunk].record.left_out += reader.left_out();
+    return reader.for_each_batch([&](const Batch& batch, int64_t start) {
       const Positions positions{tile.origin.out, tile.columns, tile.column_stride.out,
                                 tile.row_stride.out, start};
-      walk.kernels.add_to_record(a, b, count, problem.tolerance, lattice, positions,
-                                 chunks[chunk].record);
+      walk.folds.add_to_record(batch, problem.tolerance, lattice, positions, chunks[chunk].record);
       return true;
     });
   });

@@ -1,5 +1,5 @@
 // The boundary between the tile walk, compiled once, and the vector code, compiled per
-// instruction set. A kernel sees `count` adjacent elements of each operand.
+// instruction set.
 #pragma once
 
 #include <concepts>
@@ -20,16 +20,58 @@ struct Positions {
   }
 };
 
+// In place of the atol of a pair that the mask leaves out. An invalid atol is NaN.
+inline constexpr double kLeftOut = -1;
+// With a finite tolerance above this a bound could overflow, so compare takes the scalar rule.
+inline constexpr double kMaxCommonTolerance = 0x1p60;
+
+// What a kernel sees: adjacent elements of each operand, and the atols that replace the
+// tolerance's. Those are one for each row, or one for each pair of a single row.
+struct Batch {
+  const void *a, *b;
+  int64_t columns, rows;
+  const double* atols;
+  bool has_rare_atol;  // set if any is invalid, or finite and above kMaxCommonTolerance
+
+  // One row, under the tolerance's own atol.
+  static Batch under(const Tolerance& tolerance, const void* a, const void* b, int64_t count) {
+    const bool is_rare = tolerance.atol > kMaxCommonTolerance && tolerance.atol < kInfinity<double>;
+    return {a, b, count, 1, &tolerance.atol, is_rare};
+  }
+
+  int64_t count() const { return columns * rows; }
+};
+
+struct AtolSurvey {
+  int64_t selected;
+  bool has_rare_atol;
+};
+
 struct Kernels {
   using Widen = void (*)(const void* elements, int64_t count, void* values);
 
-  bool (*all_close)(const void* a, const void* b, int64_t count, const Tolerance& tolerance);
-  void (*write_mask)(const void* a, const void* b, int64_t count, const Tolerance& tolerance,
-                     bool* mask);
-  void (*add_to_record)(const void* a, const void* b, int64_t count, const Tolerance& tolerance,
-                        const Lattice& lattice, const Positions& positions, Record& record);
-  // True only if all are close. It reads the operands' own dtypes, and may be null.
-  bool (*screen)(const void* a, const void* b, int64_t count, const Tolerance& tolerance) = nullptr;
+  struct Folds {
+    bool (*all_close)(const Batch& batch, const Tolerance& tolerance);
+    void (*write_verdicts)(const Batch& batch, const Tolerance& tolerance, bool* verdicts);
+    // Leaves Record::left_out to the caller.
+    void (*add_to_record)(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
+                          const Positions& positions, Record& record);
+  };
+
+  void write_mask(const void* a, const void* b, int64_t count, const Tolerance& tolerance,
+                  bool* mask) const {
+    per_row.write_verdicts(Batch::under(tolerance, a, b, count), tolerance, mask);
+  }
+
+  Folds per_row, per_pair;  // by what the batch has an atol for
+  // True only if all are close. It reads the operands' own dtypes, takes an atol for each row and
+  // no rare one, and may be null.
+  bool (*screen)(const Batch& batch, const Tolerance& tolerance) = nullptr;
+  void (*widen_atols)(const void* entries, DType dtype, int64_t count, double* atols) = nullptr;
+  // Brings `atols`, or `shared` in the place of each, into the form of a batch. `mask` and `shared`
+  // may be null. It touches `atols` up to the next multiple of 8.
+  AtolSurvey (*mark_atols)(const Bool* mask, const double* shared, int64_t count,
+                           double* atols) = nullptr;
   // Null where the three folds read the operand's dtype themselves.
   Widen widen_a = nullptr;
   Widen widen_b = nullptr;

@@ -30,12 +30,26 @@ int filling_dim(const Problem& problem) {
   return best;
 }
 
+// The dimension along which `a` or `b`, or failing that the mask or the atol, is densest, or 0.
+int transposed_dim(const Problem& problem) {
+  const int dim = larger(denser_dim(problem, &Offsets::a), denser_dim(problem, &Offsets::b));
+  return dim > 0 ? dim
+                 : larger(denser_dim(problem, &Offsets::mask), denser_dim(problem, &Offsets::atol));
+}
+
+// Whether `a` and `b` run on from row to row, so that only the mask or the atol sets rows apart.
+bool has_adjacent_rows(const Problem& problem) {
+  const Dim& row = problem.dims[0];
+  return problem.ndim > 1 && problem.dims[1].stride.a == row.size * row.stride.a &&
+         problem.dims[1].stride.b == row.size * row.stride.b;
+}
+
 }  // namespace
 
 Tiling::Tiling(const Problem& problem, int64_t capacity, int64_t square_capacity)
     : problem_(problem), columns_(smaller(problem.dims[0].size, capacity)) {
   const int64_t width = problem.dims[0].size;
-  const int transposed = larger(denser_dim(problem, &Offsets::a), denser_dim(problem, &Offsets::b));
+  const int transposed = transposed_dim(problem);
   if (transposed > 0 && width * problem.dims[transposed].size >= kLongRow) {
     row_dim_ = transposed;
     columns_ =
@@ -44,6 +58,10 @@ Tiling::Tiling(const Problem& problem, int64_t capacity, int64_t square_capacity
   } else if (problem.ndim > 1 && width < kLongRow) {
     row_dim_ = filling_dim(problem);
     rows_ = capacity / columns_;
+  } else if (width < 2 * capacity && has_adjacent_rows(problem)) {
+    row_dim_ = 1;
+    columns_ = width;
+    rows_ = divide_up(capacity, width);
   }
   for (int d = 0; d < problem.ndim; ++d) {
     tile_count_ *= divide_up(problem.dims[d].size, step(d));

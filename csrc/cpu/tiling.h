@@ -15,7 +15,8 @@ struct Tile {
 
 class Tiling {
  public:
-  // Tiles hold up to `capacity` elements; up to `square_capacity` where an operand is transposed.
+  // Tiles hold about `capacity` elements, and less than twice that; up to `square_capacity` where
+  // an operand is transposed.
   Tiling(const Problem& problem, int64_t capacity, int64_t square_capacity);
 
   int64_t tile_count() const { return tile_count_; }

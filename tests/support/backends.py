@@ -4,6 +4,7 @@ import torch
 
 import torchclose
 from torchclose._core.comparison import compare_under
+from torchclose._core.tolerance import Tolerance
 
 
 def moved(tensor, device):
@@ -21,15 +22,19 @@ class Operators:
     def __init__(self, device):
         self._device = device
 
-    def _moved(self, a, b):
-        # A 0-d reference stays behind, to be read as a scalar from the host.
-        return moved(a, self._device), moved(b, self._device) if b.dim() else b
+    def _moved(self, a, b, tolerance):
+        def beside_a(x):
+            # A 0-d tensor stays behind, to be read as a scalar from the host.
+            return moved(x, self._device) if isinstance(x, torch.Tensor) and x.dim() else x
+
+        return moved(a, self._device), beside_a(b), *map(beside_a, tolerance)
 
     def allclose(self, a, b, tolerance):
-        return bool(torchclose.allclose(*self._moved(a, b), *tolerance))
+        return bool(torchclose.allclose(*self._moved(a, b, tolerance)))
 
     def isclose(self, a, b, tolerance):
-        return torchclose.isclose(*self._moved(a, b), *tolerance).cpu()
+        return torchclose.isclose(*self._moved(a, b, tolerance)).cpu()
 
     def compare(self, a, b, tolerance):
-        return compare_under(*self._moved(a, b), tolerance)
+        a, b, *rest = self._moved(a, b, tolerance)
+        return compare_under(a, b, Tolerance(*rest))

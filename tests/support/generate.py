@@ -113,8 +113,32 @@ def relaid(rng, tensor):
     return torch._neg_view(view) if negative else view
 
 
-def random_problem(seed, dtypes=None, wild=None):
-    """Two operands that broadcast, in any layouts, and a rule."""
+def _spread_over(rng, shape, draw, dtype):
+    """A tensor that broadcasts to `shape`, in any layout; often with one value for each row."""
+    own = [rng.choice([size, size, 1]) for size in shape][rng.choice([0, 0, 0, 1]) :]
+    own = [*shape[:-1], 1] if shape and rng.random() < 0.4 else own
+    tensor = _from_numbers([draw() for _ in range(math.prod(own))], dtype).view(own)
+    return relaid(rng, tensor) if rng.random() < 0.5 else tensor
+
+
+def with_mask_and_atol(rng, tolerance, shape, wild):
+    """Gives the tolerance one of the two, or both. Most entries keep the pairs at the boundary."""
+    has_mask, has_atol = rng.choice([(True, False), (False, True), (True, True)])
+    if has_mask:
+        share = rng.choice([0.1, 0.5, 0.9])
+        mask = _spread_over(rng, shape, lambda: rng.random() < share, torch.bool)
+        tolerance = tolerance._replace(mask=mask)
+    if has_atol:
+        pool = [tolerance.atol] * 20 + _ORDINARY + [math.inf, -0.0] + _EXTREME * wild
+        pool += [math.nan, -1.0, -5e-324, -math.inf] * (rng.random() < 0.3)
+        dtype = rng.choice([*reference.FORMATS, *[torch.float32, torch.float64] * 4])
+        entries = _spread_over(rng, shape, lambda: rng.choice(pool), dtype)
+        tolerance = tolerance._replace(atol=rng.choice([0.0, 1e9]), atol_tensor=entries)
+    return tolerance
+
+
+def random_problem(seed, dtypes=None, wild=None, extras=False):
+    """Two operands that broadcast, in any layouts, and a rule; `extras` adds a mask or an atol."""
     rng = random.Random(seed)
     if dtypes is None:
         dtypes = [rng.choice(reference.DTYPES + [torch.float32, torch.bfloat16] * 4)] * 2
@@ -124,6 +148,7 @@ def random_problem(seed, dtypes=None, wild=None):
     tolerance = random_tolerance(rng, extreme=wild)
     shape = rng.choice(
         [(), (1,), (5,), (150,), (263,), (70, 3), (17, 19), (2, 67), (3, 4, 5, 2), (4, 0)]
+        + [(5, 32), (3, 41), (4, 64), (2, 2, 70)] * extras
     )
     pair = boundary_pair(rng, *dtypes, max(math.prod(shape), 1), tolerance, wild)
     operands = [x[: math.prod(shape)].view(shape) for x in pair]
@@ -131,4 +156,7 @@ def random_problem(seed, dtypes=None, wild=None):
         side, dim = rng.randrange(2), rng.randrange(len(shape))
         if shape[dim]:
             operands[side] = operands[side][0] if dim == 0 else operands[side].narrow(dim, 0, 1)
+    if extras:
+        shape = torch.broadcast_tensors(*operands)[0].shape
+        tolerance = with_mask_and_atol(rng, tolerance, shape, wild)
     return *(relaid(rng, x) if rng.random() < 0.6 else x for x in operands), tolerance

@@ -120,10 +120,27 @@ def is_close(a, b, kind, tolerance):
     return error <= bound
 
 
+def selected_pairs(a, b, tolerance):
+    """By position, both values and their own tolerance, for the pairs that the mask selects."""
+    a, b = torch.broadcast_tensors(a, b)
+
+    def spread(tensor, default):
+        return [default] * a.numel() if tensor is None else values(tensor.expand(a.shape))
+
+    atols, selected = spread(tolerance.atol_tensor, tolerance.atol), spread(tolerance.mask, True)
+    return {
+        i: (x, y, tolerance._replace(atol=atols[i]))
+        for i, (x, y) in enumerate(zip(values(a), values(b), strict=True))
+        if selected[i]
+    }
+
+
 def mask(a, b, tolerance):
     kind = arithmetic(a.dtype, b.dtype)
-    pairs = zip(*map(values, torch.broadcast_tensors(a, b)), strict=True)
-    return [is_close(x, y, kind, tolerance) for x, y in pairs]
+    verdicts = [True] * torch.broadcast_tensors(a, b)[0].numel()
+    for i, (x, y, own) in selected_pairs(a, b, tolerance).items():
+        verdicts[i] = own.atol >= 0 and is_close(x, y, kind, own)
+    return verdicts
 
 
 def as_float(x):
@@ -137,9 +154,13 @@ def _ratio(error, limit):
 def statistics(a, b, tolerance):
     """`used` holds each finite pair's share of its bound, by position."""
     kind = arithmetic(a.dtype, b.dtype)
-    pairs = enumerate(zip(*map(values, torch.broadcast_tensors(a, b)), strict=True))
-    finite = {i: (x, y) for i, (x, y) in pairs if is_finite(x, y)}
-    gaps = {i: measure(x, y, kind, tolerance) for i, (x, y) in finite.items()}
+    pairs = selected_pairs(a, b, tolerance)
+    finite = {i: (x, y) for i, (x, y, _) in pairs.items() if is_finite(x, y)}
+    invalid = {i for i, (_, _, own) in pairs.items() if not own.atol >= 0}
+    gaps = {
+        i: measure(x, y, kind, tolerance if i in invalid else pairs[i][2])
+        for i, (x, y) in finite.items()
+    }
     max_error = max((gap[0] for gap in gaps.values()), default=0)
     convert = int if kind == "integer" else complex
     flat = [
@@ -157,9 +178,12 @@ def statistics(a, b, tolerance):
     norms = [square_root(sum((pair[side] ** 2 for pair in flat), Fraction(0))) for side in (0, 1)]
     dot = sum(x * y for x, y in flat)
     return {
+        "numel": len(pairs),
         "max_abs_error": max_error,
         "max_rel_error": max((_ratio(*gap[:2]) for gap in gaps.values()), default=0),
-        "used": {i: _ratio(gap[0], gap[2]) for i, gap in gaps.items()},
+        "used": {
+            i: math.inf if i in invalid else _ratio(gap[0], gap[2]) for i, gap in gaps.items()
+        },
         "max_ulp": max_ulp,
         "relative_l2": _ratio(errors, norms[1]),
         "cosine": 1 if errors == 0 else 0 if 0 in norms else dot / (norms[0] * norms[1]),

@@ -64,16 +64,18 @@ def compare(
     expected: torch.Tensor,
     *,
     rtol: float | None = None,
-    atol: float | None = None,
+    atol: float | torch.Tensor | None = None,
     equal_nan: bool = False,
     symmetric: bool = False,
+    mask: torch.Tensor | None = None,
 ) -> Comparison:
     """Measures in one pass how far `actual` is from `expected`.
 
     A tolerance that is left out is that of `torch.testing.assert_close` for the looser dtype.
+    `atol` may be a tensor. Elements where the bool `mask` is False count in no figure.
     """
     return compare_under(
-        actual, expected, tolerance_for(actual, expected, rtol, atol, equal_nan, symmetric)
+        actual, expected, tolerance_for(actual, expected, rtol, atol, equal_nan, symmetric, mask)
     )
 
 

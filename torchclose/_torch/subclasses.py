@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
+from torch._library.simple_registry import find_torch_dispatch_rule
 
 from .._core.sharding import DTENSOR_MODULE
 
@@ -50,7 +51,9 @@ def _after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 def _register(subclass: type, rule: Callable[..., Any]) -> None:
     for name in ("allclose", "isclose", "compare"):
-        torch.library.register_torch_dispatch(f"torchclose::{name}", subclass, rule)
+        # PyTorch keeps the rules of an earlier import of this package, and refuses a second one.
+        if find_torch_dispatch_rule(getattr(torch.ops.torchclose, name).default, subclass) is None:
+            torch.library.register_torch_dispatch(f"torchclose::{name}", subclass, rule)
 
 
 def _run_sharded(_: type, operator: Any, _types: Any, args: Any, kwargs: Any) -> Any:

@@ -8,59 +8,65 @@ from .._core import library  # noqa: F401 - the rules need its operators
 
 _ops = torch.ops.torchclose
 
-# Small samples share a mask of at most this many bytes; large ones need none.
-_MASK_BYTES = 1 << 18
+# Small samples share verdicts of at most this many bytes; large ones need none.
+_VERDICT_BYTES = 1 << 18
 _LARGE_SAMPLE = 1 << 15
 
 _BatchDims = tuple[int | None, ...]
 
 
-def _batch_first(
-    size: int, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor
-) -> list[torch.Tensor]:
-    """Views with the batch in front, and samples of equal rank behind it."""
-    moved = [
-        x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
-        for x, dim in ((a, dims[0]), (b, dims[1]))
+def _batch_first(size: int, dims: _BatchDims, arguments: tuple[Any, ...]) -> list[Any]:
+    """The arguments, each tensor as a view with the batch in front and the operands' rank."""
+    operands = arguments[:2]
+    rank = max(x.dim() + (dim is None) for x, dim in zip(operands, dims, strict=False))
+    device = next((x.device for x in operands if not x.is_cpu), operands[0].device)
+
+    def batched(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
+        if dim is not None:
+            tensor = tensor.movedim(dim, 0)
+        else:
+            # A CPU scalar may stand beside a tensor on any device, but only while it is 0-d.
+            tensor = tensor.to(device) if tensor.is_cpu and tensor.dim() == 0 else tensor
+            tensor = tensor.expand(size, *tensor.shape)
+        return tensor[(slice(None),) + (None,) * (rank - tensor.dim())]
+
+    return [
+        batched(x, dim) if isinstance(x, torch.Tensor) else x
+        for x, dim in zip(arguments, dims, strict=True)
     ]
-    rank = max(x.dim() for x in moved)
-    views = [x[(slice(None),) + (None,) * (rank - x.dim())] for x in moved]
-    # An unbatched CPU scalar may stand beside a tensor on any device, but only while it is 0-d.
-    if a.device != b.device:
-        if dims[0] is None and a.dim() == 0:
-            views[0] = views[0].to(b.device)
-        elif dims[1] is None and b.dim() == 0:
-            views[1] = views[1].to(a.device)
-    return views
 
 
-@torch.library.register_vmap("torchclose::isclose")  # type: ignore[untyped-decorator]
-def _isclose(
-    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *tolerance: Any
-) -> tuple[torch.Tensor, int]:
-    return _ops.isclose(*_batch_first(info.batch_size, dims, a, b), *tolerance), 0
+def _part(arguments: list[Any], samples: int | slice) -> list[Any]:
+    return [x[samples] if isinstance(x, torch.Tensor) else x for x in arguments]
 
 
-@torch.library.register_vmap("torchclose::allclose")  # type: ignore[untyped-decorator]
-def _allclose(
-    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *tolerance: Any
-) -> tuple[torch.Tensor, int]:
-    a, b = _batch_first(info.batch_size, dims, a, b)
-    sample = torch.broadcast_tensors(a, b)[0].shape[1:].numel()
-    if sample >= _LARGE_SAMPLE and info.batch_size > 0:
-        return torch.stack([_ops.allclose(x, y, *tolerance) for x, y in zip(a, b, strict=True)]), 0
-    group = _MASK_BYTES // max(sample, 1)
-    verdicts = [
-        _ops.isclose(x, y, *tolerance).reshape(len(x), sample).all(1)
-        for x, y in zip(a.split(group), b.split(group), strict=True)
-    ]
+def _isclose(info: Any, dims: _BatchDims, *given: Any) -> tuple[torch.Tensor, int]:
+    return _ops.isclose(*_batch_first(info.batch_size, dims, given)), 0
+
+
+def _allclose(info: Any, dims: _BatchDims, *given: Any) -> tuple[torch.Tensor, int]:
+    size = info.batch_size
+    arguments = _batch_first(size, dims, given)
+    sample = torch.broadcast_tensors(*arguments[:2])[0].shape[1:].numel()
+    if sample >= _LARGE_SAMPLE and size > 0:
+        return torch.stack([_ops.allclose(*_part(arguments, i)) for i in range(size)]), 0
+    step = max(_VERDICT_BYTES // max(sample, 1), 1)
+    groups = (_part(arguments, slice(i, i + step)) for i in range(0, max(size, 1), step))
+    verdicts = [_ops.isclose(*group).reshape(len(group[0]), sample).all(1) for group in groups]
     return torch.cat(verdicts), 0
 
 
-@torch.library.register_vmap("torchclose::compare")  # type: ignore[untyped-decorator]
-def _compare(
-    info: Any, dims: _BatchDims, a: torch.Tensor, b: torch.Tensor, *tolerance: Any
-) -> tuple[tuple[torch.Tensor, torch.Tensor], tuple[int, int]]:
-    samples = zip(*_batch_first(info.batch_size, dims, a, b), strict=True)
-    counts, figures = zip(*(_ops.compare(x, y, *tolerance) for x, y in samples), strict=True)
-    return (torch.stack(counts), torch.stack(figures)), (0, 0)
+def _compare(info: Any, dims: _BatchDims, *given: Any) -> tuple[tuple[Any, ...], tuple[int, int]]:
+    arguments = _batch_first(info.batch_size, dims, given)
+    if info.batch_size == 0:
+        return tuple(x.new_empty(0, len(x)) for x in _ops.compare(*arguments)), (0, 0)
+    samples = [_ops.compare(*_part(arguments, i)) for i in range(info.batch_size)]
+    return tuple(map(torch.stack, zip(*samples, strict=True))), (0, 0)
+
+
+for _name, _rule in {"allclose": _allclose, "isclose": _isclose, "compare": _compare}.items():
+    # The dispatcher keeps the rules of an earlier import of this package.
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(
+        f"torchclose::{_name}", "FuncTorchBatched"
+    ):
+        torch.library.register_vmap(f"torchclose::{_name}", _rule)

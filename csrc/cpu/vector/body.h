@@ -4,12 +4,14 @@
 // baseline code.
 //
 // The primitives: the vector types Floats and Doubles, and load_floats, lane_bits, vmax, vmin,
-// vsqrt, multiply_add, to_doubles and deinterleave.
+// vsqrt, multiply_add, to_doubles, to_floats, deinterleave and leave_vector_code.
 #pragma once
 
 // clang-format off
 #include "cpu/vector/lanes.h"
 #include "cpu/vector/unpack.h"
+#include "cpu/vector/atols.h"
+#include "cpu/vector/row.h"
 #include "cpu/vector/screen.h"
 #include "cpu/vector/verdicts.h"
 #include "cpu/vector/scan.h"
@@ -32,9 +34,22 @@ void widen_all(const void* elements, int64_t count, void* values) {
   }
 }
 
+// NOLINTNEXTLINE(misc-definitions-in-headers): once in each instruction set's namespace
+void widen_atols(const void* entries, DType dtype, int64_t count, double* atols) {
+  visit_dtype(dtype, [&]<class Stored>(Stored) {
+    if constexpr (is_real_float(dtype_of(Stored{}))) {
+      widen_all<double, Stored>(entries, count, atols);
+    }
+  });
+}
+
+template <class Row>
+inline constexpr Kernels::Folds kFolds{all_close<Row>, write_verdicts<Row>, add_to_record<Row>};
+
 template <class Value, class A, class B>
 Kernels kernels_reading() {
-  return {all_close<Value, A, B>, write_mask<Value, A, B>, add_to_record<Value, A, B>};
+  return {kFolds<Row<Value, A, B, false>>, kFolds<Row<Value, A, B, true>>, nullptr, widen_atols,
+          mark_atols};
 }
 
 template <class Value>

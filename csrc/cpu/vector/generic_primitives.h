@@ -57,6 +57,19 @@ inline Doubles to_doubles(Floats x) {
   return result;
 }
 
+inline Floats to_floats(Doubles low, Doubles high) {
+  Floats result{};
+  for (int lane = 0; lane < kDoubleLanes; ++lane) {
+    result[lane] = static_cast<float>(low[lane]);
+    result[kDoubleLanes + lane] = static_cast<float>(high[lane]);
+  }
+  return result;
+}
+
+// Comes before the scalar rule. Its rare paths are baseline code, which x86 runs many times slower
+// while the upper halves of the vector registers are in use, and GCC does not always clear them.
+inline void leave_vector_code() {}
+
 inline void deinterleave(Doubles first, Doubles second, Doubles& even, Doubles& odd) {
   even = odd = Doubles{};
   for (int lane = 0; lane < kDoubleLanes; ++lane) {

@@ -63,6 +63,24 @@ template <class Value, class Stored>
 }
 
 template <class T>
+[[gnu::always_inline]] inline T largest_lane(Vector<T> lanes) {
+  T result = lanes[0];
+  for (size_t lane = 1; lane < sizeof(lanes) / sizeof(T); ++lane) {
+    result = larger<T>(lanes[lane], result);
+  }
+  return result;
+}
+
+template <class T>
+[[gnu::always_inline]] inline T lane_total(Vector<T> lanes) {
+  T result = 0;
+  for (size_t lane = 0; lane < sizeof(lanes) / sizeof(T); ++lane) {
+    result += lanes[lane];
+  }
+  return result;
+}
+
+template <class T>
 struct GapLanes {
   Vector<T> error, scale;
   Mask<T> inexact;  // lanes that only the scalar rule can measure
@@ -96,23 +114,19 @@ template <class Value, class Lanes>
   return gap;
 }
 
+// A tolerance but for its atol, which comes with the row.
 template <class T>
 struct ToleranceLanes {
-  Vector<T> rtol, atol;
+  Vector<T> rtol;
   bool equal_nan, symmetric;
 
-  explicit ToleranceLanes(const Tolerance& tolerance)
+  [[gnu::always_inline]] explicit ToleranceLanes(const Tolerance& tolerance)
       : rtol(splat(static_cast<T>(tolerance.rtol))),
-        atol(splat(static_cast<T>(tolerance.atol))),
         equal_nan(tolerance.equal_nan),
         symmetric(tolerance.symmetric) {}
 
-  [[gnu::always_inline]] Vector<T> with_atol(Vector<T> relative, bool is_symmetric) const {
-    return is_symmetric ? vmax(relative, atol) : atol + relative;
-  }
-
-  [[gnu::always_inline]] Vector<T> bound(Vector<T> scale) const {
-    return with_atol(rtol * scale, symmetric);
+  [[gnu::always_inline]] Vector<T> bound(Vector<T> scale, Vector<T> atol) const {
+    return symmetric ? vmax(rtol * scale, atol) : atol + rtol * scale;
   }
 };
 
@@ -144,13 +158,14 @@ template <class Value, class Lanes>
   // NOLINTEND(misc-redundant-expression)
 }
 
+inline constexpr uintptr_t kPrefetchDistance = 2048;
+
 // Asks for the lines that a streaming loop will reach a little later. The hardware's own
 // prefetcher stops at every page boundary.
 template <class Stored>
 [[gnu::always_inline]] inline void prefetch_ahead(const Stored* from, int64_t count) {
-  constexpr uintptr_t kDistance = 2048;
   for (uintptr_t byte = 0; byte < count * sizeof(Stored); byte += 64) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(from) + kDistance + byte;
+    const uintptr_t address = reinterpret_cast<uintptr_t>(from) + kPrefetchDistance + byte;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the operand
     __builtin_prefetch(reinterpret_cast<const void*>(address));
   }

@@ -1,35 +1,6 @@
 // One pass over a tile that finds its counts, maxima and sums.
 #pragma once
 
-template <class T>
-[[gnu::always_inline]] inline T largest_lane(Vector<T> lanes) {
-  T result = lanes[0];
-  for (size_t lane = 1; lane < sizeof(lanes) / sizeof(T); ++lane) {
-    result = larger<T>(lanes[lane], result);
-  }
-  return result;
-}
-
-template <class T>
-[[gnu::always_inline]] inline T lane_total(Vector<T> lanes) {
-  T result = 0;
-  for (size_t lane = 0; lane < sizeof(lanes) / sizeof(T); ++lane) {
-    result += lanes[lane];
-  }
-  return result;
-}
-
-template <class Value, class Lanes>
-[[gnu::always_inline]] inline Lanes zero_unless(Mask<Real<Value>> keep, Lanes x) {
-  if constexpr (kIsComplex<Value>) {
-    return {zero_unless<double>(keep, x.real), zero_unless<double>(keep, x.imag)};
-  } else if constexpr (std::is_same_v<Value, Integer>) {
-    return x;
-  } else {
-    return (Lanes)((Mask<Value>)x & keep);
-  }
-}
-
 // Calls `totals.add_parts` with each pair of real parts.
 template <class Lanes, class Totals>
 [[gnu::always_inline]] inline void add_each_part(Lanes a, Lanes b, Totals& totals) {
@@ -127,11 +98,12 @@ struct SumLanes {
 };
 
 // With kCareful, pairs that are not finite are counted and then treated as zeros.
-template <class Value, bool kCareful, bool kSymmetric>
+template <class Value, bool kCareful>
 struct Totals {
   using T = Real<Value>;
 
-  const ToleranceLanes<T> tolerance, required;
+  const ToleranceLanes<T> tolerance;
+  const Vector<T> required_atol;
   Vector<T> max_error{}, max_relative{}, max_used{};
   Mask<T> misses{}, nonfinite_misses{}, beyond_required{}, inexact{};
   SumLanes<T, kCareful> error_squares{}, a_squares{}, b_squares{}, products{};
@@ -145,13 +117,12 @@ struct Totals {
   }
 
   template <class Lanes>
-  [[gnu::always_inline]] void add(Lanes a, Lanes b) {
-    const GapLanes<T> gap = measure_lanes<Value>(a, b, kSymmetric);
-    const Vector<T> relative = tolerance.rtol * gap.scale;
-    const Vector<T> limit = tolerance.with_atol(relative, kSymmetric);
+  [[gnu::always_inline]] void add(Lanes a, Lanes b, Vector<T> atol) {
+    const GapLanes<T> gap = measure_lanes<Value>(a, b, tolerance.symmetric);
+    const Vector<T> limit = tolerance.bound(gap.scale, atol);
     inexact |= gap.inexact;
     misses -= gap.error > limit;
-    beyond_required |= gap.error > required.with_atol(relative, kSymmetric);
+    beyond_required |= gap.error > tolerance.bound(gap.scale, required_atol);
     max_error = vmax(gap.error, max_error);
     // vmax drops the NaN of 0 / 0.
     max_relative = vmax(gap.error / gap.scale, max_relative);
@@ -181,47 +152,93 @@ struct Scan {
 };
 
 // A scan takes whole registers of the narrower operand.
-template <class Value, class A>
-inline constexpr int64_t kScanStep = kLanes<Value>*(sizeof(A) == 2 ? 2 : 1);
+template <class Row>
+inline constexpr int64_t kScanStep = kLanes<typename Row::Value>*(
+    sizeof(typename Row::A) == 2 || sizeof(typename Row::B) == 2 ? 2 : 1);
 
-// The caller checks from the sums that nothing overflowed or underflowed.
-template <class Value, bool kCareful, bool kSymmetric, class A, class B>
-[[gnu::noinline]] Scan scan(const A* a, const B* b, int64_t count, Tolerance tolerance,
-                            const Lattice& lattice, double required_atol) {
+// Copies a step, with zeros for its first `blank` elements.
+template <class Stored, size_t kCount>
+[[gnu::always_inline]] inline const Stored* blank_start(const Stored* from, int64_t blank,
+                                                        Stored (&to)[kCount]) {
+  Vector<int16_t> byte{};
+  for (int lane = 0; lane < kPerRegister<int16_t>; ++lane) {
+    byte[lane] = static_cast<int16_t>(2 * lane);
+  }
+  for (size_t i = 0; i < kCount; i += kPerRegister<Stored>) {
+    const auto kept = read_register<int16_t>(from + i) &
+                      (byte >= static_cast<int16_t>((blank - i) * sizeof(Stored)));
+    memcpy(to + i, &kept, sizeof(kept));
+  }
+  return to;
+}
+
+// Rows must be at least a step long. The caller checks from the sums that nothing overflowed or
+// underflowed. Without kMayBeSymmetric the tolerance is not; with it, only kernels that have an
+// atol for each pair still ask, which saves compiling them twice.
+template <class Row, bool kCareful, bool kMayBeSymmetric>
+[[gnu::noinline]] Scan scan(const Batch& batch, Tolerance tolerance, const Lattice& lattice,
+                            double required_atol) {
+  using Value = typename Row::Value;
+  using A = typename Row::A;
   using T = Real<Value>;
   using Count = std::make_signed_t<Bits<T>>;
-  constexpr bool kPacked = !kCareful && sizeof(A) == 2 && std::is_same_v<A, B>;
+  constexpr int64_t kWhole = kScanStep<Row>;
+  constexpr bool kPacked =
+      !kCareful && !Row::kPerPair && sizeof(A) == 2 && std::is_same_v<A, typename Row::B>;
   // Sixteen terms to a lane keep a float sum within 1e-6 at the very worst.
   constexpr int64_t kRun = 16 * kLanes<Value>;
-  const ToleranceLanes<T> given(tolerance);
-  tolerance.atol = required_atol;
-  Totals<Value, kCareful, kSymmetric> totals{given, ToleranceLanes<T>(tolerance)};
+  tolerance.symmetric = Row::kPerPair ? tolerance.symmetric : kMayBeSymmetric;
+  Totals<Value, kCareful> totals{ToleranceLanes<T>(tolerance),
+                                 splat(static_cast<T>(required_atol))};
   UlpOnLattice<T> ulp(lattice);
   UlpLanes<uint16_t> packed_ulp;
+  A last_a[kWhole];
+  typename Row::B last_b[kWhole];
 
-  for (int64_t start = 0; start < count; start += kRun) {
-    const int64_t end = smaller(start + kRun, count);
-    for (int64_t i = start; i < end; i += kPacked ? kScanStep<Value, A> : kLanes<Value>) {
-      prefetch_ahead(a + i, 1);
-      prefetch_ahead(b + i, 1);
-      if constexpr (kPacked) {
-        const auto x = unpack(a + i);
-        const auto y = unpack(b + i);
-        totals.add(x.parts[0], y.parts[0]);
-        totals.add(x.parts[1], y.parts[1]);
-        packed_ulp.add_bits(read_register<uint16_t>(a + i), read_register<uint16_t>(b + i));
-      } else {
-        auto x = load<Value>(a + i);
-        auto y = load<Value>(b + i);
-        if constexpr (kCareful) {
-          totals.drop_nonfinite(x, y);
-        }
-        totals.add(x, y);
-        add_each_part(x, y, ulp);
-      }
+  int64_t in_run = 0;
+  for (int64_t r = 0; r < batch.rows; ++r) {
+    Row row(batch, r);
+    if (row.is_left_out()) {
+      row.pass_over();
+      continue;
     }
-    totals.end_run();
+    while (row.count > 0) {
+      if (row.count < kWhole) [[unlikely]] {
+        // The last step reaches back over pairs that are counted already.
+        const int64_t counted = kWhole - row.count;
+        row = row.from(-counted);
+        row.a = blank_start(row.a, counted, last_a);
+        row.b = blank_start(row.b, counted, last_b);
+      }
+      const int64_t end = smaller(row.count & -kWhole, kRun);
+      if ((in_run += end) > kRun) {
+        totals.end_run();
+        in_run = end;
+      }
+      for (int64_t i = 0; i < end; i += kPacked ? kWhole : kLanes<Value>) {
+        row.prefetch(i, 1);
+        if constexpr (kPacked) {
+          const auto x = unpack(row.a + i);
+          const auto y = unpack(row.b + i);
+          totals.add(x.parts[0], y.parts[0], row.shared_atol);
+          totals.add(x.parts[1], y.parts[1], row.shared_atol);
+          packed_ulp.add_bits(read_register<uint16_t>(row.a + i),
+                              read_register<uint16_t>(row.b + i));
+        } else {
+          auto x = row.values(row.a, i);
+          auto y = row.values(row.b, i);
+          if constexpr (kCareful) {
+            totals.drop_nonfinite(x, y);
+          }
+          // The zeros of a pair that is left out would exceed a negative bound.
+          totals.add(x, y, Row::kPerPair ? vabs(row.atol_lanes(i)) : row.shared_atol);
+          add_each_part(x, y, ulp);
+        }
+      }
+      row = row.from(end);
+    }
   }
+  totals.end_run();
 
   Record record = Record::empty();
   record.nonfinite_mismatches = lane_total<Count>(totals.nonfinite_misses);

@@ -12,9 +12,9 @@ struct Screen {
   using T = Real<Value>;
   Vector<T> floor, addend, factor;
 
-  Screen(const Tolerance& tolerance, bool integers) {
+  [[gnu::always_inline]] Screen(const Tolerance& tolerance, double given_atol, bool integers) {
     // Clamped so that nothing overflows, and so that integers' errors are exact up to the floor.
-    double atol = smaller(tolerance.atol, integers ? 0x1p52 : 0x1p100);
+    double atol = smaller(given_atol, integers ? 0x1p52 : 0x1p100);
     double rtol = smaller(tolerance.rtol, 1.0);
     if constexpr (kIsComplex<Value>) {
       constexpr double kMargin = 1 - 0x1p-19;  // for every rounding, here and in the rule
@@ -23,9 +23,9 @@ struct Screen {
     }
     // The rule bounds integers in double; a float must stay below that whichever way it rounds.
     const double margin = integers && std::is_same_v<T, float> ? 1 - 0x1p-20 : 1;
-    const T passing = static_cast<T>(integers ? std::floor(atol) : atol);
-    floor = splat(bit_cast<T>(static_cast<Bits<T>>(to_bits(std::fabs(passing)) + 1)));
-    addend = splat(static_cast<T>(tolerance.symmetric ? 0 : atol * margin));
+    const Vector<T> passing = vabs(splat(static_cast<T>(integers ? std::floor(atol) : atol)));
+    floor = (Vector<T>)((Mask<T>)passing + 1);
+    addend = tolerance.symmetric ? Vector<T>{} : splat(static_cast<T>(atol * margin));
     factor = splat(static_cast<T>(rtol * margin));
   }
 
@@ -47,42 +47,53 @@ inline constexpr bool kCanScreen = requires(const Stored* from) {
   unpack(from);
 };
 
-// Takes a cache line of the narrower operand at a time.
-template <class A, class B>
-bool screen(const void* a_data, const void* b_data, int64_t count, const Tolerance& tolerance) {
-  using Value =
-      std::conditional_t<std::is_integral_v<A> && sizeof(A) <= 2, float, ArithmeticOf<A, B>>;
-  using T = Real<Value>;
-  static_assert(!std::is_same_v<A, Complex>, "the squares of complex128 can underflow");
-  constexpr int64_t kLine = 64 / (sizeof(A) < sizeof(B) ? sizeof(A) : sizeof(B));
-  const A* a = static_cast<const A*>(a_data);
-  const B* b = static_cast<const B*>(b_data);
-  const Screen<Value> test(tolerance, std::is_integral_v<A>);
-  auto passed = ~Mask<T>{};
-  if (count < kLine) {
-    return false;
-  }
-  for (int64_t start = 0; start < count; start += kLine) {
-    // The last line overlaps the one before it, so there is no tail.
-    const int64_t i = smaller(start, count - kLine);
-    prefetch_ahead(a + i, kLine);
-    prefetch_ahead(b + i, kLine);
-    if constexpr (std::is_same_v<A, B>) {
+template <int64_t kCount, class Value, class A, class B>
+[[gnu::always_inline]] inline Mask<Real<Value>> screen_line(const Screen<Value>& test, const A* a,
+                                                            const B* b) {
+  auto passed = ~Mask<Real<Value>>{};
+  if constexpr (std::is_same_v<A, B>) {
 #pragma GCC unroll 4
-      for (int64_t j = 0; j < kLine; j += kPerRegister<A>) {
-        const auto x = unpack(a + i + j);
-        const auto y = unpack(b + i + j);
+    for (int64_t j = 0; j < kCount; j += kPerRegister<A>) {
+      const auto x = unpack(a + j);
+      const auto y = unpack(b + j);
 #pragma GCC unroll 4
-        for (int part = 0; part < x.kCount; ++part) {
-          passed &= test.passes(x.parts[part], y.parts[part]);
-        }
-      }
-    } else {
-#pragma GCC unroll 8
-      for (int64_t j = 0; j < kLine; j += kLanes<Value>) {
-        passed &= test.passes(load<Value>(a + i + j), load<Value>(b + i + j));
+      for (int part = 0; part < x.kCount; ++part) {
+        passed &= test.passes(x.parts[part], y.parts[part]);
       }
     }
+  } else {
+#pragma GCC unroll 8
+    for (int64_t j = 0; j < kCount; j += kLanes<Value>) {
+      passed &= test.passes(load<Value>(a + j), load<Value>(b + j));
+    }
   }
-  return lane_bits((Vector<T>)passed) == kAllLanes<Value>;
+  return passed;
+}
+
+// Takes a cache line of the narrower operand at a time.
+template <class A, class B>
+bool screen(const Batch& batch, const Tolerance& tolerance) {
+  using Value =
+      std::conditional_t<std::is_integral_v<A> && sizeof(A) <= 2, float, ArithmeticOf<A, B>>;
+  static_assert(!std::is_same_v<A, Complex>, "the squares of complex128 can underflow");
+  constexpr int64_t kLine = 64 / (sizeof(A) < sizeof(B) ? sizeof(A) : sizeof(B));
+  if (batch.columns < kLine) {
+    return false;
+  }
+  auto passed = ~Mask<Real<Value>>{};
+  for (int64_t r = 0; r < batch.rows; ++r) {
+    const Row<Value, A, B, false> row(batch, r);
+    if (row.is_left_out()) {
+      row.pass_over();
+      continue;
+    }
+    const Screen<Value> test(tolerance, *row.atols, std::is_integral_v<A>);
+    for (int64_t start = 0; start < row.count; start += kLine) {
+      // The last line overlaps the one before it, so there is no tail.
+      const int64_t i = smaller(start, row.count - kLine);
+      row.prefetch(i, kLine);
+      passed &= screen_line<kLine>(test, row.a + i, row.b + i);
+    }
+  }
+  return lane_bits((Vector<Real<Value>>)passed) == kAllLanes<Value>;
 }

@@ -1,16 +1,21 @@
 // The fold of compare. One scan finds a tile's maxima and sums; only a tile that sets a new
-// maximum is scanned again, to find where.
+// maximum is scanned again, to find where. In those passes a row's last register overlaps the one
+// before it.
 #pragma once
 
-template <class Value, class Stored>
-bool is_all_zero(const Stored* from, int64_t count) {
+template <class Row, class Stored>
+bool is_all_zero(const Batch& batch, const Stored* Row::*side) {
+  using Value = typename Row::Value;
   auto zero = ~Mask<Real<Value>>{};
-  for (int64_t i = 0; i < count; i += kLanes<Value>) {
-    const auto lanes = load<Value>(from + i);
-    if constexpr (std::is_same_v<Value, Integer>) {
-      zero &= lanes.high + lanes.low == 0;
-    } else {
-      zero &= same_lanes<Value>(lanes, decltype(lanes){}, false) | ~finite_lanes<Value>(lanes);
+  for (int64_t r = 0; r < batch.rows; ++r) {
+    const Row row(batch, r);
+    for (int64_t i = 0; i < row.count && !row.is_left_out(); i += kLanes<Value>) {
+      const auto lanes = row.values(row.*side, smaller(i, row.count - kLanes<Value>));
+      if constexpr (std::is_same_v<Value, Integer>) {
+        zero &= lanes.high + lanes.low == 0;
+      } else {
+        zero &= same_lanes<Value>(lanes, decltype(lanes){}, false) | ~finite_lanes<Value>(lanes);
+      }
     }
   }
   return lane_bits((Vector<Real<Value>>)zero) == kAllLanes<Value>;
@@ -18,13 +23,13 @@ bool is_all_zero(const Stored* from, int64_t count) {
 
 // Empty unless every sum stayed well within the range of its type, which also shows that the
 // values were finite and too small for a bound to overflow.
-template <class Value, bool kCareful, class A, class B>
-std::optional<Scan> checked_scan(const A* a, const B* b, int64_t count, const Tolerance& tolerance,
+template <class Row, bool kCareful>
+std::optional<Scan> checked_scan(const Batch& batch, const Tolerance& tolerance,
                                  const Lattice& lattice, double required_atol) {
   const auto run =
-      tolerance.symmetric ? scan<Value, kCareful, true, A, B> : scan<Value, kCareful, false, A, B>;
-  const Scan found = run(a, b, count, tolerance, lattice, required_atol);
-  constexpr bool kFloat = std::is_same_v<Value, float>;
+      tolerance.symmetric ? scan<Row, kCareful, true> : scan<Row, kCareful, Row::kPerPair>;
+  const Scan found = run(batch, tolerance, lattice, required_atol);
+  constexpr bool kFloat = std::is_same_v<typename Row::Value, float>;
   constexpr double kLeast = kFloat ? (kCareful ? 0 : 0x1p-90) : 0x1p-800;
   // Attention masks hold the lowest float, whose square only a double can sum.
   const double most = kFloat ? (kCareful && tolerance.rtol < 0.5 ? 0x1p300 : 0x1p120) : 0x1p800;
@@ -33,93 +38,122 @@ std::optional<Scan> checked_scan(const A* a, const B* b, int64_t count, const To
   const double b_squares = found.record.b_squares.value;
   const bool is_valid = !found.has_inexact_lanes && errors + a_squares + b_squares < most &&
                         (errors >= kLeast || found.record.max_abs_error == 0) &&
-                        (a_squares >= kLeast || is_all_zero<Value>(a, count)) &&
-                        (b_squares >= kLeast || is_all_zero<Value>(b, count));
+                        (a_squares >= kLeast || is_all_zero(batch, &Row::a)) &&
+                        (b_squares >= kLeast || is_all_zero(batch, &Row::b));
   return is_valid ? std::optional(found) : std::nullopt;
 }
 
 // The lowest position of a finite pair that uses `used` of its bound, or -1.
-template <class Value, class A, class B>
-int64_t locate_worst(const A* from_a, const B* from_b, int64_t count, const Tolerance& tolerance,
-                     const Positions& positions, Real<Value> used) {
+template <class Row>
+int64_t locate_worst(const Batch& batch, const Tolerance& tolerance, const Positions& positions,
+                     typename Row::T used) {
+  using Value = typename Row::Value;
   using T = Real<Value>;
   const ToleranceLanes<T> lanes(tolerance);
-  const bool ascending = positions.start + count <= positions.columns ||
+  const bool ascending = positions.start + batch.count() <= positions.columns ||
                          positions.row_stride >= positions.columns * positions.column_stride;
   uint64_t lowest = ~uint64_t{0};
-  for (int64_t i = 0; i < count; i += kLanes<Value>) {
-    const auto a = load<Value>(from_a + i);
-    const auto b = load<Value>(from_b + i);
-    const GapLanes<T> gap = measure_lanes<Value>(a, b, lanes.symmetric);
-    const Mask<T> hits = (vmax(gap.error / lanes.bound(gap.scale), Vector<T>{}) == used) &
-                         finite_lanes<Value>(a) & finite_lanes<Value>(b);
-    for (uint32_t bits = lane_bits((Vector<T>)hits); bits != 0; bits &= bits - 1) {
-      lowest = smaller<uint64_t>(positions.at(i + __builtin_ctz(bits)), lowest);
-      if (ascending) {
-        return static_cast<int64_t>(lowest);
+  for (int64_t r = 0; r < batch.rows; ++r) {
+    const Row row(batch, r);
+    for (int64_t start = 0; start < row.count && !row.is_left_out(); start += kLanes<Value>) {
+      const int64_t i = smaller(start, row.count - kLanes<Value>);
+      const auto a = load<Value>(row.a + i);
+      const auto b = load<Value>(row.b + i);
+      const GapLanes<T> gap = measure_lanes<Value>(a, b, lanes.symmetric);
+      const Vector<T> share = gap.error / lanes.bound(gap.scale, row.atol_lanes(i));
+      const Mask<T> hits = (vmax(share, Vector<T>{}) == used) & finite_lanes<Value>(a) &
+                           finite_lanes<Value>(b) & row.selected(i);
+      for (uint32_t bits = lane_bits((Vector<T>)hits); bits != 0; bits &= bits - 1) {
+        lowest = smaller<uint64_t>(positions.at(r * row.count + i + __builtin_ctz(bits)), lowest);
+        if (ascending) {
+          return static_cast<int64_t>(lowest);
+        }
       }
     }
   }
   return static_cast<int64_t>(lowest);
 }
 
+template <class Value>
+[[gnu::noinline]] void note_required_atol(Value a, Value b, const Tolerance& tolerance,
+                                          Record& record) {
+  leave_vector_code();
+  record.note_required_atol(a, b, tolerance);
+}
+
 // Walks backwards: where errors grow along the data, the first lane that it meets settles it.
-template <class Value, class A, class B>
-void raise_required_atol(const A* a, const B* b, int64_t count, const Tolerance& tolerance,
-                         Record& record) {
+template <class Row>
+void raise_required_atol(const Batch& batch, const Tolerance& tolerance, Record& record) {
+  using Value = typename Row::Value;
   using T = Real<Value>;
-  ToleranceLanes<T> required(tolerance);
-  for (int64_t i = count - kLanes<Value>; i >= 0; i -= kLanes<Value>) {
-    required.atol = splat(static_cast<T>(record.required_atol));
-    const auto x = load<Value>(a + i);
-    const auto y = load<Value>(b + i);
-    const GapLanes<T> gap = measure_lanes<Value>(x, y, required.symmetric);
-    const Mask<T> beyond =
-        (gap.error > required.bound(gap.scale)) & finite_lanes<Value>(x) & finite_lanes<Value>(y);
-    for (uint32_t bits = lane_bits((Vector<T>)beyond); bits != 0; bits &= bits - 1) {
-      const int64_t at = i + __builtin_ctz(bits);
-      record.note_required_atol(widen<Value>(a[at]), widen<Value>(b[at]), tolerance);
+  const ToleranceLanes<T> lanes(tolerance);
+  for (int64_t r = batch.rows - 1; r >= 0; --r) {
+    const Row row(batch, r);
+    for (int64_t end = row.count; end > 0 && !row.is_left_out(); end -= kLanes<Value>) {
+      const int64_t i = larger<int64_t>(end - kLanes<Value>, 0);
+      const auto a = row.values(row.a, i);
+      const auto b = row.values(row.b, i);
+      const GapLanes<T> gap = measure_lanes<Value>(a, b, lanes.symmetric);
+      const Vector<T> limit = lanes.bound(gap.scale, splat(static_cast<T>(record.required_atol)));
+      const Mask<T> beyond = (gap.error > limit) & finite_lanes<Value>(a) & finite_lanes<Value>(b);
+      for (uint32_t bits = lane_bits((Vector<T>)beyond); bits != 0; bits &= bits - 1) {
+        const int64_t at = i + __builtin_ctz(bits);
+        note_required_atol(widen<Value>(row.a[at]), widen<Value>(row.b[at]), tolerance, record);
+      }
     }
   }
 }
 
-// Returns false, with the record untouched, if the tile needs the scalar rule.
-template <class Value, class A, class B>
-bool add_vectors(const A* a, const B* b, int64_t count, const Tolerance& tolerance,
-                 const Lattice& lattice, const Positions& positions, Record& record) {
-  if (larger(tolerance.rtol, larger(tolerance.atol, record.required_atol)) > 0x1p60) {
+// Returns false, with the record untouched, if the batch needs the scalar rule.
+template <class Row>
+bool add_vectors(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
+                 const Positions& positions, Record& record) {
+  if (batch.columns < kScanStep<Row> || batch.has_rare_atol ||
+      larger(tolerance.rtol, record.required_atol) > kMaxCommonTolerance) {
     return false;
   }
-  auto scanned = checked_scan<Value, false>(a, b, count, tolerance, lattice, record.required_atol);
+  auto scanned = checked_scan<Row, false>(batch, tolerance, lattice, record.required_atol);
   if (!scanned) {
-    scanned = checked_scan<Value, true>(a, b, count, tolerance, lattice, record.required_atol);
+    scanned = checked_scan<Row, true>(batch, tolerance, lattice, record.required_atol);
   }
   if (!scanned) {
     return false;
   }
   Scan& found = *scanned;
   if (record.is_new_worst(found.record.tolerance_used, positions.lowest)) {
-    found.record.worst_index = locate_worst<Value>(
-        a, b, count, tolerance, positions, static_cast<Real<Value>>(found.record.tolerance_used));
+    found.record.worst_index = locate_worst<Row>(
+        batch, tolerance, positions, static_cast<typename Row::T>(found.record.tolerance_used));
   }
   record.merge(found.record);
   if (found.needs_more_atol) {
-    raise_required_atol<Value>(a, b, count, tolerance, record);
+    raise_required_atol<Row>(batch, tolerance, record);
   }
   return true;
 }
 
 template <class Value, class A, class B>
-void add_to_record(const void* a_data, const void* b_data, int64_t count,
-                   const Tolerance& tolerance, const Lattice& lattice, const Positions& positions,
-                   Record& record) {
-  const A* a = static_cast<const A*>(a_data);
-  const B* b = static_cast<const B*>(b_data);
-  int64_t i = count - count % kScanStep<Value, A>;
-  if (i > 0 && !add_vectors<Value>(a, b, i, tolerance, lattice, positions, record)) {
-    i = 0;
+[[gnu::noinline]] void add_each(const Batch& batch, bool per_pair, const Tolerance& tolerance,
+                                const Lattice& lattice, const Positions& positions,
+                                Record& record) {
+  const A* a = static_cast<const A*>(batch.a);
+  const B* b = static_cast<const B*>(batch.b);
+  leave_vector_code();
+  for (int64_t row = 0, i = 0; row < batch.rows; ++row) {
+    for (; i < (row + 1) * batch.columns; ++i) {
+      const double atol = batch.atols[per_pair ? i : row];
+      if (atol != kLeftOut) {
+        record.add(widen<Value>(a[i]), widen<Value>(b[i]), positions.at(i), tolerance, lattice,
+                   atol);
+      }
+    }
   }
-  for (; i < count; ++i) {
-    record.add(widen<Value>(a[i]), widen<Value>(b[i]), positions.at(i), tolerance, lattice);
+}
+
+template <class Row>
+void add_to_record(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
+                   const Positions& positions, Record& record) {
+  if (!add_vectors<Row>(batch, tolerance, lattice, positions, record)) {
+    add_each<typename Row::Value, typename Row::A, typename Row::B>(batch, Row::kPerPair, tolerance,
+                                                                    lattice, positions, record);
   }
 }

@@ -7,28 +7,49 @@ struct VerdictLanes {
   Mask<T> decided;  // surely not close, unless in `close`
 };
 
-template <class Value, class A, class B>
-[[gnu::always_inline]] inline VerdictLanes<Real<Value>> judge_lanes(
-    const A* from_a, const B* from_b, const ToleranceLanes<Real<Value>>& tolerance) {
-  using T = Real<Value>;
-  const auto a = load<Value>(from_a);
-  const auto b = load<Value>(from_b);
-  const GapLanes<T> gap = measure_lanes<Value>(a, b, tolerance.symmetric);
-  const Vector<T> limit = tolerance.bound(gap.scale);
-  const Mask<T> reliable = (limit < kInfinity<T>)&~gap.inexact;
-  return {
-      ((gap.error <= limit) & reliable) | same_lanes<Value>(a, b, tolerance.equal_nan),
-      ((gap.error < kInfinity<T>)&reliable) | ~(finite_lanes<Value>(a) & finite_lanes<Value>(b))};
-}
+template <class T>
+struct Judge {
+  const ToleranceLanes<T> tolerance;
+  // A bound that is infinite, or has overflowed, surely passes an error up to this. One that is
+  // infinite only because rtol does not fit in T says nothing.
+  const Vector<T> ceiling;
 
-// Writes the mask if there is one; otherwise stops at the first miss.
+  explicit Judge(const Tolerance& given)
+      : tolerance(given),
+        ceiling(splat<T>(
+            given.rtol > kLargest<T> && given.rtol < kInfinity<double> ? -1 : kLargest<T> / 2)) {}
+
+  template <class Row>
+  [[gnu::always_inline]] VerdictLanes<T> operator()(const Row& row, int64_t i) const {
+    using Value = typename Row::Value;
+    const auto a = load<Value>(row.a + i);
+    const auto b = load<Value>(row.b + i);
+    const Vector<T> atol = row.atol_lanes(i);
+    const GapLanes<T> gap = measure_lanes<Value>(a, b, tolerance.symmetric);
+    const Vector<T> limit = tolerance.bound(gap.scale, atol);
+    VerdictLanes<T> verdicts{((gap.error <= vmin(ceiling, limit)) & ~gap.inexact) |
+                                 same_lanes<Value>(a, b, tolerance.equal_nan),
+                             ((gap.error > limit) & (gap.error < kInfinity<T>)&~gap.inexact) |
+                                 ~(finite_lanes<Value>(a) & finite_lanes<Value>(b))};
+    if constexpr (Row::kPerPair) {
+      verdicts.close = (verdicts.close & row.selected(i)) | (atol < 0);
+      verdicts.decided |= ~row.selected(i);
+    }
+    return verdicts;
+  }
+};
+
+// Writes the verdicts if there is room for them; otherwise stops at the first miss.
 template <class Value, class A, class B>
-[[gnu::noinline]] bool judge_each(const A* a, const B* b, int64_t count, const Tolerance& tolerance,
-                                  bool* mask) {
+[[gnu::noinline]] bool judge_each(const A* a, const B* b, const double* atols, bool per_pair,
+                                  int64_t count, const Tolerance& tolerance, bool* verdicts) {
+  leave_vector_code();
   for (int64_t i = 0; i < count; ++i) {
-    const bool close = is_close(widen<Value>(a[i]), widen<Value>(b[i]), tolerance);
-    if (mask != nullptr) {
-      mask[i] = close;
+    const double atol = atols[per_pair ? i : 0];
+    const bool close =
+        atol < 0 || is_close(widen<Value>(a[i]), widen<Value>(b[i]), tolerance, atol);
+    if (verdicts != nullptr) {
+      verdicts[i] = close;
     } else if (!close) {
       return false;
     }
@@ -36,41 +57,48 @@ template <class Value, class A, class B>
   return true;
 }
 
-// The elements judged between two branches.
+template <class Row>
+[[gnu::always_inline]] inline bool judge_first(int64_t count, const Row& row,
+                                               const Tolerance& tolerance, bool* verdicts) {
+  return judge_each<typename Row::Value>(row.a, row.b, row.atols, Row::kPerPair, count, tolerance,
+                                         verdicts);
+}
+
+// The elements judged between two branches. A row's last step overlaps the one before it.
 template <class Value>
 inline constexpr int64_t kStep = 128 / sizeof(Real<Value>);
 
-// An infinite atol passes every finite pair. The largest finite one passes nearly all, and unlike
-// an infinite bound it can be decided in the vectors.
-template <class T>
-ToleranceLanes<T> verdict_tolerance(Tolerance tolerance) {
-  if (tolerance.atol == kInfinity<double>) {
-    tolerance.rtol = 0;
-    tolerance.atol = std::numeric_limits<T>::max();
-  }
-  return ToleranceLanes<T>(tolerance);
-}
-
-template <class Value, class A, class B>
-bool all_close(const void* a_data, const void* b_data, int64_t count, const Tolerance& tolerance) {
-  const A* a = static_cast<const A*>(a_data);
-  const B* b = static_cast<const B*>(b_data);
-  const auto lanes = verdict_tolerance<Real<Value>>(tolerance);
-  int64_t i = 0;
-  for (; i + kStep<Value> <= count; i += kStep<Value>) {
-    prefetch_ahead(a + i, kStep<Value>);
-    prefetch_ahead(b + i, kStep<Value>);
-    auto close = ~Mask<Real<Value>>{};
+template <class Row>
+bool all_close(const Batch& batch, const Tolerance& tolerance) {
+  using T = typename Row::T;
+  const Judge<T> judge(tolerance);
+  for (int64_t r = 0; r < batch.rows; ++r) {
+    const Row row(batch, r);
+    if (row.is_left_out()) {
+      row.pass_over();
+      continue;
+    }
+    if (row.is_invalid() || row.count < kStep<T>) {
+      if (!judge_first(row.count, row, tolerance, nullptr)) {
+        return false;
+      }
+      continue;
+    }
+    for (int64_t start = 0; start < row.count; start += kStep<T>) {
+      const Row step = row.from(smaller(start, row.count - kStep<T>));
+      step.prefetch(0, kStep<T>);
+      auto close = ~Mask<T>{};
 #pragma GCC unroll 8
-    for (int64_t j = 0; j < kStep<Value>; j += kLanes<Value>) {
-      close &= judge_lanes<Value>(a + i + j, b + i + j, lanes).close;
-    }
-    if (lane_bits((Vector<Real<Value>>)close) != kAllLanes<Value> &&
-        !judge_each<Value>(a + i, b + i, kStep<Value>, tolerance, nullptr)) [[unlikely]] {
-      return false;
+      for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
+        close &= judge(step, j).close;
+      }
+      if (lane_bits((Vector<T>)close) != kAllLanes<T> &&
+          !judge_first(kStep<T>, step, tolerance, nullptr)) [[unlikely]] {
+        return false;
+      }
     }
   }
-  return judge_each<Value>(a + i, b + i, count - i, tolerance, nullptr);
+  return true;
 }
 
 // Eight bits as eight bools.
@@ -79,39 +107,55 @@ bool all_close(const void* a_data, const void* b_data, int64_t count, const Tole
   return ((isolated + 0x7f7f7f7f7f7f7f7fU) >> 7) & 0x0101010101010101U;
 }
 
-template <class Value, class A, class B>
-void write_mask(const void* a_data, const void* b_data, int64_t count, const Tolerance& tolerance,
-                bool* mask) {
-  using T = Real<Value>;
-  constexpr uint32_t kWholeStep = ~0U >> (32 - kStep<Value>);
-  const A* a = static_cast<const A*>(a_data);
-  const B* b = static_cast<const B*>(b_data);
-  const auto lanes = verdict_tolerance<T>(tolerance);
-  int64_t i = 0;
-  for (; i + kStep<Value> <= count; i += kStep<Value>) {
-    prefetch_ahead(a + i, kStep<Value>);
-    prefetch_ahead(b + i, kStep<Value>);
-    uint32_t close = 0;
+// Returns false, with nothing written, if the step needs the scalar rule.
+template <class Row, class T>
+[[gnu::always_inline]] inline bool write_step(const Row& step, const Judge<T>& judge,
+                                              bool* verdicts) {
+  constexpr uint32_t kWholeStep = ~0U >> (32 - kStep<T>);
+  uint32_t close = 0;
 #pragma GCC unroll 8
-    for (int64_t j = 0; j < kStep<Value>; j += kLanes<Value>) {
-      close |= lane_bits((Vector<T>)judge_lanes<Value>(a + i + j, b + i + j, lanes).close) << j;
-    }
-    if (close == kWholeStep) {
-      memset(mask + i, 1, kStep<Value>);
+  for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
+    close |= lane_bits((Vector<T>)judge(step, j).close) << j;
+  }
+  if (close == kWholeStep) {
+    memset(verdicts, 1, kStep<T>);
+    return true;
+  }
+  uint32_t decided = close;
+  for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
+    decided |= lane_bits((Vector<T>)judge(step, j).decided) << j;
+  }
+  if (decided != kWholeStep) [[unlikely]] {
+    return false;
+  }
+  for (int64_t j = 0; j < kStep<T>; j += 8) {
+    const uint64_t bools = spread_bits(close >> j);
+    memcpy(verdicts + j, &bools, sizeof(bools));
+  }
+  return true;
+}
+
+template <class Row>
+void write_verdicts(const Batch& batch, const Tolerance& tolerance, bool* verdicts) {
+  using T = typename Row::T;
+  const Judge<T> judge(tolerance);
+  for (int64_t r = 0; r < batch.rows; ++r, verdicts += batch.columns) {
+    const Row row(batch, r);
+    if (row.is_left_out() || row.is_invalid()) {
+      row.pass_over();
+      memset(verdicts, row.is_left_out() ? 1 : 0, row.count);
       continue;
     }
-    uint32_t decided = close;
-    for (int64_t j = 0; j < kStep<Value>; j += kLanes<Value>) {
-      decided |= lane_bits((Vector<T>)judge_lanes<Value>(a + i + j, b + i + j, lanes).decided) << j;
-    }
-    if (decided != kWholeStep) [[unlikely]] {
-      judge_each<Value>(a + i, b + i, kStep<Value>, tolerance, mask + i);
+    if (row.count < kStep<T>) {
+      judge_first(row.count, row, tolerance, verdicts);
       continue;
     }
-    for (int64_t j = 0; j < kStep<Value>; j += 8) {
-      const uint64_t bools = spread_bits(close >> j);
-      memcpy(mask + i + j, &bools, sizeof(bools));
+    for (int64_t start = 0; start < row.count; start += kStep<T>) {
+      const int64_t i = smaller(start, row.count - kStep<T>);
+      row.prefetch(i, kStep<T>);
+      if (!write_step(row.from(i), judge, verdicts + i)) [[unlikely]] {
+        judge_first(kStep<T>, row.from(i), tolerance, verdicts + i);
+      }
     }
   }
-  judge_each<Value>(a + i, b + i, count - i, tolerance, mask + i);
 }

@@ -1,78 +1,102 @@
 """The operators on DTensors: a local call, then one small collective for each mesh dimension."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from ..._core.dtypes import both_integer
 from ..._core.indexing import ravel, unravel
-from .placement import Aligned, align, sharded_dim
+from ..._core.tolerance import Tolerance
+from .layout import Layout
+from .placement import Aligned, align
+from .transfer import all_gather, all_true, from_shard
 
 _ops = torch.ops.torchclose
 
 # The leading fields of a record in csrc/core/record.h. As integers, the bits of a float that is
 # not negative keep its order.
 _WORST_INDEX, _MISMATCHES, _NONFINITE_MISMATCHES, _MAX_ULP, _TOLERANCE_USED = range(5)
+# The dispatcher leaves out the last arguments where they have their defaults.
+_DEFAULTS = [argument.default_value for argument in _ops.allclose.default._schema.arguments[2:]]
+
+
+def _localize(a: torch.Tensor, b: torch.Tensor, *given: Any) -> tuple[Aligned, Tolerance]:
+    tolerance = Tolerance(*given, *_DEFAULTS[len(given) :])
+    aligned = align(a, b, tolerance.mask, tolerance.atol_tensor)
+    return aligned, aligned.local(tolerance)
 
 
 def _replicated(tensor: torch.Tensor, aligned: Aligned) -> DTensor:
     return DTensor.from_local(tensor, aligned.mesh, [Replicate()] * aligned.mesh.ndim)
 
 
-def allclose(a: torch.Tensor, b: torch.Tensor, *tolerance: Any, **named: Any) -> DTensor:
-    aligned = align(a, b)
-    verdict = _ops.allclose(aligned.a, aligned.b, *tolerance, **named).to(torch.uint8)
+def allclose(*arguments: Any) -> DTensor:
+    aligned, tolerance = _localize(*arguments)
     # Over replicas too: one that is wrong on one rank must fail on all.
-    for group in aligned.mesh.get_all_groups():
-        dist.all_reduce(verdict, dist.ReduceOp.MIN, group)
-    return _replicated(verdict.bool(), aligned)
+    verdict = all_true(_ops.allclose(aligned.a, aligned.b, *tolerance), aligned.mesh)
+    return _replicated(verdict, aligned)
 
 
-def isclose(a: torch.Tensor, b: torch.Tensor, *tolerance: Any, **named: Any) -> DTensor:
-    aligned = align(a, b)
-    return DTensor.from_local(
-        _ops.isclose(aligned.a, aligned.b, *tolerance, **named).contiguous(),
-        aligned.mesh,
-        aligned.placements,
-        shape=aligned.shape,
-        stride=torch.empty(aligned.shape, device="meta").stride(),
-    )
+def isclose(*arguments: Any) -> DTensor:
+    aligned, tolerance = _localize(*arguments)
+    verdicts = _ops.isclose(aligned.a, aligned.b, *tolerance)
+    return from_shard(verdicts, aligned.mesh, aligned.placements, aligned.shape)
 
 
-def _gather_records(aligned: Aligned, *tolerance: Any, **named: Any) -> torch.Tensor:
-    """Every rank's record with a global index, on the CPU, in the row-major order of the mesh."""
-    records = _ops._record(aligned.a, aligned.b, *tolerance, **named)
-    worst = int(records[0, _WORST_INDEX])
-    if worst >= 0:
-        local = unravel(worst, torch.broadcast_tensors(aligned.a, aligned.b)[0].shape)
-        records[0, _WORST_INDEX] = ravel(aligned.global_index(local), aligned.shape)
-    for group in reversed(aligned.mesh.get_all_groups()):
-        parts = [torch.empty_like(records) for _ in range(group.size())]
-        dist.all_gather(parts, records, group)
-        records = torch.cat(parts)
-    return records.cpu()  # type: ignore[no-any-return]
+def _gather_records(aligned: Aligned, tolerance: Tolerance) -> torch.Tensor:
+    return all_gather(_ops._record(aligned.a, aligned.b, *tolerance)[0], aligned.mesh)
 
 
-def _worst_replicas(aligned: Aligned, records: torch.Tensor) -> list[int]:
+def _worst_replicas(layout: Layout, records: torch.Tensor) -> list[int]:
     """For each shard, the position in the mesh of the one replica that counts."""
     badness = records[:, [_NONFINITE_MISMATCHES, _MISMATCHES, _TOLERANCE_USED]].tolist()
-    is_sharded = [sharded_dim(placement) is not None for placement in aligned.placements]
     replicas: dict[tuple[int, ...], list[int]] = {}
     for position in range(len(records)):
-        coordinate = unravel(position, aligned.mesh.shape)
-        shard = tuple(at for at, keep in zip(coordinate, is_sharded, strict=True) if keep)
+        shard = layout.shard_of(unravel(position, layout.ranks))
         replicas.setdefault(shard, []).append(position)
     return [max(positions, key=badness.__getitem__) for positions in replicas.values()]
 
 
-def compare(a: torch.Tensor, b: torch.Tensor, *tolerance: Any, **named: Any) -> tuple[DTensor, ...]:
-    aligned = align(a, b)
-    records = _gather_records(aligned, *tolerance, **named)
-    statistics = _ops._summarize(
-        records[_worst_replicas(aligned, records)],
-        aligned.shape.numel(),
-        both_integer(a, b),
-    )
-    return tuple(_replicated(x.to(aligned.mesh.device_type), aligned) for x in statistics)
+def counted_positions(aligned: Aligned, tolerance: Tolerance) -> list[int]:
+    """The ranks whose shards `compare` counts, as rows of `all_gather`. Every rank must call it."""
+    return _worst_replicas(aligned.layout, _gather_records(aligned, aligned.local(tolerance)))
+
+
+def is_counted(aligned: Aligned, tolerance: Tolerance) -> bool:
+    """Whether `compare` counts this rank's replica. Every rank must call it."""
+    return ravel(aligned.coordinate, aligned.mesh.shape) in counted_positions(aligned, tolerance)
+
+
+# An operator, because what it does depends on the records' values, and torch.compile has none.
+@torch.library.custom_op("torchclose::_summarize_ranks", mutates_args=())
+def _summarize_ranks(
+    records: torch.Tensor,
+    both_integers: bool,
+    shape: Sequence[int],
+    ranks: Sequence[int],
+    dims: Sequence[int],
+    groups: Sequence[int],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    layout = Layout(shape, ranks, dims, groups)
+    positions = _worst_replicas(layout, records)
+    counted = records[positions]
+    for row, worst in enumerate(counted[:, _WORST_INDEX].tolist()):
+        if worst >= 0:
+            coordinate = unravel(positions[row], ranks)
+            local = unravel(worst, layout.local_shape(coordinate))
+            counted[row, _WORST_INDEX] = ravel(layout.global_index(coordinate, local), shape)
+    return _ops._summarize(counted, torch.Size(shape).numel(), both_integers)  # type: ignore[no-any-return]
+
+
+@_summarize_ranks.register_fake
+def _(records: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return _ops.compare(records, records)  # type: ignore[no-any-return]
+
+
+def compare(*arguments: Any) -> tuple[DTensor, ...]:
+    aligned, tolerance = _localize(*arguments)
+    records = _gather_records(aligned, tolerance)
+    statistics = _summarize_ranks(records, both_integer(aligned.a, aligned.b), *aligned.layout)
+    return tuple(_replicated(x, aligned) for x in statistics)

@@ -1,87 +1,99 @@
-"""Brings two DTensors into placements under which each rank can compare its own shards."""
+"""Brings DTensors into placements under which each rank can compare its own shards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..._core.indexing import Index
-
-
-def _chunk(size: int, parts: int, part: int) -> range:
-    """As torch.chunk cuts: the last parts may be short or empty."""
-    step = -(-size // parts)
-    return range(min(part * step, size), min((part + 1) * step, size))
-
-
-def _held(size: int, placement: Placement, ranks: int, rank: int) -> list[range]:
-    """The positions that a rank holds. FSDP2 over tensor parallelism chunks each chunk."""
-    groups = getattr(placement, "split_factor", 1)
-    outer = (_chunk(size, groups, group) for group in range(groups))
-    inner = ((group, _chunk(len(group), ranks, rank)) for group in outer)
-    return [group[part.start : part.stop] for group, part in inner]
+from ..._core.tolerance import Tolerance
+from .layout import NOT_SHARDED, Layout
+from .transfer import shard_under
 
 
 def sharded_dim(placement: Placement) -> int | None:
     return getattr(placement, "dim", None)
 
 
+def _groups(placement: Placement) -> int:
+    return getattr(placement, "split_factor", 1)
+
+
 @dataclass(frozen=True)
 class Aligned:
-    a: torch.Tensor  # this rank's shards
-    b: torch.Tensor
     mesh: DeviceMesh
     placements: tuple[Placement, ...]  # of the broadcast result
     shape: torch.Size
+    a: torch.Tensor  # this rank's shards
+    b: torch.Tensor
+    mask: torch.Tensor | None = None
+    atol_tensor: torch.Tensor | None = None
+
+    @property
+    def layout(self) -> Layout:
+        dims = [NOT_SHARDED if dim is None else dim for dim in map(sharded_dim, self.placements)]
+        return Layout(self.shape, self.mesh.shape, dims, list(map(_groups, self.placements)))
+
+    @property
+    def coordinate(self) -> Index:
+        """This rank's place in the mesh, by the order in which collectives list the ranks."""
+        return tuple(map(self.mesh.get_local_rank, range(self.mesh.ndim)))
+
+    def runs(self) -> list[list[range]]:
+        """For each dimension, the global positions that this rank holds, in their local order."""
+        return self.layout.runs(self.coordinate)
 
     def global_index(self, local: Index) -> Index:
-        sizes = list(self.shape)
-        cuts = []
-        for mesh_dim, placement in enumerate(self.placements):
-            if (dim := sharded_dim(placement)) is not None:
-                ranks, rank = self.mesh.size(mesh_dim), self.mesh.get_local_rank(mesh_dim)
-                held = _held(sizes[dim], placement, ranks, rank)
-                sizes[dim] = sum(map(len, held))
-                cuts.append((dim, held))
-        index = list(local)
-        for dim, held in reversed(cuts):
-            for run in held:
-                if index[dim] < len(run):
-                    index[dim] = run[index[dim]]
-                    break
-                index[dim] -= len(run)
-        return tuple(index)
+        return self.layout.global_index(self.coordinate, local)
+
+    def local(self, tolerance: Tolerance) -> Tolerance:
+        """The tolerance for this rank's shards."""
+        return tolerance._replace(mask=self.mask, atol_tensor=self.atol_tensor)
 
 
-def _common_mesh(a: torch.Tensor, b: torch.Tensor) -> DeviceMesh:
+def _common_mesh(tensors: dict[str, torch.Tensor]) -> DeviceMesh:
     """Every rank sees the same metadata, so every rank raises, and before any collective."""
-    for name, tensor in (("a", a), ("b", b)):
-        if not isinstance(tensor, DTensor) and tensor.dim() > 0:
+    meshes = {name: x.device_mesh for name, x in tensors.items() if isinstance(x, DTensor)}
+    first, mesh = next(iter(meshes.items()))
+    for name, tensor in tensors.items():
+        if name not in meshes and tensor.dim() > 0:
             raise RuntimeError(
-                f"torchclose: expected `{name}` to be a DTensor like the other operand, or 0-d, "
+                f"torchclose: expected `{name}` to be a DTensor like `{first}`, or 0-d, "
                 f"but got a plain tensor of shape {tuple(tensor.shape)}"
             )
-    meshes = [x.device_mesh for x in (a, b) if isinstance(x, DTensor)]
-    first, last = meshes[0], meshes[-1]
-    if first.device_type != last.device_type or first.mesh.tolist() != last.mesh.tolist():
+    for name, other in meshes.items():
+        if other != mesh and _describe(other) != _describe(mesh):
+            raise RuntimeError(
+                f"torchclose: expected `{first}` and `{name}` on one device mesh, but got "
+                f"{_describe(mesh)} and {_describe(other)}"
+            )
+    if mesh.get_coordinate() is None:
         raise RuntimeError(
-            "torchclose: expected `a` and `b` on one device mesh, but got "
-            f"{first.device_type} ranks {first.mesh.tolist()} and "
-            f"{last.device_type} ranks {last.mesh.tolist()}"
-        )
-    if first.get_coordinate() is None:
-        raise RuntimeError(
-            f"torchclose: expected to be called on the mesh's ranks {first.mesh.tolist()}, "
+            f"torchclose: expected to be called on the mesh's {_describe(mesh)}, "
             f"but this is rank {torch.distributed.get_rank()}"
         )
-    return first
+    return mesh
 
 
-def _own_dim(tensor: torch.Tensor, shape: torch.Size, dim: int) -> int | None:
+def _describe(mesh: DeviceMesh) -> str:
+    # The ranks are a tensor, which would have no values while torch.compile traces.
+    with torch.utils._python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+        return f"{mesh.device_type} ranks {mesh.mesh.tolist()}"
+
+
+def _checked_shape(tensors: dict[str, torch.Tensor]) -> torch.Size:
+    """By the operator's own checks of the whole tensors, with its messages."""
+    blanks = {
+        name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in tensors.items()
+    }
+    return torch.ops.torchclose.isclose(**blanks).shape  # type: ignore[no-any-return]
+
+
+def _own_dim(tensor: torch.Tensor, shape: torch.Size, dim: int | None) -> int | None:
     """The tensor's dimension that spans `dim` of the result; None if it is broadcast along it."""
-    own = dim - (len(shape) - tensor.dim())
-    return own if own >= 0 and tensor.shape[own] == shape[dim] else None
+    own = -1 if dim is None else dim - (len(shape) - tensor.dim())
+    return own if own >= 0 and tensor.shape[own] == shape[own - tensor.dim()] else None
 
 
 def _result_placement(operands: list[DTensor], shape: torch.Size, mesh_dim: int) -> Placement:
@@ -99,30 +111,60 @@ def _result_placement(operands: list[DTensor], shape: torch.Size, mesh_dim: int)
     return Replicate()
 
 
-def _local(tensor: torch.Tensor, shape: torch.Size, result: tuple[Placement, ...]) -> torch.Tensor:
+def _operand(
+    tensor: torch.Tensor, shape: torch.Size, result: tuple[Placement, ...]
+) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
-    dims = (sharded_dim(placement) for placement in result)
-    own_dims = (None if dim is None else _own_dim(tensor, shape, dim) for dim in dims)
-    wanted = [Replicate() if own is None else Shard(own) for own in own_dims]
-    return tensor.redistribute(placements=wanted).to_local()
+    own_dims = (_own_dim(tensor, shape, sharded_dim(placement)) for placement in result)
+    return shard_under(tensor, [Replicate() if own is None else Shard(own) for own in own_dims])
+
+
+def _align_operands(
+    a: torch.Tensor, b: torch.Tensor, mesh: DeviceMesh, shape: torch.Size
+) -> Aligned:
+    operands = [x for x in (a, b) if isinstance(x, DTensor)]
+    if (
+        len({x.placements for x in operands}) == 1
+        and all(x.shape == shape for x in operands)
+        and not any(placement.is_partial() for placement in operands[0].placements)
+    ):
+        a, b = (x.to_local() if isinstance(x, DTensor) else x for x in (a, b))
+        return Aligned(mesh, tuple(operands[0].placements), shape, a, b)
+    result = tuple(_result_placement(operands, shape, mesh_dim) for mesh_dim in range(mesh.ndim))
+    return Aligned(mesh, result, shape, _operand(a, shape, result), _operand(b, shape, result))
+
+
+def _beside(aligned: Aligned, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """The part of a mask or an atol that goes with this rank's shards."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+
+    def fits(own: Placement, wanted: Placement) -> bool:
+        dim = _own_dim(tensor, aligned.shape, sharded_dim(wanted))
+        if dim is None:
+            return own.is_replicate()
+        return (sharded_dim(own), _groups(own)) == (dim, _groups(wanted))
+
+    if all(map(fits, tensor.placements, aligned.placements)):
+        return tensor.to_local()
+    part = shard_under(tensor, [Replicate()] * aligned.mesh.ndim)
+    for dim, runs in enumerate(aligned.runs()):
+        if (own := _own_dim(tensor, aligned.shape, dim)) is not None:
+            pieces = [part.narrow(own, run.start, len(run)) for run in runs or [range(0)]]
+            part = pieces[0] if len(pieces) == 1 else torch.cat(pieces, own)
+    return part
 
 
 @torch.no_grad()
-def align(a: torch.Tensor, b: torch.Tensor) -> Aligned:
-    mesh = _common_mesh(a, b)
-    operands = [x for x in (a, b) if isinstance(x, DTensor)]
-    first, last = operands[0], operands[-1]
-    if (
-        first.shape == last.shape
-        and first.placements == last.placements
-        and not any(placement.is_partial() for placement in first.placements)
-    ):
-        a, b = (x.to_local() if isinstance(x, DTensor) else x for x in (a, b))
-        return Aligned(a, b, mesh, tuple(first.placements), first.shape)
-    # The operator's own check of the shapes, and its message.
-    shape = torch.ops.torchclose.isclose(
-        *(torch.empty(x.shape, device="meta") for x in (a, b))
-    ).shape
-    result = tuple(_result_placement(operands, shape, mesh_dim) for mesh_dim in range(mesh.ndim))
-    return Aligned(_local(a, shape, result), _local(b, shape, result), mesh, result, shape)
+def align(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    atol_tensor: torch.Tensor | None = None,
+) -> Aligned:
+    """The operands decide the placements; the mask and the atol follow them."""
+    named = {"a": a, "b": b, "mask": mask, "atol_tensor": atol_tensor}
+    tensors = {name: x for name, x in named.items() if x is not None}
+    aligned = _align_operands(a, b, _common_mesh(tensors), _checked_shape(tensors))
+    return replace(aligned, mask=_beside(aligned, mask), atol_tensor=_beside(aligned, atol_tensor))

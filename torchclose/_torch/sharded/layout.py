@@ -1,0 +1,62 @@
+"""Which positions of a sharded tensor each rank holds. Plain arithmetic, with no communication."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..._core.indexing import Index
+
+NOT_SHARDED = -1
+
+
+def _chunk(size: int, parts: int, part: int) -> range:
+    """As torch.chunk cuts: the last parts may be short or empty."""
+    step = -(-size // parts)
+    return range(min(part * step, size), min((part + 1) * step, size))
+
+
+def _cut(runs: list[range], part: range) -> list[range]:
+    """The positions at `part` of those that `runs` lists."""
+    kept, passed = [], 0
+    for run in runs:
+        kept.append(run[max(part.start - passed, 0) : max(part.stop - passed, 0)])
+        passed += len(run)
+    return [run for run in kept if run]
+
+
+def _share(runs: list[range], groups: int, ranks: int, rank: int) -> list[range]:
+    """FSDP2 over tensor parallelism first cuts into groups, and gives a rank a chunk of each."""
+    size = sum(map(len, runs))
+    share = []
+    for group in (_chunk(size, groups, group) for group in range(groups)):
+        share += _cut(_cut(runs, group), _chunk(len(group), ranks, rank))
+    return share
+
+
+class Layout(NamedTuple):
+    """All but `shape` have an entry for each dimension of the mesh."""
+
+    shape: Sequence[int]
+    ranks: Sequence[int]
+    dims: Sequence[int]  # the tensor's dimension that is cut, or NOT_SHARDED
+    groups: Sequence[int]
+
+    def runs(self, coordinate: Index) -> list[list[range]]:
+        """For each dimension, the global positions that a rank holds, in their local order."""
+        runs = [[range(size)] for size in self.shape]
+        for ranks, dim, groups, rank in zip(*self[1:], coordinate, strict=True):  # type: ignore[call-overload]
+            if dim != NOT_SHARDED:
+                runs[dim] = _share(runs[dim], groups, ranks, rank)
+        return runs
+
+    def local_shape(self, coordinate: Index) -> list[int]:
+        return [sum(map(len, runs)) for runs in self.runs(coordinate)]
+
+    def global_index(self, coordinate: Index, local: Index) -> Index:
+        along_dims = zip(self.runs(coordinate), local, strict=True)
+        return tuple(_cut(runs, range(at, at + 1))[0].start for runs, at in along_dims)
+
+    def shard_of(self, coordinate: Index) -> Index:
+        """The same for all ranks that hold replicas of one shard."""
+        return tuple(
+            at for at, dim in zip(coordinate, self.dims, strict=True) if dim != NOT_SHARDED
+        )
