@@ -198,7 +198,7 @@ def test_the_whole_message(device):
 def test_any_failure_has_a_message_whose_atol_passes(seed):
     a, b, tolerance = generate.random_problem(seed)
     a, b = torch.broadcast_tensors(a, b)
-    options = {**tolerance._asdict(), "check_dtype": False}
+    options = {**dict(zip(tolerance._fields[:4], tolerance, strict=False)), "check_dtype": False}
     kind, text = outcome(assert_close, a, b, **options)
     assert kind in (None, AssertionError), text
     if advice := re.search(r"\nWould pass with atol=(\S+)", text):

@@ -105,7 +105,7 @@ class CudaOnHost:
         self._calls += 1
         gpu = self.gpu or SMALL_GPUS[self._calls % len(SMALL_GPUS)]
         tolerances = struct.unpack("2q", struct.pack("2d", tolerance.rtol, tolerance.atol))
-        numbers = [*gpu, *tolerances, *tolerance[2:], len(dims), *(n for dim in dims for n in dim)]
+        numbers = [*gpu, *tolerances, *tolerance[2:4], len(dims), *(n for dim in dims for n in dim)]
         message = " ".join([fold, *(str(int(n)) for n in numbers)]).encode()
         for memory in (a, b):
             numbers = map(int, [*memory.flags, memory.shift, memory.size, len(memory.ending)])

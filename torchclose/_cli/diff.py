@@ -142,6 +142,7 @@ def save_plot(a: Checkpoint, b: Checkpoint, result: Result, settings: Settings, 
         return
     with a.tensor(worst.key, settings.device) as x, b.tensor(worst.key, settings.device) as y:
         assert x is not None and y is not None
-        figure = plot(x, y, **worst.tolerance._asdict())
+        rtol, atol, equal_nan, symmetric = worst.tolerance[:4]
+        figure = plot(x, y, rtol=rtol, atol=atol, equal_nan=equal_nan, symmetric=symmetric)
     figure.suptitle(f"{printable(worst.key)}\n{figure.get_suptitle()}", parse_math=False)
     figure.savefig(path)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from .._core.tolerance import Tolerance
-from .._torch.sharded.operators import _gather_records, _worst_replicas
+from .._torch.sharded.operators import counted_positions
 from .._torch.sharded.placement import align
 from .elements import Notable, find_notable
 
@@ -15,7 +15,7 @@ def find_notable_across_ranks(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
 ) -> Notable:
     aligned = align(actual, expected)
-    counted = _worst_replicas(aligned, _gather_records(aligned, *tolerance))
+    counted = counted_positions(aligned, tolerance)
     found = [find_notable(aligned.a, aligned.b, tolerance).moved(aligned.global_index)]
     for group in reversed(aligned.mesh.get_all_groups()):
         parts: list[Any] = [None] * group.size()
