@@ -1,5 +1,8 @@
 """Are these two tensors close? One pass, at memory speed, and where and why when they are not."""
 
+from . import _startup  # noqa: F401 - before anything that is slow or can fail
+
+# isort: split
 from . import testing
 from ._core.comparison import Comparison, compare
 from ._core.operators import allclose, isclose

@@ -1,49 +1,89 @@
-"""One side of a diff: tensors by key, each in memory only while it is in use."""
+"""One side of a diff, as parts: a model, its optimizer, a copy in another format."""
 
-import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
 
-import torch
+from .entries import Entry, Trouble, Unreadable
+from .folders import Source, sources_of
+from .formats import read_file
 
-from .formats import Entry, TroubleWithFile, drop_pages, entries_of
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    name: PurePath  # within the folder
+    files: list[Path]
+    entries: dict[str, Entry] = field(default_factory=dict)
+    values: dict[str, object] = field(default_factory=dict)
+    trouble: Trouble | None = None
+
+    @property
+    def may_hold_tensors(self) -> bool:
+        if isinstance(self.trouble, Unreadable):
+            return self.trouble.may_hold_tensors
+        return bool(self.entries or self.trouble)
+
+    @property
+    def rank(self) -> tuple[bool, ...]:
+        """Least for what a loader would take from the folder."""
+        name = self.name.name.lower()
+        return (
+            not self.may_hold_tensors,
+            isinstance(self.trouble, Unreadable),
+            ".safetensors" not in name,
+            len(self.files) == 1 and not name.endswith(".json"),
+            "model" not in name,
+        )
 
 
-class Checkpoint:
-    def __init__(self, path: Path, prefixes: Sequence[str]) -> None:
-        self.path = path
-        self.entries: dict[str, Entry] = {}
-        for entry in entries_of(path):
-            key = entry.key
-            for prefix in prefixes:
-                key = key.removeprefix(prefix)
-            if self.entries.setdefault(key, entry) is not entry:
-                raise TroubleWithFile(path, f"two tensors have the key {key}")
-        if not self.entries:
-            raise TroubleWithFile(path, "holds no tensors")
+def _stripped(key: str, prefixes: Sequence[str]) -> str:
+    for prefix in prefixes:
+        key = key.removeprefix(prefix)
+    return key
 
-    def name_like(self, other: "Checkpoint") -> None:
-        """Gives a lone, nameless tensor the key of the other side's only tensor."""
-        if list(self.entries) == [""] and len(other.entries) == 1:
-            self.entries = dict.fromkeys(other.entries, self.entries[""])
 
-    @contextmanager
-    def tensor(self, key: str, device: torch.device) -> Iterator[torch.Tensor | None]:
-        entry = self.entries[key]
-        if not entry.is_mapped:
-            # malloc keeps freed blocks of up to 32 MiB, and this tensor may fit none of them.
-            ctypes.CDLL(None).malloc_trim(0)
-        try:
-            stored = entry.read()
-            if stored is not None:
-                plain = stored.dequantize() if stored.is_quantized else stored.to_dense()
-                plain = plain.to(device)
-        except ModuleNotFoundError:
-            raise
-        except Exception as error:
-            cause = f"cannot read {entry.key or 'its array'}: {error}"
-            raise TroubleWithFile(entry.path, cause) from None
-        yield None if stored is None else plain
-        if stored is not None and entry.is_mapped:
-            drop_pages(stored)
+def _fill(part: Part, source: Source, prefixes: Sequence[str]) -> None:
+    found = set()
+    for path in source.files:
+        contents = read_file(path)
+        for entry in contents.entries:
+            found.add((entry.key, path))
+            key = _stripped(entry.key, prefixes)
+            if (first := part.entries.setdefault(key, entry)) is not entry:
+                where = "" if first.path == path else f"; the other is in {first.path.name}"
+                raise Trouble(path, f"two tensors have the key {key}{where}")
+        for key, value in contents.values:
+            found.add((key, path))
+            earlier = part.values.setdefault(_stripped(key, prefixes), value)
+            if earlier is not value and earlier != value:
+                part.values[f"{path.name}/{key}"] = value  # shards that disagree
+    for key, path in source.listed.items():
+        if (key, path) not in found:
+            raise Trouble(source.path, f"lists {key} in {path.name}, which does not have it")
+
+
+def _read(name: PurePath, source: Source, prefixes: Sequence[str]) -> Part:
+    part = Part(name, source.files, trouble=source.trouble)
+    try:
+        if source.trouble is None:
+            _fill(part, source, prefixes)
+    except Trouble as trouble:
+        part = Part(name, source.files, trouble=trouble)
+        if not part.may_hold_tensors and len(source.files) > 1:  # the other shards may
+            return replace(part, trouble=Trouble(source.path, trouble))
+        if not part.may_hold_tensors:  # pickled settings, such as a trainer's arguments
+            digest = hashlib.sha256(source.files[0].read_bytes()).hexdigest()
+            part.values[""] = f"a pickle with SHA-256 {digest[:12]}"
+    return part
+
+
+def read_checkpoint(path: Path, prefixes: Sequence[str]) -> list[Part]:
+    """The likeliest to be the model comes first."""
+    root = path if path.is_dir() else path.parent
+    parts = [_read(source.path.relative_to(root), source, prefixes) for source in sources_of(path)]
+    parts.sort(key=lambda part: (len(part.name.parts), part.rank, len(part.name.name), part.name))
+    if not any(part.entries for part in parts):
+        empty = "holds no tensors" if parts else "a folder with no file of weights"
+        raise next((part.trouble for part in parts if part.trouble), Trouble(path, empty))
+    return parts

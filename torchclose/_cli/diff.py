@@ -1,148 +1,141 @@
 """Compares two checkpoints, a pair of tensors at a time."""
 
-import sys
-from collections import Counter
-from dataclasses import dataclass
+import filecmp
+import os
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
 from tqdm import tqdm
 
-from .._core.comparison import Comparison, compare_under
-from .._core.operators import allclose
-from .._core.text import printable
-from .._core.tolerance import Tolerance, tolerance_for
-from .._explain.diagnosis import diagnose, swap_line
-from .._explain.plot import plot
-from .checkpoint import Checkpoint
+from .checkpoint import Part, read_checkpoint
+from .entries import Entry, Trouble, Unreadable, one_line
+from .matching import Match, common_prefixes, match_parts
+from .pairs import Pair, Settings, compare_pair
 
-_NAMES = ("A", "B")
-
-
-@dataclass(frozen=True)
-class Settings:
-    rtol: float | None
-    atol: float | None
-    equal_nan: bool
-    symmetric: bool
-    check_dtype: bool
-    device: torch.device
+_ABSENT = object()
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
 
 
-@dataclass(frozen=True)
-class Pair:
+class Skipped(NamedTuple):
     key: str
-    shapes: tuple[torch.Size, torch.Size]
-    dtypes: tuple[torch.dtype, torch.dtype]
-    tolerance: Tolerance
-    close: bool
-    comparison: Comparison | None  # only where the values differ
-    diagnosis: list[str]
+    cause: str
 
-    def rank(self) -> tuple[bool, bool, int, float]:
-        """Least for the worst: shapes, then NaN and infinity, then the tolerance used."""
-        if self.comparison is None:
-            return self.close, self.shapes[0] == self.shapes[1], 0, 0
-        return False, True, -self.comparison.nonfinite_mismatches, -self.comparison.tolerance_used
+
+class Value(NamedTuple):
+    """Something other than a tensor that differs, as text. None where a side lacks it."""
+
+    key: str
+    a: str | None
+    b: str | None
 
 
 @dataclass(frozen=True)
 class Result:
-    pairs: list[Pair]  # worst first
-    only_in_a: list[str]
-    only_in_b: list[str]
-    not_numeric: list[str]
-    prefixes: list[str]  # stripping these would match up keys
+    pairs: list[Pair] = field(default_factory=list)  # worst first
+    only_in_a: list[str] = field(default_factory=list)
+    only_in_b: list[str] = field(default_factory=list)
+    not_compared: list[Skipped] = field(default_factory=list)
+    identical_files: list[str] = field(default_factory=list)  # in formats that are not read
+    values: list[Value] = field(default_factory=list)
+    prefixes: list[str] = field(default_factory=list)  # stripping these would match up keys
+
+    @property
+    def different(self) -> bool:
+        return bool(self.only_in_a or self.only_in_b) or not all(pair.close for pair in self.pairs)
 
     @property
     def close(self) -> bool:
-        return not self.only_in_a and not self.only_in_b and all(pair.close for pair in self.pairs)
+        return not self.different and not self.not_compared
 
 
-def _compare_pair(key: str, a: torch.Tensor, b: torch.Tensor, settings: Settings) -> Pair:
-    tolerance = tolerance_for(
-        a, b, settings.rtol, settings.atol, settings.equal_nan, settings.symmetric
-    )
-    facts = key, (a.shape, b.shape), (a.dtype, b.dtype), tolerance
-    if a.shape != b.shape:
-        return Pair(*facts, False, None, swap_line(a, b, tolerance, _NAMES))
-    if allclose(a, b, *tolerance):
-        return Pair(*facts, a.dtype == b.dtype or not settings.check_dtype, None, [])
-    found = compare_under(a, b, tolerance)
-    return Pair(*facts, False, found, diagnose(a, b, tolerance, found, _NAMES).pattern)
+def _labelled(label: str, key: str) -> str:
+    return "/".join(filter(None, (label, key)))
 
 
-def _prefixes(only_in_a: list[str], only_in_b: list[str]) -> list[str]:
-    """The prefix of one side, or one of each, without which most unmatched keys match."""
+def _differing_values(match: Match) -> Iterator[Value]:
+    a, b = ({} if part is None else part.values for part in (match.a, match.b))
+    for key in {**a, **b}:
+        x, y = a.get(key, _ABSENT), b.get(key, _ABSENT)
+        if x != y and repr(x) != repr(y):  # the text, for NaN
+            shown = (None if value is _ABSENT else _SHORT.repr(value) for value in (x, y))
+            yield Value(_labelled(match.label, key), *shown)
 
-    def by_rest(keys: list[str]) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for key in keys:
-            cuts = [0, *(at + 1 for at, character in enumerate(key) if character in "./")]
-            for cut in cuts[:4]:
-                found.setdefault(key[cut:], []).append(key[:cut])
-        return found
 
-    a, b = by_rest(only_in_a), by_rest(only_in_b)
-    # A rest that many keys share, such as "weight", says nothing, and pairing them all is slow.
-    votes = Counter(
-        (x, y)
-        for rest in a.keys() & b.keys()
-        if len(a[rest]) * len(b[rest]) <= 4
-        for x in a[rest]
-        for y in b[rest]
-    )
-    best = min(votes, key=lambda pair: (-votes[pair], len("".join(pair)), pair), default=None)
-    if best is None or 2 * votes[best] <= min(len(only_in_a), len(only_in_b)):
-        return []
-    # One renamed layer is no common prefix.
-    return (
-        sorted(filter(None, best), key=len, reverse=True) if "" in best or votes[best] > 2 else []
+def _have_the_same_bytes(a: Part, b: Part) -> bool:
+    if not all(isinstance(part.trouble, Unreadable) for part in (a, b)):
+        return False
+    filecmp.clear_cache()
+    return len(a.files) == len(b.files) and all(
+        x.is_file() and y.is_file() and filecmp.cmp(x, y, shallow=False)
+        for x, y in zip(a.files, b.files, strict=True)
     )
 
 
-def diff(a: Checkpoint, b: Checkpoint, settings: Settings) -> Result:
-    a.name_like(b)
-    b.name_like(a)
-
-    def compare_key(key: str) -> Pair | None:
-        with a.tensor(key, settings.device) as x, b.tensor(key, settings.device) as y:
-            if x is None and y is None:
-                return None
-            try:
-                if x is None or y is None:
-                    raise TypeError("only one side is numeric")
-                return _compare_pair(key, x, y, settings)
-            except (TypeError, RuntimeError) as error:
-                raise ValueError(
-                    f"cannot compare {key} of {a.path} and {b.path}: {error}"
-                ) from None
-
-    shared = [key for key in a.entries if key in b.entries]
-    outcomes = {
-        key: compare_key(key) for key in tqdm(shared, unit="tensor", leave=False, disable=None)
-    }
-    only_in_a, only_in_b = (
-        sorted(a.entries.keys() - b.entries),
-        sorted(b.entries.keys() - a.entries),
-    )
-    return Result(
-        sorted(filter(None, outcomes.values()), key=lambda pair: (pair.rank(), pair.key)),
-        only_in_a,
-        only_in_b,
-        [key for key, outcome in outcomes.items() if outcome is None],
-        _prefixes(only_in_a, only_in_b),
-    )
+def _add_unread(result: Result, match: Match, unread: Part) -> None:
+    if match.a and match.b and _have_the_same_bytes(match.a, match.b):
+        result.identical_files.append(str(unread.name))
+    else:
+        result.not_compared.append(Skipped(str(unread.name), str(unread.trouble)))
 
 
-def save_plot(a: Checkpoint, b: Checkpoint, result: Result, settings: Settings, path: Path) -> None:
-    worst = next((pair for pair in result.pairs if pair.comparison is not None), None)
-    if worst is None:
-        print("torchclose: no values differ, so no picture was saved", file=sys.stderr)
-        return
-    with a.tensor(worst.key, settings.device) as x, b.tensor(worst.key, settings.device) as y:
-        assert x is not None and y is not None
-        rtol, atol, equal_nan, symmetric = worst.tolerance[:4]
-        figure = plot(x, y, rtol=rtol, atol=atol, equal_nan=equal_nan, symmetric=symmetric)
-    figure.suptitle(f"{printable(worst.key)}\n{figure.get_suptitle()}", parse_math=False)
-    figure.savefig(path)
+def _add_lone_parts(result: Result, only: list[str], own: list[Part], other: list[Part]) -> None:
+    """For the parts of each side that found no partner."""
+    unread = {part.name.parent: part.name for part in other if part.trouble}
+    for part in own:
+        if part.entries and part.name.parent in unread:
+            cause = f"its counterpart may be {unread[part.name.parent]}, which was not read"
+            result.not_compared.append(Skipped(str(part.name), cause))
+        elif part.entries:
+            only.append(str(part.name))
+
+
+def _named_like(own: dict[str, Entry], other: dict[str, Entry]) -> dict[str, Entry]:
+    """Gives a lone, nameless tensor the key of the other side's only tensor."""
+    return dict.fromkeys(other, own[""]) if list(own) == [""] and len(other) == 1 else own
+
+
+def _add_keys(
+    result: Result, label: str, a: dict[str, Entry], b: dict[str, Entry]
+) -> list[tuple[str, tuple[Entry, Entry]]]:
+    """Returns the entries that both sides have."""
+    a, b = _named_like(a, b), _named_like(b, a)
+    only_in_a, only_in_b = sorted(a.keys() - b), sorted(b.keys() - a)
+    result.only_in_a.extend(_labelled(label, key) for key in only_in_a)
+    result.only_in_b.extend(_labelled(label, key) for key in only_in_b)
+    prefixes = common_prefixes(only_in_a, only_in_b)
+    result.prefixes.extend(prefix for prefix in prefixes if prefix not in result.prefixes)
+    return [(_labelled(label, key), (a[key], b[key])) for key in a if key in b]
+
+
+def diff(a: Path, b: Path, prefixes: Sequence[str], settings: Settings) -> Result:
+    parts = read_checkpoint(a, prefixes), read_checkpoint(b, prefixes)
+    result, shared, lone = Result(), [], []
+    for match in match_parts(*parts, not a.is_dir(), not b.is_dir()):
+        present = [part for part in (match.a, match.b) if part is not None]
+        has_tensors = any(part.may_hold_tensors for part in present)
+        if has_tensors and (unread := [part for part in present if part.trouble]):
+            _add_unread(result, match, unread[0])
+        else:
+            result.values.extend(_differing_values(match))
+            if match.a and match.b:
+                shared += _add_keys(result, match.label, match.a.entries, match.b.entries)
+        if has_tensors and len(present) == 1:
+            lone.append(match)
+    lone_in_a, lone_in_b = [m.a for m in lone if m.a], [m.b for m in lone if m.b]
+    _add_lone_parts(result, result.only_in_a, lone_in_a, lone_in_b)
+    _add_lone_parts(result, result.only_in_b, lone_in_b, lone_in_a)
+
+    for key, entries in tqdm(shared, unit="tensor", leave=False, disable=not os.isatty(2)):
+        try:
+            result.pairs.append(compare_pair(key, entries, settings))
+        except Trouble as trouble:
+            result.not_compared.append(Skipped(key, str(trouble)))
+        except (ValueError, RuntimeError, MemoryError) as error:
+            cause = f"{entries[0].path} and {entries[1].path}: {one_line(error)}"
+            result.not_compared.append(Skipped(key, cause))
+    result.pairs.sort(key=lambda pair: (pair.rank(), pair.key))
+    return result

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 
 from .._core.text import printable, strict_json
+from .entries import one_line
 from .info import info_lines
 
 CLOSE, DIFFERENT, TROUBLE = 0, 1, 2
@@ -38,8 +40,8 @@ def _parser() -> argparse.ArgumentParser:
         "diff",
         allow_abbrev=False,
         help="compare two saved sets of tensors",
-        description="Compares two saved sets of tensors: safetensors (also a folder of shards), "
-        "torch.save, .npy or .npz. Exit status: 0 close, 1 different, 2 trouble.",
+        description="Compares two saved sets of tensors: safetensors, torch.save, .npy, .npz "
+        "or folders of them. Exit status: 0 close, 1 different, 2 trouble.",
     )
     add = diff.add_argument
     add("a", metavar="A", type=Path, help="the tensors to check")
@@ -69,13 +71,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _write(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        # Or Python would try again on its way out, and exit with 120.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # a reader such as head has seen enough
+            raise OSError(f"cannot write the report: {one_line(error)}") from None
+
+
+def _complain(text: str) -> None:
+    if sys.stderr is not None:  # print would take standard output in its place
+        print(f"torchclose: {printable(text)}", file=sys.stderr)
+
+
 def _diff(options: argparse.Namespace) -> int:
-    from .checkpoint import Checkpoint
-    from .diff import Settings, diff, save_plot
+    from .diff import diff
+    from .pairs import Settings
+    from .picture import check_destination, save_picture
     from .report import as_document, as_lines
 
     gc.freeze()  # or the collector would walk all of torch at exit, a tenth of a typical run
-    a, b = (Checkpoint(path, options.strip_prefix) for path in (options.a, options.b))
+    if options.plot:
+        check_destination(options.plot)
     settings = Settings(
         options.rtol,
         options.atol,
@@ -84,23 +103,31 @@ def _diff(options: argparse.Namespace) -> int:
         options.check_dtype,
         options.device,
     )
-    result = diff(a, b, settings)
-    print(strict_json(as_document(result)) if options.json else "\n".join(as_lines(result)))
+    result = diff(options.a, options.b, options.strip_prefix, settings)
+    if result.pairs or result.different:
+        _write(strict_json(as_document(result)) if options.json else "\n".join(as_lines(result)))
+    if result.not_compared and not result.different:
+        key, cause = result.not_compared[0]
+        _complain(f"cannot compare {key or 'the array'}: {cause}")
+        return TROUBLE
     if options.plot:
-        save_plot(a, b, result, settings, options.plot)
-    return CLOSE if result.close else DIFFERENT
+        if worst := next((pair for pair in result.pairs if pair.comparison is not None), None):
+            save_picture(worst, options.device, options.plot)
+        else:
+            _complain("no picture was saved, since no mismatch was measured")
+    return DIFFERENT if result.different else CLOSE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    if options.command == "info":
-        print("\n".join(info_lines()))
-        return 0
     try:
-        return _diff(options)
+        if options.command == "diff":
+            return _diff(options)
+        _write("\n".join(info_lines()))
+        return 0
     except ModuleNotFoundError as error:
-        trouble = f"this needs the package {error.name}: pip install {error.name}"
+        package = str(error.name).partition(".")[0]
+        _complain(f"this needs the package {package}: pip install {package}")
     except Exception as error:  # a traceback's status would be 1, which means "different"
-        trouble = str(error)
-    print(f"torchclose: {printable(trouble)}", file=sys.stderr)
+        _complain(str(error) or type(error).__name__)
     return TROUBLE

@@ -1,0 +1,124 @@
+"""What a file holds. Each entry is in memory only while it is in use."""
+
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from .._core.operators import allclose
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Trouble(Exception):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path}: {one_line(cause)}")
+
+
+class Unreadable(Trouble):
+    """The file may well be sound, but its format is not read, or reading it could run code."""
+
+    def __init__(self, path: Path, cause: object, may_hold_tensors: bool = True) -> None:
+        super().__init__(path, cause)
+        self.may_hold_tensors = may_hold_tensors
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An array that the operators cannot read."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: torch.Tensor  # its bytes, in row-major order
+    is_numeric: bool = True
+    caveat: str = ""  # why other bytes need not mean other values
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str  # "" for a file's only, nameless tensor
+    path: Path
+    read: Callable[[], torch.Tensor | Opaque]
+    is_mapped: bool = False  # a view of the file, whose pages can be dropped and read again
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: list[Entry]
+    values: list[tuple[str, object]] = field(default_factory=list)  # a step, a learning rate
+
+
+def one_line(cause: object) -> str:
+    text = cause.strerror if isinstance(cause, OSError) and cause.strerror else str(cause)
+    return " ".join(text.split()) or type(cause).__name__
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_expansion(nbytes: int) -> None:
+    """For what takes more room in memory than in its file."""
+    if nbytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+        raise ValueError(f"it expands to {nbytes / 2**30:.0f} GiB, over half of the memory")
+
+
+@functools.cache
+def _operators_read(dtype: torch.dtype) -> bool:
+    element = torch.zeros(dtype.itemsize, dtype=torch.uint8).view(dtype)
+    try:
+        allclose(element, element)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def _comparable(stored: torch.Tensor, device: torch.device) -> torch.Tensor | Opaque:
+    if stored.is_meta:
+        raise ValueError("it was saved from the meta device, without values")
+    nbytes = stored.numel() * stored.element_size()
+    if stored.layout != torch.strided or nbytes > stored.untyped_storage().nbytes():
+        check_expansion(nbytes)
+    plain = stored.dequantize() if stored.is_quantized else stored.to_dense()
+    if plain.data_ptr() % plain.element_size():  # other zip programs do not align their records
+        plain = plain.clone()
+    if _operators_read(plain.dtype):
+        return plain.to(device)
+    data = plain.view(_INTEGERS[plain.element_size()]).contiguous().view(-1).view(torch.uint8)
+    return Opaque(dtype_name(plain.dtype), tuple(plain.shape), data)
+
+
+def _drop_pages(tensor: torch.Tensor) -> None:
+    """Takes a mapped tensor out of this process's memory. The page cache keeps it."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    storage = tensor.untyped_storage()  # four-bit elements end sooner than their strides say
+    end = min(
+        tensor.data_ptr() + last * tensor.element_size(), storage.data_ptr() + storage.nbytes()
+    )
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (end - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if tensor.numel() > 0 and length > 0:
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
+        )
+
+
+@contextmanager
+def loaded(entry: Entry, device: torch.device) -> Iterator[torch.Tensor | Opaque]:
+    if not entry.is_mapped:
+        # malloc keeps freed blocks of up to 32 MiB, and this tensor may fit none of them.
+        ctypes.CDLL(None).malloc_trim(0)
+    try:
+        stored = entry.read()
+        ready = stored if isinstance(stored, Opaque) else _comparable(stored, device)
+    except Exception as error:
+        raise Trouble(entry.path, error) from None
+    yield ready
+    if entry.is_mapped:
+        _drop_pages(stored.data if isinstance(stored, Opaque) else stored)

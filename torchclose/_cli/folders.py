@@ -1,0 +1,122 @@
+"""Finds every file that may hold weights, and puts shards together."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .entries import Trouble
+from .formats import DISTRIBUTED, NPY, SAFETENSORS, ZIP, blamed_on, head_of, starts_as
+
+_INDEX = re.compile(r"\.(safetensors|bin|pth?)\.index(\.\w+)?\.json$", re.IGNORECASE)
+_NUMBERED = re.compile(r"-\d+-of-(\d+)(?=\.)")
+_BOOKKEEPING = re.compile(r"\.git|\.cache|\.DS_Store|\._.*|__MACOSX|__pycache__")
+_WEIGHTS = re.compile(
+    r"\.(safetensors|bin|pth?|ckpt|np[yz]|gguf|h5|onnx|msgpack|ot|pb|tflite)$", re.IGNORECASE
+)
+_NO_WEIGHTS = re.compile(
+    r"\.(png|jpe?g|gif|webp|pdf|wav|flac|mp[34]|txt|md|csv|json|ya?ml|log|pyc?|spm)$"
+    r"|^(tokenizer|spiece|spm|sentencepiece.*)\.model|\.tfevents\.",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, or the shards of one set of weights."""
+
+    path: Path  # of the file or of the index; without an index, the shards' name less its numbers
+    files: list[Path]
+    listed: dict[str, Path]  # the keys that the index promises
+    trouble: Trouble | None = None
+
+
+def _single(path: Path) -> Source:
+    return Source(path, [path], {})
+
+
+def _indexed(path: Path) -> Source:
+    head_of(path)
+    try:
+        with blamed_on(path):
+            text = path.read_bytes()
+        index = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Trouble(path, f"expected an index of shards, but it is not JSON ({error})") from None
+    names = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise Trouble(path, "expected an index of shards, but it has no weight_map of file names")
+    paths = {name: path.parent / name for name in set(names.values())}
+    return Source(
+        path, sorted(set(paths.values())), {key: paths[name] for key, name in names.items()}
+    )
+
+
+def _may_hold_weights(path: Path) -> bool:
+    """Any binary file may, unless its name says what else it is."""
+    if _WEIGHTS.search(path.name):
+        return True
+    if not path.is_file():
+        return False
+    try:
+        head = head_of(path)
+    except Trouble:
+        return not _NO_WEIGHTS.search(path.name)
+    if starts_as(head, SAFETENSORS, ZIP + rb"\x03\x04", NPY):
+        return True
+    is_binary = b"\0" in head or "\ufffd" in head.decode(errors="replace")[:-1]
+    return (is_binary or head.startswith(b"version https://git-lfs")) and not _NO_WEIGHTS.search(
+        path.name
+    )
+
+
+def _files_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follows links, of which a download cache is made, but not in a circle."""
+    if (real := folder.resolve()) in ancestors:
+        return
+    with blamed_on(folder):
+        paths = sorted(path for path in folder.iterdir() if not _BOOKKEEPING.fullmatch(path.name))
+    for path in paths:
+        yield from _files_under(path, (*ancestors, real)) if path.is_dir() else [path]
+
+
+def _numbered(path: Path, files: list[Path]) -> Source:
+    expected = int(_NUMBERED.findall(files[0].name)[0])
+    if len(files) >= expected:
+        return Source(path, files, {})
+    cause = f"one of {expected} shards, of which the folder has {len(files)}"
+    return Source(path, files, {}, Trouble(files[0], cause))
+
+
+def _in_folder(folder: Path) -> Iterator[Source]:
+    files = list(_files_under(folder))
+    indexes = [_indexed(path) for path in files if _INDEX.search(path.name)]
+    yield from indexes
+    listed = {os.path.normpath(shard) for index in indexes for shard in index.files}
+    distributed = {path.parent for path in files if path.suffix == ".distcp"}
+    for parent in sorted(distributed):
+        yield Source(parent / ".metadata", [], {}, Trouble(parent, DISTRIBUTED))
+    numbered: dict[Path, list[Path]] = {}
+    for path in files:
+        is_distributed = path.parent in distributed and path.name.endswith((".distcp", ".metadata"))
+        if is_distributed or os.path.normpath(path) in listed or not _may_hold_weights(path):
+            continue
+        if _NUMBERED.search(path.name):
+            numbered.setdefault(path.with_name(_NUMBERED.sub(r"-*-of-\1", path.name)), []).append(
+                path
+            )
+        else:
+            yield _single(path)
+    yield from (_numbered(path, shards) for path, shards in numbered.items())
+
+
+def sources_of(path: Path) -> list[Source]:
+    if path.is_dir():
+        return list(_in_folder(path))
+    head = head_of(path)
+    is_json = path.suffix.lower() == ".json" or starts_as(head, rb'(\xef\xbb\xbf)?\s*\{\s*"')
+    return [
+        _indexed(path) if is_json and not starts_as(head, SAFETENSORS, ZIP, NPY) else _single(path)
+    ]

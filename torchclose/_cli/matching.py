@@ -1,0 +1,100 @@
+"""Decides which part of A is compared with which of B, and finds prefixes that keep keys apart."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import NamedTuple
+
+from .checkpoint import Part
+
+
+class Match(NamedTuple):
+    label: str  # goes before the keys in the report
+    a: Part | None
+    b: Part | None
+
+
+def _by_name(own: list[Part], other: list[Part]) -> Iterator[tuple[Part, Part]]:
+    """The same name, or else the same but for the suffix."""
+    names = {part.name.name: part for part in other}
+    stems = {part.name.stem: part for part in reversed(other) if part.trouble is None}
+    for part in own:
+        partner = names.get(part.name.name) or (None if part.trouble else stems.get(part.name.stem))
+        if partner is not None:
+            yield part, partner
+
+
+def _copies(own: list[Part], model: Part, pairs: list[tuple[Part, Part]]) -> Iterator[Part]:
+    """The parts left over that hold the other side's model, one for each format."""
+    taken = {part for part, _ in pairs}
+    formats = {tuple(part.name.suffixes[-2:]) for part, partner in pairs if partner is model}
+    for part in own:
+        shared = (part.entries.keys() & model.entries.keys()) - {""}
+        format = tuple(part.name.suffixes[-2:])
+        if part not in taken and format not in formats and 2 * len(shared) > len(part.entries):
+            formats.add(format)
+            yield part
+
+
+def _pair_up(a: list[Part], b: list[Part]) -> list[tuple[Part, Part]]:
+    """For the parts of one folder. The first of each side is its model."""
+    pairs = [*_by_name(a, b), *((x, y) for y, x in _by_name(b, a))]
+    if a and b:
+        is_free = not any(x is a[0] or y is b[0] for x, y in pairs)
+        has_a_name = any(a[0].entries) or any(b[0].entries) or len(a) == len(b) == 1
+        if is_free and has_a_name and a[0].may_hold_tensors and b[0].may_hold_tensors:
+            pairs.append((a[0], b[0]))
+        pairs += [(x, b[0]) for x in list(_copies(a, b[0], pairs))]
+        pairs += [(a[0], y) for y in list(_copies(b, a[0], [(y, x) for x, y in pairs]))]
+    return list(dict.fromkeys(pairs))
+
+
+def _is_plainly_the_model(part: Part, parts: list[Part]) -> bool:
+    return part is parts[0] and (len(parts) == 1 or parts[1].rank != part.rank)
+
+
+def match_parts(a: list[Part], b: list[Part], a_is_file: bool, b_is_file: bool) -> Iterator[Match]:
+    folders: dict[PurePath, tuple[list[Part], list[Part]]] = defaultdict(lambda: ([], []))
+    for side, (own, other, is_file) in enumerate(((a, b, a_is_file), (b, a, b_is_file))):
+        # A file that was named stands beside the other side's model, wherever that is.
+        home = next(part for part in other if part.entries).name.parent
+        for part in own:
+            folders[home if is_file else part.name.parent][side].append(part)
+    for folder, (in_a, in_b) in folders.items():
+        pairs = _pair_up(in_a, in_b)
+        for x, y in pairs:
+            sides = (x, in_a), (y, in_b)
+            names = [part.name for part, parts in sides if not _is_plainly_the_model(part, parts)]
+            yield Match("/".join((names[0] if names else folder).parts), x, y)
+        taken = {part for pair in pairs for part in pair}
+        yield from (Match(str(part.name), part, None) for part in in_a if part not in taken)
+        yield from (Match(str(part.name), None, part) for part in in_b if part not in taken)
+
+
+def common_prefixes(only_in_a: list[str], only_in_b: list[str]) -> list[str]:
+    """The prefix of one side, or one of each, without which most unmatched keys match."""
+
+    def by_rest(keys: list[str]) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for key in keys:
+            cuts = [0, *(at + 1 for at, character in enumerate(key) if character in "./")]
+            for cut in cuts[:4]:
+                found.setdefault(key[cut:], []).append(key[:cut])
+        return found
+
+    a, b = by_rest(only_in_a), by_rest(only_in_b)
+    # A rest that many keys share, such as "weight", says nothing, and pairing them all is slow.
+    votes = Counter(
+        (x, y)
+        for rest in a.keys() & b.keys()
+        if len(a[rest]) * len(b[rest]) <= 4
+        for x in a[rest]
+        for y in b[rest]
+    )
+    best = min(votes, key=lambda pair: (-votes[pair], len("".join(pair)), pair), default=None)
+    if best is None or 2 * votes[best] <= min(len(only_in_a), len(only_in_b)):
+        return []
+    # One renamed layer is no common prefix.
+    return (
+        sorted(filter(None, best), key=len, reverse=True) if "" in best or votes[best] > 2 else []
+    )
