@@ -20,7 +20,7 @@ def test_examples_print_what_the_page_shows(page, tmp_path):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = {**os.environ, "PATH": path, "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "100"}
     for example in examples_in(page):
-        command = ["bash", "-c", example.source]
+        command = ["bash", "-o", "pipefail", "-c", example.source]
         if example.language == "python":
             # A file, because TorchScript reads source, and pytest may be asked to collect it.
             name = re.match(r"(?:# (\w+\.py)\n)?", example.source)[1] or "example.py"
@@ -28,7 +28,7 @@ def test_examples_print_what_the_page_shows(page, tmp_path):
             command = [sys.executable, name]
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert example.matches(done.stdout), f"{example.source}\n{done.stdout}\n{done.stderr}"
-        assert done.returncode == 0 or example.output, done.stderr
+        assert done.returncode == example.status, f"{example.source}\n{done.stderr}"
 
 
 def test_links_lead_somewhere():

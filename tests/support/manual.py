@@ -2,6 +2,7 @@
 
 A `python` block must print the `text` block that follows it directly, or nothing. A `console`
 block holds commands after `$ `, each with its output. In any output, `...` matches anything.
+All exit with 0, but for a command that shows a difference or a failed test, which exits with 1.
 """
 
 import doctest
@@ -15,6 +16,12 @@ class Example(NamedTuple):
     language: str
     source: str
     output: str
+
+    @property
+    def status(self):
+        """The exit status that the page leads its reader to expect."""
+        shows_failure = re.search(r"^(different: |FAILED )|\b\d+ failed", self.output, re.M)
+        return int(self.language == "console" and shows_failure is not None)
 
     def matches(self, output):
         return doctest.OutputChecker().check_output(self.output, output, doctest.ELLIPSIS)
