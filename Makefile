@@ -9,6 +9,8 @@ SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 JOBS := $(shell nproc)
 export MAX_JOBS ?= $(JOBS)
+# An install builds for every usual card, which takes several times as long.
+export TORCHCLOSE_ARCH_LIST_WITHOUT_GPU ?= 9.0+PTX
 # Finds ninja in an environment that is not activated.
 export PATH := $(if $(findstring /,$(PYTHON)),$(dir $(PYTHON)):)$(PATH)
 

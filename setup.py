@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -18,19 +19,17 @@ TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
 FLAGS = dict(re.findall(r"^(\w+) = (.*)$", (SOURCES / "flags.mk").read_text(), re.MULTILINE))
 CXX_FLAGS = [*FLAGS["CXX_FLAGS"].split(), "-g0", "-fvisibility=hidden"]
 NVCC_FLAGS = [*FLAGS["NVCC_FLAGS"].split(), "-Xcompiler=-g0,-fvisibility=hidden"]
-# Without a GPU to ask: Ampere and Ada run this, and later cards compile its PTX on first use.
-DEFAULT_ARCHITECTURES = "8.0+PTX"
+NVCC = Path(cpp_extension.CUDA_HOME or "", "bin", "nvcc")
 
 
 def why_no_cuda() -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is not a CUDA build"
-    nvcc = Path(cpp_extension.CUDA_HOME or "", "bin", "nvcc")
-    if not nvcc.is_file():
+    if not NVCC.is_file():
         return "nvcc was not found; put it on PATH or set CUDA_HOME"
-    major = re.findall(r"release (\d+)", subprocess.check_output([nvcc, "--version"], text=True))[0]
+    major = re.findall(r"release (\d+)", subprocess.check_output([NVCC, "--version"], text=True))[0]
     if major != torch.version.cuda.split(".")[0]:
-        return f"{nvcc} is CUDA {major}, but torch was built with CUDA {torch.version.cuda}"
+        return f"{NVCC} is CUDA {major}, but torch was built with CUDA {torch.version.cuda}"
     return None
 
 
@@ -45,11 +44,13 @@ def cuda_architectures() -> str:
     if reason:
         print(f"torchclose: building for the CPU only, because {reason}", file=sys.stderr)
         return ""
-    visible = sorted(set(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))))
-    return (
-        os.environ.get("TORCH_CUDA_ARCH_LIST")
-        or ";".join(f"{major}.{minor}+PTX" for major, minor in visible)
-        or DEFAULT_ARCHITECTURES
+    # Not imported, since pip leaves this folder off the path.
+    choose = runpy.run_path("tools/architectures.py")["choose"]
+    return choose(
+        os.environ,
+        subprocess.check_output([NVCC, "--list-gpu-arch"], text=True),
+        torch._C._cuda_getArchFlags() or "",  # torch.cuda.get_arch_list() may need a GPU
+        lambda: map(torch.cuda.get_device_capability, range(torch.cuda.device_count())),
     )
 
 

@@ -32,6 +32,7 @@ def check_sdist(path: Path) -> None:
     with tarfile.open(path) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
     sources = {str(file.relative_to(ROOT)) for file in ROOT.glob("csrc/**/*")}
+    sources.add("tools/architectures.py")
     require(sources <= packed, f"the sdist to hold {sorted(sources - packed)}")
 
 
