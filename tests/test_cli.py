@@ -95,6 +95,14 @@ def test_a_change_of_dtype_fails_only_when_asked(diff):
     assert diff(halved, weights(), "--check-dtype")[0] == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_float8_copy_is_close_unless_it_is_wrong(diff, dtype):
+    rounded = {key: value.to(dtype) for key, value in weights().items()}
+    assert diff(rounded, weights())[0] == diff(weights(), rounded)[0] == 0
+    rounded["d"] = (2 * weights()["d"]).to(dtype)
+    assert diff(rounded, weights())[1].endswith("different: 1 of 4 tensors\n")
+
+
 @pytest.mark.parametrize(
     "prefixes", [("module.", ""), ("", "module._orig_mod."), ("model.", "net.")]
 )

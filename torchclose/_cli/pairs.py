@@ -49,7 +49,7 @@ def _by_values(
 ) -> tuple[bool, Comparison | None, list[str]]:
     if a.shape != b.shape:
         return False, None, swap_line(a, b, tolerance, _NAMES)
-    if allclose(a, b, tolerance.rtol, tolerance.atol, tolerance.equal_nan, tolerance.symmetric):
+    if allclose(a, b, *tolerance):
         return True, None, []
     found = compare_under(a, b, tolerance)
     return False, found, diagnose(a, b, tolerance, found, _NAMES).pattern
