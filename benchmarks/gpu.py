@@ -1,17 +1,19 @@
-"""The GPU's table. With the argument `cpu`, a small rehearsal whose figures mean nothing."""
+"""The GPU's tables. With the argument `cpu`, a small rehearsal whose figures mean nothing."""
 
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 
 import torch
-from cases import close_pair
+from gpu_cases import TOLERANCE, Case, cases, ops, pair_of
 from timing import duration, medians, print_header, print_row, times, wall_clock
 
 import torchclose
 
-TOLERANCE = 0.02, 1e-5
+IS_REHEARSAL = sys.argv[1:] == ["cpu"]
+DEVICE, SIZE = ("cpu", 1 << 20) if IS_REHEARSAL else ("cuda", 1 << 30)
 
 
 def events(run: Callable[[], object], repeats: int) -> float:
@@ -24,79 +26,84 @@ def events(run: Callable[[], object], repeats: int) -> float:
     return start.elapsed_time(end) / 1e3 / repeats
 
 
-def row(name: str, value: float, target: float | None, text: Callable[[float], str]) -> None:
-    verdict = "" if target is None else text(target) + " (missed)" * (value < target)
-    print_row([name, text(value), verdict])
+measure = partial(medians, timer=wall_clock if IS_REHEARSAL else events)
 
 
-def terabytes(rate: float) -> str:
-    return f"{rate / 1e12:.2f} TB/s"
+def reader(*tensors: torch.Tensor) -> Callable[[], object]:
+    if IS_REHEARSAL:
+        return lambda: [tensor.untyped_storage().clone() for tensor in tensors]
+    return importlib.import_module("gpu_reader").reader(*tensors)
+
+
+def against(value: float, target: float | None, text: Callable[[float], str]) -> str:
+    return "" if target is None else text(target) + " (missed)" * (value < target)
+
+
+def time_case(case: Case) -> None:
+    race = case.make()
+    runs = {"ours": race.ours, "theirs": race.theirs, "reading": reader(*race.operands)}
+    ours, theirs, reading = measure(runs).values()
+    rate = sum(x.untyped_storage().nbytes() for x in race.operands) / reading
+    share, lead = reading / ours, theirs / ours
+    targets = against(share, case.share, str), against(lead, case.lead, times)
+    cells = duration(ours), duration(theirs), f"{duration(reading)}, {rate / 1e12:.2f} TB/s"
+    print_row([case.name, *cells, times(lead), f"{share:.2f}", "; ".join(filter(None, targets))])
+
+
+def time_lead(name: str, seconds: dict[str, float], target: float) -> None:
+    ours, theirs = seconds.values()
+    lead = theirs / ours
+    print_row([name, duration(ours), duration(theirs), times(lead), against(lead, target, times)])
+
+
+def small() -> None:
+    a, b = pair_of("float32", 4096, DEVICE)
+    runs = {"ours": lambda: bool(torchclose.allclose(a, b)), "torch": lambda: torch.allclose(a, b)}
+    time_lead("torch.allclose on 1,024 elements, with bool()", medians(runs, rounds=21), 5)
 
 
 def on_the_host(a: torch.Tensor, b: torch.Tensor) -> bool:
     import numpy
 
     wide = torch.float32 if a.dtype == torch.bfloat16 else a.dtype  # NumPy has no bfloat16
-    return bool(numpy.allclose(a.cpu().to(wide).numpy(), b.cpu().to(wide).numpy(), *TOLERANCE))
+    return bool(numpy.allclose(a.cpu().to(wide).numpy(), b.cpu().to(wide).numpy(), **TOLERANCE))
 
 
-def large(device: str, size: int) -> None:
-    measure = partial(medians, timer=events if device == "cuda" else wall_clock)
-    ops = torch.ops.torchclose
+def peer(name: str, function: Callable[..., object], size: int, target: float) -> None:
+    for dtype in ("float32", "bfloat16"):
+        pair = pair_of(dtype, size, DEVICE)
+        runs = {"ours": partial(ops.allclose, *pair, **TOLERANCE), name: partial(function, *pair)}
+        time_lead(f"{name}, {dtype}", measure(runs), target)
 
-    def rate(
-        name: str, operator: Callable[..., object], *pair: torch.Tensor, target: float | None = None
-    ) -> None:
-        seconds = measure({name: lambda: operator(*pair, *TOLERANCE)})[name]
-        row(name, sum(x.nbytes for x in pair) / seconds, target, terabytes)
 
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        name = str(dtype).removeprefix("torch.")
-        a, b = close_pair(dtype, size // dtype.itemsize, device)
-        assert ops.allclose(a, b, *TOLERANCE)
-        rate(f"allclose, {name}", ops.allclose, a, b, target=2.9e12)
-        rate(f"isclose, {name}", ops.isclose, a, b)
-        rate(f"compare, {name}", ops.compare, a, b, target=2e12 if a.itemsize == 4 else None)
-    a, b = close_pair(torch.float32, size // 4, device)
-    rate("allclose, bfloat16 against float32", ops.allclose, a.bfloat16(), b, target=2.9e12)
-    rate("allclose, every second element", ops.allclose, a[::2], b[::2])
+def attempt(step: Callable[..., None], *arguments: object) -> bool:
+    """Time on a GPU is scarce, so a row that fails leaves the others standing."""
+    try:
+        step(*arguments)
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
 
-    # The peers come last: if one fails to compile, the rows above still stand.
-    compiled = torch.compile(lambda a, b: torch.isclose(a, b, *TOLERANCE).all(), dynamic=False)
-    peers = {
-        "torch.allclose": (lambda a, b: torch.allclose(a, b, *TOLERANCE), 8, size),
-        "torch.compile": (compiled, 1, size),
-    }
+
+def main() -> int:
+    title = "A rehearsal on the CPU" if IS_REHEARSAL else f"{torch.cuda.get_device_name()}, 1 GiB"
+    columns = "torchclose", "PyTorch", "only reading", "lead", "share of reading speed"
+    print_header(title, "case", *columns, "target on an H100")
+    done = [attempt(time_case, case) for case in cases(SIZE, DEVICE)]
+
+    print_header(
+        "allclose and its peers", "peer", "torchclose", "peer", "lead", "target on an H100"
+    )
+    done.append(attempt(small))
     if importlib.util.find_spec("numpy"):
         # At the full size, NumPy alone would use up gpu-check's time.
-        peers["numpy.allclose on the host, at 1/8 of the size"] = on_the_host, 100, size // 8
-    for peer, (function, target, nbytes) in peers.items():
-        for dtype in (torch.float32, torch.bfloat16, torch.float16):
-            pair = close_pair(dtype, nbytes // dtype.itemsize, device)
-            runs = {
-                "ours": partial(ops.allclose, *pair, *TOLERANCE),
-                peer: partial(function, *pair),
-            }
-            ours, theirs = measure(runs).values()
-            row(
-                f"lead over {peer}, {str(dtype).removeprefix('torch.')}",
-                theirs / ours,
-                target,
-                times,
-            )
-
-
-def small(device: str) -> None:
-    a, b = close_pair(torch.float32, 1024, device)
-    runs = {"ours": lambda: bool(torchclose.allclose(a, b)), "torch": lambda: torch.allclose(a, b)}
-    ours, theirs = medians(runs, rounds=21).values()
-    row(f"lead on 1,024 elements, in {duration(ours)} with bool()", theirs / ours, 5, times)
+        name = "numpy.allclose on the host, at 1/8 of the size"
+        done.append(attempt(peer, name, on_the_host, SIZE // 8, 100))
+    compiled = torch.compile(lambda a, b: torch.isclose(a, b, **TOLERANCE).all(), dynamic=False)
+    done.append(attempt(peer, "torch.compile", compiled, SIZE, 1))
+    return 0 if all(done) else 1
 
 
 if __name__ == "__main__":
-    is_rehearsal = sys.argv[1:] == ["cpu"]
-    device = "cpu" if is_rehearsal else "cuda"
-    title = "A rehearsal on the CPU" if is_rehearsal else f"{torch.cuda.get_device_name()}, 1 GiB"
-    print_header(title, "case", "measured", "target on an H100")
-    small(device)
-    large(device, 1 << (20 if is_rehearsal else 30))
+    sys.exit(main())

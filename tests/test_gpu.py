@@ -83,19 +83,3 @@ def test_two_devices(gpu):
     with pytest.raises(RuntimeError, match="one device, but got cuda:0 and cpu"):
         torchclose.allclose(torch.ones(2, device=gpu), torch.ones(2))
     torchclose.testing.assert_almost_equal(torch.ones(2, device=gpu), torch.ones(2))
-
-
-@pytest.mark.parametrize("size", [3, 1025, 40_001])
-@pytest.mark.parametrize(
-    "dtypes",
-    ["float32 float32", "bfloat16 float32", "float64 float64", "uint8 uint8", "int64 complex64"],
-)
-def test_every_kind_of_kernel(device, dtypes, size):
-    """Short enough to run under compute-sanitizer."""
-    a, b = (torch.ones(size, dtype=getattr(torch, name)) for name in dtypes.split())
-    a[-1] = 2
-    a, b = a.to(device), b.to(device)
-    for x, y in ((a, b), (a[1:], b[1:]), (a[1:], b[:-1]), (a[::2], b[::2]), (a, b[0].cpu())):
-        verdict, mask, counts = (result.cpu() for result in everything(x, y))
-        assert not verdict and mask.tolist() == [True] * (len(x) - 1) + [False]
-        assert counts[:4].tolist() == [len(x), 1, 0, len(x) - 1]

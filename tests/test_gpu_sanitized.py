@@ -1,0 +1,105 @@
+"""Every kind of kernel once, short enough for `make gpu-check` to run under compute-sanitizer.
+
+Operands are built on the host and fill their allocations, so that a read past the end is seen.
+"""
+
+import math
+import re
+
+import pytest
+import torch
+from support.backends import moved
+
+import torchclose
+
+ops = torch.ops.torchclose
+DTYPES = [
+    *("float32", "float16", "bfloat16", "float64", "float8_e4m3fn", "complex64", "complex128"),
+    *("uint8", "int32", "int64", "bfloat16 float32", "int64 complex64"),
+]
+# The shape, and how each operand lies in memory.
+LAYOUTS = {
+    "tiny": ((3,), "dense", "dense"),
+    "one block": ((1025,), "dense", "dense"),
+    "many blocks": ((140_001,), "dense", "dense"),
+    "both unaligned": ((40_001,), "unaligned", "unaligned"),
+    "one unaligned": ((40_001,), "unaligned", "dense"),
+    "every second": ((40_001,), "gapped", "gapped"),
+    "gaps in every dimension": ((5, 7, 9, 33), "gapped", "dense"),
+    "transposed": ((131, 203), "dense", "reversed"),
+    "transposed, in whole tiles": ((256, 128), "reversed", "dense"),
+    "permuted": ((67, 3, 70), "reversed", "dense"),
+    "broadcast": ((131, 203), "dense", "row"),
+    "host scalar": ((40_001,), "dense", "scalar"),
+}
+
+
+def laid_out(values, layout, device):
+    if layout == "scalar":
+        return values.flatten()[0].clone()
+    if layout == "row":
+        return values[0].clone().to(device)
+    strides = values.stride()
+    if layout == "gapped":
+        strides = [
+            math.prod(size + 1 for size in values.shape[dim + 1 :]) * 2
+            for dim in range(values.dim())
+        ]
+    if layout == "reversed":
+        strides = [math.prod(values.shape[:dim]) for dim in range(values.dim())]
+    first = int(layout == "unaligned")
+    last = first + sum((size - 1) * step for size, step in zip(values.shape, strides, strict=True))
+    memory = torch.zeros(last + 1, dtype=values.dtype)
+    return moved(memory.as_strided(values.shape, strides, first).copy_(values), device)
+
+
+def operands(device, dtypes, layout):
+    """Ones, but for a 4 in the last place of the first operand."""
+    shape, *layouts = LAYOUTS[layout]
+    a, b = torch.ones(shape), torch.ones(shape)
+    a.view(-1)[-1] = 4
+    names = dtypes.split()[0], dtypes.split()[-1]
+    return [
+        laid_out(values.to(getattr(torch, name)), how, device)
+        for values, name, how in zip((a, b), names, layouts, strict=True)
+    ]
+
+
+def check(a, b, wrong, **options):
+    """`wrong` says whether the last pair is a mismatch. No other is."""
+    assert ops.allclose(a, b, **options).item() != wrong
+    verdicts = ops.isclose(a, b, **options).cpu().flatten()
+    assert verdicts[:-1].all() and verdicts[-1] != wrong
+    _, mismatches, nonfinite, worst = ops.compare(a, b, **options)[0].tolist()[:4]
+    assert (mismatches, nonfinite) == (int(wrong), 0)
+    assert not wrong or worst == a.numel() - 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtypes", DTYPES)
+def test_the_operators(device, dtypes, layout):
+    check(*operands(device, dtypes, layout), wrong=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtypes", ["float16", "complex128", "uint8"])
+def test_a_mask_and_a_tensor_of_tolerances(device, dtypes, layout):
+    a, b = operands(device, dtypes, layout)
+    is_last = (torch.arange(a.numel()) == a.numel() - 1).view(a.shape)
+    how = LAYOUTS[layout][1]
+    check(a, b, wrong=False, mask=laid_out(~is_last, how, device))
+    check(a, b, wrong=False, atol_tensor=laid_out(is_last * 3.0, how, device))
+    row = torch.ones(a.shape[-1], dtype=torch.bool)
+    check(a, b, wrong=True, mask=row.to(device), atol_tensor=(row * 2.0).to(device))
+
+
+@pytest.mark.parametrize("layout", ["tiny", "many blocks", "gaps in every dimension", "permuted"])
+@pytest.mark.parametrize("dtypes", ["float32", "float16", "complex128", "int32"])
+def test_a_failure_and_its_diagnosis(device, dtypes, layout):
+    a, b = operands(device, dtypes, layout)
+    last = tuple(size - 1 for size in a.shape)
+    with pytest.raises(AssertionError, match=re.escape(f"at index {last}")):
+        torchclose.testing.assert_close(a, b)
+    # Mismatches everywhere make the threads contend for what they gather.
+    with pytest.raises(AssertionError, match=f"Mismatched elements: {a.numel()} / {a.numel()}"):
+        torchclose.testing.assert_close(a, moved(torch.zeros(a.shape, dtype=a.dtype), device))
