@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import given
 from support import generate
+from support.outcomes import assert_same_as_pytorch, message, outcome
 from timing import MIB, extra_memory
 
 from torchclose._core import indexing
@@ -30,22 +31,6 @@ EYE = torch.eye(4)
 class Output:
     logits: torch.Tensor
     note: torch.Tensor = dataclasses.field(compare=False)
-
-
-def outcome(function, *args, **options):
-    try:
-        function(*args, **options)
-    except Exception as error:
-        return type(error), str(error)
-    return None, ""
-
-
-def assert_same_as_pytorch(*args, **options):
-    kind, text = outcome(torch.testing.assert_close, *args, **options)
-    our_kind, our_text = outcome(assert_close, *args, **options)
-    assert our_kind is kind, our_text
-    if kind is not RuntimeError:  # PyTorch's wraps the cause in a dump of both inputs
-        assert our_text == text or our_text.startswith(text + "\n\n")
 
 
 def quantized(x):
@@ -171,7 +156,8 @@ def test_the_signature_extends_pytorchs():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    assert described(assert_close)[:-2] == described(torch.testing.assert_close)
+    theirs = described(torch.testing.assert_close)
+    assert described(assert_close)[: len(theirs)] == theirs
 
 
 def test_the_whole_message(device):
@@ -194,15 +180,28 @@ def test_the_whole_message(device):
     ]
 
 
+def suggested_atols(text):
+    """Those for the whole tensors, and not only for their finite pairs."""
+    return [float(atol) for atol in re.findall(r"\nWould pass with atol=(\S+)", text)]
+
+
 @given(seed=generate.seeds)
 def test_any_failure_has_a_message_whose_atol_passes(seed):
     a, b, tolerance = generate.random_problem(seed)
     a, b = torch.broadcast_tensors(a, b)
     options = {**dict(zip(tolerance._fields[:4], tolerance, strict=False)), "check_dtype": False}
-    kind, text = outcome(assert_close, a, b, **options)
-    assert kind in (None, AssertionError), text
-    if advice := re.search(r"\nWould pass with atol=(\S+)", text):
-        assert_close(a, b, **{**options, "atol": float(advice[1])})
+    if outcome(assert_close, a, b, **options)[0] is not None:
+        for atol in suggested_atols(message(a, b, **options)):
+            assert_close(a, b, **{**options, "atol": atol})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int32])
+def test_small_errors_get_a_suggested_atol_that_is_tight(dtype):
+    expected = (torch.randn(40, 50) * 40).to(dtype)
+    actual = expected + (torch.rand(40, 50) * 1.5).to(dtype)
+    (atol,) = suggested_atols(message(actual, expected, rtol=0, atol=0.125))
+    assert 1 <= atol / (actual.double() - expected.double()).abs().max() < 1.02
+    assert_close(actual, expected, rtol=0, atol=atol)
 
 
 def test_every_failing_leaf_is_named():
@@ -271,13 +270,6 @@ def test_max_mismatch_fraction():
     assert outcome(assert_close, EYE, EYE, max_mismatch_fraction=5)[0] is ValueError
 
 
-def test_subclasses_with_their_own_operators_go_to_pytorch():
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    assert_same_as_pytorch(TwoTensor(EYE, EYE), TwoTensor(EYE, EYE))
-    assert_same_as_pytorch(TwoTensor(EYE, EYE), TwoTensor(-EYE, -EYE))
-
-
 def test_a_failure_does_not_keep_its_inputs_alive():
     gc.disable()
     try:
@@ -298,8 +290,11 @@ def test_a_large_failure_needs_little_memory(dtype, transposed):
     expected = torch.arange(2**14).to(dtype).repeat(2**13 // dtype.itemsize, 1)
     expected = expected.T if transposed else expected
     actual = expected * 2
-    outcome(assert_close, actual[:3], expected[:3])
-    assert extra_memory(lambda: outcome(assert_close, actual, expected)) < 32 * MIB
+    message(actual[:3], expected[:3])
+    texts = []
+    assert extra_memory(lambda: texts.append(message(actual, expected))) < 32 * MIB
+    zeros = expected.numel() // 2**14
+    assert f"Mismatched elements: {expected.numel() - zeros} / {expected.numel()}" in texts[0]
 
 
 def test_helper_frames_stay_out_of_tracebacks(pytester):

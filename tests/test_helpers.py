@@ -1,5 +1,6 @@
 """assert_almost_equal, and NumPy arrays as people have them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -80,3 +81,39 @@ def test_almost_equal_mixes_broadcasts_and_names(device):
         TypeError, match="`b` to be a tensor, a numeric array or a number, but got str"
     ):
         assert_almost_equal(tensor, "one")
+
+
+@pytest.mark.parametrize("check", [assert_close, assert_almost_equal])
+def test_masked_arrays_are_refused_unless_nothing_is_masked(check):
+    plain = np.array([1.0, 2.0])
+    check(np.ma.array(plain), np.ma.array(plain, mask=[0, 0]))
+    for pair in [(np.ma.array(plain, mask=[0, 1]), plain), (plain, np.ma.array(plain, mask=True))]:
+        with pytest.raises(TypeError, match="masked array"):
+            check(*pair)
+
+
+@pytest.mark.parametrize("form", ["read-only", "negative strides", "unaligned"])
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu"])
+@pytest.mark.parametrize("check", [assert_close, assert_almost_equal])
+def test_ml_dtypes_arrays_are_read_as_their_values(check, name, form):
+    values = 2.0 ** np.arange(-3, 3).reshape(2, 3)
+    array = FORMS[form](values.astype(getattr(ml_dtypes, name)))
+    options = {"check_dtype": False} if check is assert_close else {}
+    check(array, values, rtol=0, atol=0, **options)
+    check(array[1, 2], array[1, 2])
+    values[1, 2] = 16
+    with pytest.raises(AssertionError, match=r"difference: 12.0 at index \(1, 2\)"):
+        check(array, values, rtol=0, atol=0.5, **options)
+
+
+@pytest.mark.parametrize("name", ["int4", "float4_e2m1fn", "float8_e3m4"])
+@pytest.mark.parametrize("check", [assert_close, assert_almost_equal])
+def test_ml_dtypes_that_pytorch_lacks_are_refused_by_name(check, name):
+    array = np.ones(3, getattr(ml_dtypes, name))
+    with pytest.raises(TypeError, match=f"array of {name}"):
+        check(array, array)
+
+
+def test_a_default_device_does_not_swallow_lists():
+    with torch.device("meta"), pytest.raises(AssertionError):
+        assert_almost_equal([1.0, 2.0], [1.0, 3.0])

@@ -57,7 +57,7 @@ def test_taking_over_with_an_audit(suite, workers):
     result.assert_outcomes(passed=5, failed=1)
     result.stdout.fnmatch_lines(
         [
-            "*What: actual is zero at every mismatch.",
+            "*Worst elements:",
             "test_suite.py:16 * 1 * 1.3e-06 * 1e-05 * 0% * 0  WARNING: all zeros would pass",
             "test_suite.py:22 * 200% * 1",
             "test_suite.py:12 * 2 * 0 * 1..2 * 12.5% * 0.125",
@@ -104,6 +104,10 @@ def test_what_is_taken_over_still_behaves_as_pytorch(pytester):
         import pytest, torch
         from torch.jit._script import script
         one = torch.ones(2)
+        OUR_KEYWORDS = dict(
+            symmetric=True, max_mismatch_fraction=0.5, dims=["x"], mask=one > 0, baseline=one,
+            baseline_factor=2.0, max_relative_l2=0.5,
+        )
 
         def test_our_rule_decides():
             a, b = torch.tensor([256.0, -0.75]).bfloat16()
@@ -118,8 +122,11 @@ def test_what_is_taken_over_still_behaves_as_pytorch(pytester):
                 torch.allclose(one, torch.ones(3))
             with pytest.raises(TypeError, match="must be Tensor"):
                 torch.allclose(one, 1.0)
-            with pytest.raises(TypeError, match="unexpected keyword"):
-                torch.testing.assert_close(one, one, symmetric=True)
+            for name in OUR_KEYWORDS:
+                with pytest.raises(TypeError, match="unexpected keyword"):
+                    torch.testing.assert_close(one, one, **{name: OUR_KEYWORDS[name]})
+            with pytest.raises(RuntimeError, match="unexpected exception"):
+                torch.testing.assert_close(one, one, rtol=0, atol=one)
             with pytest.raises(RuntimeError, match="unexpected exception"):
                 torch.testing.assert_close(one, one, rtol=-1, atol=0)
 
@@ -140,4 +147,43 @@ def test_what_is_taken_over_still_behaves_as_pytorch(pytester):
             with pytest.raises(AssertionError, match="not close"):
                 checked(one, one)
     """)
-    pytester.runpytest_subprocess("--torchclose", "--torchclose-audit").assert_outcomes(passed=5)
+    result = pytester.runpytest_subprocess("--torchclose", "--torchclose-audit-json=a.json")
+    result.assert_outcomes(passed=5)
+    sites = json.loads((pytester.path / "a.json").read_text())["sites"]
+    assert all(site["file"].startswith("test_what") for site in sites)
+    source = (pytester.path / sites[0]["file"]).read_text().splitlines()
+    lines = {source[site["line"] - 1].strip() for site in sites}
+    assert "assert wrap(branch)(one, one).tolist() == [2, 2]" in lines
+    assert not any("OUR_KEYWORDS" in line for line in lines)
+
+
+def test_the_audit_follows_our_own_keywords(pytester):
+    pytester.makepyfile("""
+        import torch
+        from torchclose.testing import assert_close
+        one, off = torch.ones(4), torch.tensor([1.25, 1, 1, 9])
+        some, atol = off < 2, torch.tensor([0.5, 0.125, 0.25, 99])
+        def test_it():
+            assert_close(off, one, rtol=0, atol=0.5, mask=some)
+            assert_close(off, one, rtol=0, atol=atol, mask=some)
+            assert_close(one, one, rtol=0, atol=2, max_relative_l2=0.1)
+            assert_close(one, one, rtol=0, atol=0, max_mismatch_fraction=1)
+            assert_close(one * 1.01, one, max_relative_l2=0.1)
+            assert_close(one * 1.01, one, baseline=one * 1.01)
+    """)
+    pytester.runpytest_subprocess("--torchclose-audit-json=a.json").assert_outcomes(passed=1)
+    sites = json.loads((pytester.path / "a.json").read_text())["sites"]
+    found = {
+        site["line"]: (
+            [pair["atol"] for pair in site["tolerances"]],
+            site["tolerance_used"],
+            site["zeros_would_pass"],
+        )
+        for site in sites
+    }
+    assert found == {
+        6: ([0.5], 0.5, False),
+        7: ([0.125, 0.5], 0.5, False),
+        8: ([2], 0, False),
+        9: ([0], 0, True),
+    }

@@ -7,14 +7,40 @@ from typing import Any
 import torch
 
 
+class UnreadableArray(TypeError):
+    """It holds numbers, but no tensor would mean the same."""
+
+
+def _extension_dtype(dtype: Any) -> torch.dtype | None:
+    """PyTorch's twin of a dtype from ml_dtypes, which gives the same formats the same names."""
+    if not dtype.type.__module__.startswith("ml_dtypes"):
+        return None
+    twin = vars(torch).get(dtype.name)
+    # PyTorch's int4 and its like are names without arithmetic.
+    if not isinstance(twin, torch.dtype) or not (twin.is_floating_point or twin.is_complex):
+        raise UnreadableArray(
+            f"PyTorch cannot read an array of {dtype.name}; convert it with astype('float32')"
+        )
+    return twin
+
+
 def as_tensor(value: Any) -> torch.Tensor:
     """Shares an array's memory if PyTorch can address it; the result must only be read."""
     if isinstance(value, torch.Tensor):
         return value
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(value, numpy.ndarray | numpy.generic):
-        return torch.as_tensor(value)
+        # A default device must not move the data, least of all to `meta`, where it is lost.
+        return torch.as_tensor(value, device=None if hasattr(value, "__dlpack__") else "cpu")
+    if "numpy.ma" in sys.modules and numpy.ma.is_masked(value):
+        raise UnreadableArray(
+            "a NumPy masked array would lose its mask; compare its filled() values, or give "
+            "assert_close its `data` and mask=~array.mask"
+        )
     array = numpy.asarray(value)
+    extension = _extension_dtype(array.dtype)
+    if extension:
+        array = array.view(numpy.dtype(f"i{array.itemsize}").newbyteorder(array.dtype.byteorder))
     addressable = all(step >= 0 and step % max(array.itemsize, 1) == 0 for step in array.strides)
     if not (addressable and array.dtype.isnative and array.flags.aligned):
         array = numpy.array(array, dtype=array.dtype.newbyteorder("="), order="C")
@@ -22,4 +48,5 @@ def as_tensor(value: Any) -> torch.Tensor:
         # PyTorch warns about read-only memory, so it is shown a writable alias.
         interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
         array = numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    return torch.from_numpy(array)
+    tensor = torch.from_numpy(array)
+    return tensor.view(extension) if extension else tensor

@@ -1,20 +1,27 @@
 """Measures, for each call site, how much of its tolerance a suite really uses."""
 
 import contextlib
+import inspect
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 
-from .._core.comparison import compare_under
-from .._core.operators import allclose
 from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
-from ..testing._pairs import NumberPair, TensorPair, leaves
+from .._torch import adapter, host
+from .._torch.context import isolated
+from ..testing import assert_close
+from ..testing._check import Check, comparison
+from ..testing._criteria import Criteria
+from ..testing._leaves import leaves
+from ..testing._request import Request
+from ..testing._tree import hold
 
+_SIGNATURE = inspect.signature(assert_close)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -40,39 +47,46 @@ class Site:
         self.zeros_would_pass |= other.zeros_would_pass
 
 
-def _measure(
-    site: Site, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
-) -> None:
-    found = compare_under(actual, expected, tolerance)
-    zero = torch.zeros((), dtype=expected.dtype, device="cpu")
+def _atols(tolerance: Tolerance) -> list[float]:
+    """Of a tensor, the least and the greatest that apply."""
+    if tolerance.atol_tensor is None:
+        return [float(tolerance.atol)]
+    atols = tolerance.atol_tensor.double()
+    if tolerance.mask is not None:
+        atols = atols.masked_select(tolerance.mask)
+    return sorted({float(atols.min()), float(atols.max())})
+
+
+def _measure(site: Site, check: Check) -> None:
+    tolerance = check.tolerance
+    # A collective that the suite does not expect could hang it, and a warning could fail it.
+    if is_sharded(check.actual) or not host.has_kernel(check.expected.device):
+        return
+    found = comparison(check.actual, check.expected, tolerance)
+    zeros = replace(check, actual=torch.zeros((), dtype=check.expected.dtype, device="cpu"))
+    exactly = replace(zeros, tolerance=Tolerance(0, 0, mask=tolerance.mask), criteria=Criteria())
     site.merge(
         Site(
             site.file,
             site.line,
-            tolerances=[{"rtol": float(tolerance.rtol), "atol": float(tolerance.atol)}],
+            tolerances=[{"rtol": float(tolerance.rtol), "atol": x} for x in _atols(tolerance)],
             tolerance_used=found.tolerance_used,
             required_atol=found.required_atol,
             nonfinite_mismatches=found.nonfinite_mismatches,
-            zeros_would_pass=bool(allclose(zero, expected, *tolerance))
-            and not allclose(zero, expected, 0, 0),
+            zeros_would_pass=hold([[zeros], [exactly]]) == [True, False],
         )
     )
 
 
-class _MeasuredPair(TensorPair):
-    def __init__(self, *pair: Any, site: Site, **options: Any) -> None:
-        super().__init__(*pair, **options)
-        self._site = site
+def _is_generated(frame: FrameType) -> bool:
+    """Whether the frame runs a graph that torch.compile or torch.fx has written."""
+    return frame.f_code.co_filename.startswith("<eval_with_key>") or str(
+        frame.f_globals.get("__name__")
+    ).startswith("torch._inductor.runtime.compile_tasks")
 
-    def _compare_regular_values_equal(self, *_: Any, **__: Any) -> None:
-        """Sparse indices have no tolerance to audit."""
 
-    def check(
-        self, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, *_: Any
-    ) -> None:  # type: ignore[override]
-        # A collective that the suite does not expect could hang it.
-        if not is_sharded(actual):
-            _measure(self._site, actual, expected, tolerance)
+def _is_pytorchs(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_TORCH_FOLDER)
 
 
 class Audit:
@@ -102,7 +116,14 @@ class Audit:
         """None for PyTorch's own comparisons, as in gradcheck: they are not the suite's to tune."""
         while caller is not None and caller.f_code.co_name == "__torch_function__":
             caller = caller.f_back
-        if caller is None or caller.f_code.co_filename.startswith(_TORCH_FOLDER):
+        # In compiled code the site is the line that called it.
+        graph = caller
+        while graph is not None and _is_pytorchs(graph) and graph.f_code.co_name == "__call__":
+            graph = graph.f_back
+        if graph is not None and _is_generated(graph):
+            while caller is not None and (_is_generated(caller) or _is_pytorchs(caller)):
+                caller = caller.f_back
+        if caller is None or _is_pytorchs(caller):
             return None
         path = Path(caller.f_code.co_filename)
         shown = path.relative_to(self._root) if path.is_relative_to(self._root) else path
@@ -113,21 +134,26 @@ class Audit:
         self, caller: FrameType | None, a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance
     ) -> None:
         if site := self._site_of(caller):
-            with contextlib.suppress(Exception):
-                _measure(site, a, b, tolerance)
+            with contextlib.suppress(Exception), isolated():
+                _measure(site, Check(a, b, tolerance, Criteria(), a.dtype))
+            if site.tolerances:
                 self.add(site)
 
     def note_assert_close(
         self, caller: FrameType | None, args: Any, options: dict[str, Any]
     ) -> None:
         if site := self._site_of(caller):
-            options = {"symmetric": False, "check_dtype": True, **options}
-            options |= {"max_mismatch_fraction": 0, "tensor_pair": _MeasuredPair, "site": site}
             with contextlib.suppress(Exception):
-                for pair in leaves(*args, **options):
-                    if isinstance(pair, NumberPair):
-                        _measure(site, *pair.tensors(), pair.tolerance)  # type: ignore[arg-type,call-arg]
-                    elif isinstance(pair, _MeasuredPair):
-                        pair.compare()
+                call = _SIGNATURE.bind(*args, **options)
+                call.apply_defaults()
+                actual, expected, _ = map(call.arguments.pop, ("actual", "expected", "msg"))
+                request = Request(**call.arguments)
+                # Without a tolerance for single elements there is none to report on.
+                for leaf in leaves(actual, expected, request) * request.criteria.elementwise:
+                    with contextlib.suppress(adapter.Rejection):
+                        checks = [check for check in leaf.checks() if not check.of_indices]
+                        with isolated():
+                            for check in checks:
+                                _measure(site, check)
             if site.tolerances:
                 self.add(site)

@@ -1,6 +1,7 @@
 """Stands between a test suite and PyTorch's two comparison functions."""
 
 import functools
+import numbers
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,9 @@ import torch
 from .. import testing
 from .._core.operators import allclose
 from .._core.tolerance import Tolerance
+from .._torch import adapter, host
+from .._torch.ranks import holds_dtensor
+from ..testing._request import PYTORCH_KEYWORDS
 from .audit import Audit
 
 __tracebackhide__ = True
@@ -30,10 +34,10 @@ class Interceptor:
         self._audit = audit
 
     def install(self, undo: ExitStack) -> None:
-        wrapper = self._wrap_assert_close(torch.testing.assert_close, self._take_over)
+        wrapper = self._wrap_pytorchs(torch.testing.assert_close)
         undo.enter_context(mock.patch.object(torch.testing, "assert_close", wrapper))
         if self._audit:
-            wrapper = self._wrap_assert_close(testing.assert_close, False)
+            wrapper = _audited(testing.assert_close, self._audit)
             undo.enter_context(mock.patch.object(testing, "assert_close", wrapper))
         # A kernel in the dispatcher, not a patched name: it also serves Tensor.allclose, and
         # TorchScript, torch.compile and tensor subclasses still see the function that they know.
@@ -51,7 +55,8 @@ class Interceptor:
         equal_nan: bool = False,
     ) -> bool:
         verdict = None
-        if self._take_over and a.dtype == b.dtype and a.dtype in _ALLCLOSE_DTYPES:
+        is_ours = a.dtype == b.dtype and a.dtype in _ALLCLOSE_DTYPES
+        if self._take_over and is_ours and host.has_kernel(a.device) and host.has_kernel(b.device):
             try:
                 verdict = bool(allclose(a, b, rtol, atol, equal_nan))
                 self.taken_over += 1
@@ -66,27 +71,45 @@ class Interceptor:
             self._audit.note_tensors(sys._getframe().f_back, a, b, Tolerance(rtol, atol, equal_nan))
         return verdict
 
-    def _wrap_assert_close(self, original: Any, take_over: bool) -> Any:
+    def _wrap_pytorchs(self, original: Any) -> Any:
         ours = testing.assert_close
 
         @functools.wraps(original)
         def assert_close(*args: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or not _is_pytorchs_call(options):
                 return original(*args, **options)
             if self._audit:
                 self._audit.note_assert_close(sys._getframe().f_back, args, options)
-            if not take_over or "symmetric" in options or "max_mismatch_fraction" in options:
+            if not self._take_over or adapter.MISSING:
                 return original(*args, **options)
             try:
-                ours(*args, **options)
+                # PyTorch lets one rank assert on DTensors alone; we would wait for the others.
+                if not holds_dtensor(args, options):
+                    ours(*args, **options)
+                    self.taken_over += 1
+                    return None
             except AssertionError:
                 self.taken_over += 1
                 raise
             except Exception:
                 pass  # not a verdict: PyTorch may handle the input, or has its own words for it
-            else:
-                self.taken_over += 1
-                return None
             return original(*args, **options)
 
         return assert_close
+
+
+def _is_pytorchs_call(options: dict[str, Any]) -> bool:
+    """Otherwise PyTorch raises its error: a suite must not come to need the flag."""
+    atol = options.get("atol")
+    is_number = isinstance(atol, numbers.Real | None) or getattr(atol, "ndim", None) == 0
+    return is_number and options.keys() <= {"actual", "expected", "msg", *PYTORCH_KEYWORDS}
+
+
+def _audited(original: Any, audit: Audit) -> Any:
+    @functools.wraps(original)
+    def assert_close(*args: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            audit.note_assert_close(sys._getframe().f_back, args, options)
+        return original(*args, **options)
+
+    return assert_close

@@ -1,82 +1,87 @@
-from collections.abc import Callable
+import functools
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.testing import _comparison as pytorch
+from torch.compiler import is_dynamo_compiling
+from torch.testing import assert_close as pytorch_assert_close  # before any plugin replaces it
 
 from .._core.operators import allclose
-from .._core.text import printable
-from ._pairs import Mismatch, leaves
+from .._torch import adapter
+from .._torch.context import uncompiled
+from .._torch.ranks import dtensors_in, holds_dtensor
+from ._across_ranks import judge_across_ranks
+from ._leaves import leaves
+from ._request import DEFAULT_FACTOR, Request
+from ._tree import Report, findings, report, suspects
 
 __tracebackhide__ = True
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NUMBERS = (float, int)
+
+_Message = str | Callable[[str], str] | None
 
 
-def _plainly_close(
-    actual: Any,
-    expected: Any,
-    rtol: float | None,
-    atol: float | None,
-    equal_nan: bool,
-    symmetric: bool,
-) -> bool:
-    """The commonest passing call, at about the operator's cost. False decides nothing."""
+def _plain_verdict(
+    actual: Any, expected: Any, rtol: Any, atol: Any, equal_nan: bool, symmetric: bool
+) -> bool | None:
+    """The commonest call, at about the operator's cost. None for any other."""
     if (
         type(actual) not in _PLAIN_TYPES
         or type(actual) is not type(expected)
+        or is_dynamo_compiling()
         or actual.dtype != expected.dtype
         or actual.device != expected.device
     ):
-        return False
+        return None
     if rtol is None and atol is None:
-        rtol, atol = pytorch._DTYPE_PRECISIONS.get(actual.dtype, (0.0, 0.0))
-    if rtol is None or atol is None:
-        return False
+        rtol, atol = adapter.DEFAULT_TOLERANCES.get(actual.dtype, (0.0, 0.0))
+    if not isinstance(rtol, _NUMBERS) or not isinstance(atol, _NUMBERS):
+        return None
     try:
-        return actual.shape == expected.shape and bool(
-            allclose(actual, expected, rtol, atol, equal_nan, symmetric)
+        if actual.shape != expected.shape:
+            return None
+        return bool(allclose(actual, expected, rtol, atol, equal_nan, symmetric))
+    except Exception:  # another layout, a transform, a mode, or an error that the full path words
+        return None
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    warnings.warn(text, stacklevel=1)
+
+
+def _leave_to_pytorch(actual: Any, expected: Any, request: Request, msg: _Message) -> None:
+    cause = f"torchclose: torch {torch.__version__} no longer has or uses {adapter.MISSING}"
+    if not request.judges_as_pytorch() or holds_dtensor(actual, expected):
+        raise RuntimeError(
+            f"{cause}, which assert_close needs for DTensors and for its own keywords. Update "
+            "torchclose; until then, torchclose.compare still works."
         )
-    except RuntimeError:  # another layout, the meta device, or an error that the full path words
-        return False
+    _warn_once(f"{cause}, so assert_close falls back on PyTorch's. Update torchclose.")
+    pytorch_assert_close(actual, expected, msg=msg, **request.pytorch_options())
 
 
-def _failures(actual: Any, expected: Any, options: dict[str, Any]) -> list[pytorch.ErrorMeta]:
-    try:
-        pairs = list(leaves(actual, expected, **options))
-    except pytorch.ErrorMeta as error:
-        raise error.to_error() from None
-    failures = []
-    for pair in pairs:
+@uncompiled
+def _errors(
+    actual: Any, expected: Any, msg: _Message, known_to_fail: bool, **keywords: Any
+) -> list[Exception]:
+    request = Request(**keywords)
+    outcome = None
+    if adapter.MISSING:
+        _leave_to_pytorch(actual, expected, request, msg)
+    elif meshes := [tensor.device_mesh for tensor in dtensors_in(actual, expected)]:
+        outcome = judge_across_ranks(actual, expected, request, meshes)
+    else:
         try:
-            pair.compare()
-        except pytorch.ErrorMeta as error:
-            # The traceback would tie the inputs into a cycle that only the collector frees.
-            failures.append(error.with_traceback(None))
-    return failures
-
-
-def _item(failure: pytorch.ErrorMeta) -> str:
-    return printable("".join(str([key]) for key in failure.id))
-
-
-def _error(failures: list[pytorch.ErrorMeta], msg: str | Callable[[str], str] | None) -> Exception:
-    first = failures[0]
-    if isinstance(msg, str):
-        return first.to_error(msg)
-    additions = []
-    if len(failures) > 1:
-        lines = [f"  {_item(each)}: {printable(' '.join(each.msg.split()))}" for each in failures]
-        additions.append("\n".join([f"{len(failures)} items failed:", *lines]))
-    if isinstance(first, Mismatch):
-        first.msg, ours = first.failure.explain()
-        additions.append(f"In {_item(first)}:\n{ours}" if additions else ours)
-
-    def extended(generated: str) -> str:
-        text = "\n\n".join([generated, *additions])
-        return msg(text) if callable(msg) else text
-
-    return first.to_error(extended)
+            pending = leaves(actual, expected, request)
+        except adapter.Rejection as rejection:
+            return [Report.of_structure(rejection).error(msg)]
+        found = findings(pending if known_to_fail else suspects(pending), not isinstance(msg, str))
+        outcome = report(found) if found else None
+    return [outcome.error(msg)] if outcome else []
 
 
 def assert_close(
@@ -85,7 +90,7 @@ def assert_close(
     *,
     allow_subclasses: bool = True,
     rtol: float | None = None,
-    atol: float | None = None,
+    atol: Any = None,
     equal_nan: bool = False,
     check_device: bool = True,
     check_dtype: bool = True,
@@ -94,30 +99,57 @@ def assert_close(
     msg: str | Callable[[str], str] | None = None,
     symmetric: bool = False,
     max_mismatch_fraction: float = 0.0,
+    dims: Sequence[str] | None = None,
+    mask: Any = None,
+    baseline: Any = None,
+    baseline_factor: float = DEFAULT_FACTOR,
+    max_relative_l2: float | None = None,
 ) -> None:
     """A drop-in for `torch.testing.assert_close` that is faster and says more when it fails.
 
     `symmetric` chooses the rule of `math.isclose`. `max_mismatch_fraction` excuses that share of
-    each tensor's elements, but never a mismatch with a NaN or an infinity.
+    each tensor's elements, but never a mismatch with a NaN or an infinity. `dims` names the
+    dimensions in the message.
+
+    `mask` is True where elements are compared, and `atol` may be a tensor. Both broadcast, and for
+    a tree may be trees themselves.
+
+    With `baseline`, a plain implementation's result, `expected` is the exact result, and there is
+    no tolerance: the largest error and the relative L2 error must each be within `baseline_factor`
+    of the baseline's. `max_relative_l2` bounds the relative L2 error of each tensor; single
+    elements are then judged only if `rtol` and `atol` are given.
     """
-    if not 0 <= max_mismatch_fraction <= 1:
-        raise ValueError(
-            "torchclose: expected `max_mismatch_fraction` to be from 0 to 1, "
-            f"but got {max_mismatch_fraction}"
-        )
-    if not check_stride and _plainly_close(actual, expected, rtol, atol, equal_nan, symmetric):
-        return
-    options = {
-        "allow_subclasses": allow_subclasses,
-        "rtol": rtol,
-        "atol": atol,
-        "equal_nan": equal_nan,
-        "check_device": check_device,
-        "check_dtype": check_dtype,
-        "check_layout": check_layout,
-        "check_stride": check_stride,
-        "symmetric": symmetric,
-        "max_mismatch_fraction": max_mismatch_fraction,
-    }
-    if failures := _failures(actual, expected, options):
-        raise _error(failures, msg)
+    verdict = None
+    if (
+        dims is mask is baseline is max_relative_l2 is None
+        and baseline_factor == DEFAULT_FACTOR
+        and max_mismatch_fraction == 0
+        and not check_stride
+    ):
+        verdict = _plain_verdict(actual, expected, rtol, atol, equal_nan, symmetric)
+        if verdict:
+            return
+    errors = _errors(
+        actual,
+        expected,
+        msg,
+        known_to_fail=verdict is False,
+        allow_subclasses=allow_subclasses,
+        rtol=rtol,
+        atol=atol,
+        equal_nan=equal_nan,
+        check_device=check_device,
+        check_dtype=check_dtype,
+        check_layout=check_layout,
+        check_stride=check_stride,
+        symmetric=symmetric,
+        max_mismatch_fraction=max_mismatch_fraction,
+        dims=dims,
+        mask=mask,
+        baseline=baseline,
+        baseline_factor=baseline_factor,
+        max_relative_l2=max_relative_l2,
+    )
+    if errors:
+        # Left in a variable, it would tie the inputs into a cycle that only the collector frees.
+        raise errors.pop()

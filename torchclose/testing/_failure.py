@@ -1,16 +1,20 @@
-"""The text of a failure: PyTorch's lines, which scripts parse, and ours below them."""
+"""The text of a failure: PyTorch's lines, and ours below them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch.testing import _comparison as pytorch
 
 from .._core.comparison import Comparison
-from .._core.dtypes import both_integer, is_float8
+from .._core.sharding import is_sharded
+from .._core.text import printable
 from .._core.tolerance import Tolerance
 from .._explain.diagnosis import Names, diagnose, excess
-from .._explain.elements import Notable
+from .._torch import host
+from .._torch.adapter import Identifier
+from .._torch.context import isolated
+from ._first_lines import Leaders, Mismatch, count_line, find_leaders, first_lines
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,20 @@ class Failure:
     expected: torch.Tensor
     tolerance: Tolerance
     found: Comparison
-    identifier: str | Callable[[str], str] | None = None
+    identifier: Identifier = None
     names: Names = ("actual", "expected")
     dims: Sequence[str] | None = None
+    dtype: torch.dtype | None = None  # that of actual as it was given, if it was converted
+    diagnosed: bool = True
+    objections: Sequence[str] = ()  # to the tensor as a whole
+    only_locates: bool = False  # the tolerance was chosen after the verdict
 
     def summary(self) -> str:
         found = self.found
+        if self.only_locates and not found.nonfinite_mismatches:
+            return "; ".join(line.partition(" the baseline's")[0] for line in self.objections)
+        if self.actual.dim() == 0 and not self.diagnosed:
+            return "\n".join(self.explain())
         text = f"{found.mismatches} / {found.numel} mismatched"
         if found.nonfinite_mismatches:
             text += f", {found.nonfinite_mismatches} with a NaN or an infinity"
@@ -35,39 +47,57 @@ class Failure:
         return text
 
     def explain(self) -> tuple[str, str]:
-        """PyTorch's lines and ours."""
-        diagnosis = diagnose(
-            self.actual, self.expected, self.tolerance, self.found, self.names, self.dims
-        )
-        return self._pytorch_lines(diagnosis.notable), "\n".join(diagnosis.lines)
-
-    def _pytorch_lines(self, notable: Notable) -> str:
+        """PyTorch's lines and ours. It raises nothing, and on DTensors makes collectives."""
+        with isolated():
+            leaders, ours = self._diagnosis()
+            first = self._first_lines(leaders)
+        if not self.only_locates:
+            return first, "\n".join([*self.objections, *ours])
         rtol, atol = self.tolerance.rtol, self.tolerance.atol
-        (first,), (absolute,), (relative,) = notable.first, notable.by_absolute, notable.by_relative
-        if self.actual.dim() == 0:
-            return pytorch.make_scalar_mismatch_msg(
-                first.actual, first.expected, rtol=rtol, atol=atol, identifier=self.identifier
+        located = f"Located with rtol={rtol:g}, atol={atol:g}, which play no part in the verdict:"
+        paragraphs = [
+            f"{self._subject()} are not close!",
+            "\n".join(self.objections),
+            "\n".join([located, first.partition("\n\n")[2]]),
+        ]
+        return "\n\n".join(filter(None, paragraphs)), "\n".join(ours)
+
+    def _subject(self) -> str:
+        default = "Tensor-likes" if self.actual.dim() else "Scalars"
+        return self.identifier(default) if callable(self.identifier) else self.identifier or default
+
+    def _diagnosis(self) -> tuple[Leaders | None, list[str]]:
+        if not self.diagnosed:
+            return None, []
+        operands: list[Any] = [self.actual, self.expected, *self.tolerance]
+        try:
+            if not host.has_kernel(self.actual.device):
+                if self.actual.numel() > host.PIECE_ELEMENTS:
+                    return None, ["To see where and why, compare copies on the CPU."]
+                operands = [x.cpu() if isinstance(x, torch.Tensor) else x for x in operands]
+            actual, expected, *tolerance = operands
+            diagnosis = diagnose(
+                actual, expected, Tolerance(*tolerance), self.found, self.names, self.dims
             )
-        mismatches, numel = self.found.mismatches, self.found.numel
-        count = f"Mismatched elements: {mismatches} / {numel} ({mismatches / numel:.1%})"
-        if is_float8(self.actual.dtype) and rtol == atol == 0:
-            return str(
-                pytorch._make_bitwise_mismatch_msg(
-                    default_identifier="Tensor-likes",
-                    identifier=self.identifier,
-                    extra=count,
-                    first_mismatch_idx=first.index,  # type: ignore[arg-type]
+            notable = diagnosis.notable
+            first, absolute, relative = (
+                Mismatch(x.index, x.score, x.actual, x.expected)
+                for x in (notable.first[0], notable.by_absolute[0], notable.by_relative[0])
+            )
+            return (first, absolute, relative), list(diagnosis.lines)
+        except Exception as error:  # the mismatch is what the caller must hear of
+            return None, [printable(f"The diagnosis failed: {error!r:.200}")]
+
+    def _first_lines(self, leaders: Leaders | None) -> str:
+        try:
+            if leaders is None and not is_sharded(self.actual):
+                leaders = find_leaders(self.actual, self.expected, self.tolerance)
+            if leaders is not None:
+                shape, dtype = self.actual.shape, self.dtype or self.actual.dtype
+                return first_lines(
+                    leaders, shape, dtype, self.tolerance, self.found, self.identifier
                 )
-            )
-        integers = both_integer(self.actual, self.expected)
-        return pytorch._make_mismatch_msg(
-            default_identifier="Tensor-likes",
-            identifier=self.identifier,
-            extra=count,
-            abs_diff=abs(absolute.actual - absolute.expected) if integers else absolute.score,
-            abs_diff_idx=absolute.index,
-            atol=atol,
-            rel_diff=relative.score,
-            rel_diff_idx=relative.index,
-            rtol=rtol,
-        )
+        except Exception:  # likewise; the memory may have run out
+            pass
+        count = count_line(self.found.mismatches, self.found.numel)
+        return f"{self._subject()} are not close!\n\n{count}"

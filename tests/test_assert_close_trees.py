@@ -1,0 +1,55 @@
+"""What assert_close costs and says on trees with many leaves."""
+
+from unittest import mock
+
+import pytest
+import torch
+from support.outcomes import message
+
+from torchclose.testing import _failure, assert_close
+
+
+def host_reads(call):
+    """How often a value comes back from a tensor's device; on a GPU each is a sync."""
+    lists, tolist = [], torch.Tensor.tolist
+    with (
+        mock.patch.object(torch.Tensor, "tolist", lambda x: lists.append(x) or tolist(x)),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
+        call()
+    scalars = [event for event in profile.events() if event.name == "aten::_local_scalar_dense"]
+    return len(lists) + len(scalars)
+
+
+@pytest.mark.parametrize(
+    "name", ["", "mask", "baseline", "max_relative_l2", "max_mismatch_fraction"]
+)
+def test_a_passing_tree_is_read_back_once(device, name):
+    tree = {f"layer{i}": [torch.rand(i + 1, 3, device=device), i] for i in range(40)}
+    values = {"mask": torch.ones(3, dtype=torch.bool, device=device), "baseline": tree}
+    options = {name: values.get(name, 0.01)} if name else {}
+    # Python's numbers are compared on the CPU, if they must be.
+    devices = 1 + (device != "cpu" and name == "baseline")
+    assert host_reads(lambda: assert_close(tree, tree, **options)) == devices
+    assert host_reads(lambda: [assert_close(x, x) for x, _ in tree.values()]) == 40
+
+
+def test_ten_thousand_failures_fit_on_a_screen():
+    one, two = torch.ones(3), torch.full((3,), 2.0)
+    keys = [f"{i:05}" + "x" * 500 * (i == 1) for i in range(10_000)]
+    with mock.patch.object(_failure, "diagnose", wraps=_failure.diagnose) as diagnose:
+        text = message(dict.fromkeys(keys, one), dict.fromkeys(keys, two))
+    assert diagnose.call_count == 1
+    assert "10000 items failed:\n  ['00000']: 3 / 3" in text and "\n  and 9993 more\n" in text
+    assert len(text.splitlines()) < 40 and len(text) < 2500
+
+
+def test_dims_go_to_the_leaves_of_that_rank():
+    def given_to_diagnosis(wrong):
+        expected = {"matrix": torch.ones(2, 3), "vector": torch.ones(3), "n": 1}
+        with mock.patch.object(_failure, "diagnose", wraps=_failure.diagnose) as diagnose:
+            message({**expected, wrong: -expected[wrong]}, expected, dims=["batch", "d\x1b"])
+        return diagnose.call_args.args[-1]
+
+    assert given_to_diagnosis("matrix") == ("batch", "d\\x1b")
+    assert given_to_diagnosis("vector") is None

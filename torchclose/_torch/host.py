@@ -1,0 +1,153 @@
+"""Serves devices that have no kernel, by copying a bounded piece at a time to the host."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._core import operators
+from .._core.dtypes import both_integer
+from .._core.indexing import Block, blocks, index_in, ravel
+from .._core.tolerance import Tolerance
+
+PIECE_ELEMENTS = 1 << 21
+
+_ops = torch.ops.torchclose
+_OTHER_BACKENDS = (
+    *("CUDA", "MPS", "XPU", "HPU", "MTIA", "PrivateUse1"),
+    *("AutogradXLA", "AutogradLazy"),  # below these keys, their tensors cannot be sliced
+)
+_WORST_INDEX = 0  # the first field of a record in csrc/core/record.h
+
+
+@functools.cache
+def has_kernel(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return device.type == "cpu"
+    if "CUDA" in _served:
+        return False
+    # Only a launch tells whether the driver takes one of the architectures that were built.
+    probe = torch.empty(1, device=device)
+    try:
+        operators.allclose(probe, probe)
+    except RuntimeError as error:
+        if any(cause in str(error) for cause in ("no kernel image", "PTX")):
+            return False
+        raise
+    return True
+
+
+@functools.cache
+def _warn_once(device_type: str) -> None:
+    remedy = "The fast path needs tensors on the CPU or on an NVIDIA GPU."
+    if device_type == "cuda" and torch.version.hip is None:
+        remedy = (
+            "For the fast path, reinstall torchclose on this machine, with the CUDA toolkit's nvcc "
+            "and TORCHCLOSE_CUDA=1."
+        )
+    warnings.warn(
+        f"torchclose has no kernel for this {device_type} device, so it copies the tensors to the "
+        f"host piece by piece. {remedy}",
+        stacklevel=1,
+    )
+
+
+def _device(a: torch.Tensor, b: torch.Tensor) -> torch.device:
+    return b.device if a.is_cpu else a.device
+
+
+def _checked_shape(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Size:
+    """Makes the operator's own checks, and raises its errors."""
+    device = _device(a, b)
+
+    def described(name: str, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.device != device and not (value.is_cpu and value.dim() == 0):
+            raise RuntimeError(
+                f"torchclose: expected `{name}` on {device}, but got one on {value.device}"
+            )
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+
+    names = ("a", "b", *Tolerance._fields)
+    shape: torch.Size = _ops.isclose(*map(described, names, (a, b, *tolerance))).shape
+    return shape
+
+
+def pieces(
+    a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance, limit: int | None = None
+) -> Iterator[tuple[Block, torch.Tensor, torch.Tensor, Tolerance]]:
+    """In row-major order: each block, and the operands' part in it, on the CPU."""
+    shape = _checked_shape(a, b, tolerance)
+
+    def on_host(value: Any, block: Block) -> Any:
+        return value.expand(shape)[block].cpu() if isinstance(value, torch.Tensor) else value
+
+    for block in blocks(shape, limit or PIECE_ELEMENTS):
+        x, y, *rest = (on_host(value, block) for value in (a, b, *tolerance))
+        yield block, x, y, Tolerance(*rest)
+
+
+def _allclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
+    close = all(operators.allclose(x, y, *part) for _, x, y, part in pieces(a, b, tolerance))
+    return torch.tensor(close, device="cpu")
+
+
+def _isclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
+    verdicts = torch.empty(_checked_shape(a, b, tolerance), dtype=torch.bool, device="cpu")
+    for block, x, y, part in pieces(a, b, tolerance):
+        verdicts[block] = operators.isclose(x, y, *part)
+    return verdicts
+
+
+def _compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
+    shape = _checked_shape(a, b, tolerance)
+    records = [_ops._record(*(torch.empty(0, dtype=x.dtype, device="cpu") for x in (a, b)))]
+    for block, x, y, part in pieces(a, b, tolerance):
+        record = _ops._record(x, y, *part)
+        if (worst := int(record[0, _WORST_INDEX])) >= 0:
+            record[0, _WORST_INDEX] = ravel(index_in(block, worst), shape)
+        records.append(record)
+    return _ops._summarize(torch.cat(records), shape.numel(), both_integer(a, b))
+
+
+def allclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
+    """The operator, for any device. Without a kernel, its result is on the CPU."""
+    if has_kernel(_device(a, b)):
+        return operators.allclose(a, b, *tolerance)
+    _warn_once(_device(a, b).type)
+    return _allclose(a, b, tolerance)
+
+
+def compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
+    """Likewise."""
+    if has_kernel(_device(a, b)):
+        return _ops.compare(a, b, *tolerance)
+    _warn_once(_device(a, b).type)
+    return _compare(a, b, tolerance)
+
+
+def _kernel(function: Callable[..., Any], stays_on_host: bool = False) -> Callable[..., Any]:
+    def run(
+        a: torch.Tensor, b: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, *rest: Any
+    ) -> Any:
+        _warn_once(_device(a, b).type)
+        result = function(a, b, Tolerance(rtol, atol, *rest))
+        return result if stays_on_host else result.to(_device(a, b))
+
+    return run
+
+
+_served = [
+    backend
+    for backend in _OTHER_BACKENDS
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("torchclose::allclose", backend)
+]
+_library = torch.library.Library("torchclose", "IMPL")
+for _backend in _served:
+    _library.impl("allclose", _kernel(_allclose), _backend)
+    _library.impl("isclose", _kernel(_isclose), _backend)
+    # Its figures are float64, which not every device has.
+    _library.impl("compare", _kernel(_compare, stays_on_host=True), _backend)

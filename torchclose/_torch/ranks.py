@@ -1,0 +1,81 @@
+"""Lets the ranks that hold a tree's DTensors agree on something."""
+
+import dataclasses
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .._core.sharding import DTENSOR_MODULE, is_sharded
+
+_T = TypeVar("_T")
+
+# Sorts a family of submeshes alike on every rank, and the largest mesh last.
+MeshKey = tuple[int, tuple[int, ...], tuple[int, ...], int, str]
+
+
+def dtensors_in(*trees: Any) -> Iterator[Any]:
+    """Needs no agreement between the trees, whose structures may differ."""
+    if DTENSOR_MODULE not in sys.modules or not (dist.is_available() and dist.is_initialized()):
+        return
+    for tree in trees:
+        if is_sharded(tree):
+            yield tree
+        elif isinstance(tree, Mapping):
+            yield from dtensors_in(*tree.values())
+        elif isinstance(tree, Sequence) and not isinstance(tree, str):
+            yield from dtensors_in(*tree)
+        elif dataclasses.is_dataclass(type(tree)):
+            fields = (field for field in dataclasses.fields(tree) if field.compare)
+            yield from dtensors_in(*(getattr(tree, field.name) for field in fields))
+
+
+def holds_dtensor(*trees: Any) -> bool:
+    return any(True for _ in dtensors_in(*trees))
+
+
+class Ranks:
+    """Those of some meshes. Every method but `key` is a collective."""
+
+    def __init__(self, meshes: Sequence[Any]) -> None:
+        self._keys: dict[int, MeshKey] = {}
+        self._meshes = {self.key(m): m for m in meshes if m.get_coordinate() is not None}
+        self.keys = sorted(self._meshes)
+
+    def key(self, mesh: Any) -> MeshKey:
+        if id(mesh) not in self._keys:
+            ranks = mesh.mesh.flatten().tolist()
+            offsets = tuple(rank - min(ranks) for rank in ranks)
+            key = len(ranks), offsets, tuple(mesh.shape), min(ranks), mesh.device_type
+            self._keys[id(mesh)] = key
+        return self._keys[id(mesh)]
+
+    def _tour(self) -> list[MeshKey]:
+        """Twice round, so that what the last mesh found out also reaches the first."""
+        return self.keys * min(len(self.keys), 2)
+
+    def poll(self, flag: bool, plans: Mapping[MeshKey, str]) -> tuple[bool, bool]:
+        """Whether any rank's flag is set, and whether the ranks of any mesh differ in its plan."""
+        differ = False
+        for key in self._tour():
+            mesh = self._meshes[key]
+            digest = int(hashlib.sha256(plans.get(key, "").encode()).hexdigest()[:15], 16)
+            votes = torch.tensor([flag, differ, digest, -digest], device=mesh.device_type)
+            for group in mesh.get_all_groups():
+                dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+            any_flag, any_differ, highest, negated_lowest = votes.tolist()
+            flag, differ = bool(any_flag), bool(any_differ) or highest != -negated_lowest
+        return flag, differ
+
+    def gather(self, value: _T) -> dict[int, _T]:
+        """Each rank's value."""
+        values = {dist.get_rank(): value}
+        for key in self._tour():
+            for group in self._meshes[key].get_all_groups():
+                parts: list[Any] = [None] * group.size()
+                dist.all_gather_object(parts, values, group)
+                values = {rank: each for part in parts for rank, each in part.items()}
+        return values

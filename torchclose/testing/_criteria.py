@@ -1,0 +1,123 @@
+"""What must hold for a pair of tensors, judged from the few numbers that the operators return."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .._core.dtypes import is_integer
+
+__tracebackhide__ = True
+
+# The results of the operator calls in `Check.measure`, by name.
+Readings = dict[str, list[float]]
+
+
+class Errors(NamedTuple):
+    """Some of a Comparison's fields."""
+
+    numel: float
+    mismatches: float
+    nonfinite: float
+    largest: float
+    relative_l2: float
+
+    @staticmethod
+    def of(name: str, readings: Readings) -> "Errors":
+        counts, figures = readings[f"{name} counts"], readings[f"{name} figures"]
+        return Errors(counts[0], counts[1], counts[2], figures[0], figures[4])
+
+
+def half_step(dtype: torch.dtype, size: float) -> float:
+    """The most that rounding moves a value up to this size. Integers are not rounded."""
+    if is_integer(dtype):
+        return 0.0
+    limits = torch.finfo(dtype.to_real())
+    return limits.eps * max(size, limits.smallest_normal) / 2
+
+
+class _Ratio(NamedTuple):
+    name: str
+    error: float
+    baseline: float
+    floor: float  # on few elements, a baseline can be exact by luck
+
+    def limit(self, factor: float) -> float:
+        return factor * max(self.baseline, self.floor)
+
+    def line(self, factor: float) -> str:
+        unit = self.limit(1)
+        ratio = 1 if self.error == unit else self.error / unit if unit else math.inf
+        note = f", which is {self.baseline:.3g} raised to half a step" * (unit > self.baseline)
+        return (
+            f"{self.name}: {self.error:.3g}, {ratio:.3g}x the baseline's {unit:.3g}{note} "
+            f"(up to {factor:g}x allowed)"
+        )
+
+
+def _against_baseline(readings: Readings, dtype: torch.dtype, factor: float) -> list[str]:
+    actual, baseline, zeros = (Errors.of(x, readings) for x in ("actual", "baseline", "zeros"))
+    floor = half_step(dtype, zeros.largest)
+    relative_floor = floor / zeros.largest if zeros.largest else math.inf
+    largest = _Ratio("Largest error", actual.largest, baseline.largest, floor)
+    l2 = _Ratio("Relative L2 error", actual.relative_l2, baseline.relative_l2, relative_floor)
+    # A NaN is wrong whatever the baseline is worth.
+    if not actual.nonfinite:
+        if baseline.nonfinite:
+            raise ValueError(
+                "torchclose: expected `baseline` to have a NaN or an infinity only where "
+                f"`expected` has the same, but {baseline.nonfinite:.0f} of its elements differ"
+            )
+        if 0 < zeros.largest <= largest.limit(factor) and l2.limit(factor) >= 1:
+            raise ValueError(
+                "torchclose: expected `baseline` to be accurate enough that zeros would fail, but "
+                f"its relative L2 error counts as {l2.limit(1):.3g}, and `baseline_factor` is "
+                f"{factor:g}"
+            )
+        if all(ratio.error <= ratio.limit(factor) for ratio in (largest, l2)):
+            return []
+    return [largest.line(factor), l2.line(factor)]
+
+
+@dataclass(frozen=True)
+class Criteria:
+    elementwise: bool = True
+    max_mismatch_fraction: float = 0.0
+    max_relative_l2: float | None = None
+    baseline_factor: float | None = None
+
+    def needs_statistics(self) -> bool:
+        return self != _EVERY_ELEMENT
+
+    def judge(self, readings: Readings, dtype: torch.dtype) -> tuple[bool, list[str]]:
+        """Whether the elements pass one by one, and what there is against the tensor as a whole.
+
+        Raises ValueError if a pass would mean nothing.
+        """
+        if readings.get("mask is all False") == [True]:
+            raise ValueError(
+                "torchclose: expected `mask` to select an element, but it selects none"
+            )
+        if not self.needs_statistics():
+            return bool(readings["close"][0]), []
+        actual = Errors.of("actual", readings)
+        elements_pass = not actual.nonfinite and readings.get("atol is valid") != [False]
+        if self.elementwise and actual.mismatches:
+            elements_pass &= actual.mismatches / actual.numel <= self.max_mismatch_fraction
+        objections = []
+        if self.baseline_factor is not None:
+            objections += _against_baseline(readings, dtype, self.baseline_factor)
+        if self.max_relative_l2 is not None and not actual.relative_l2 <= self.max_relative_l2:
+            allowed = f"up to {self.max_relative_l2:g} allowed"
+            objections.append(f"Relative L2 error: {actual.relative_l2:.4g} ({allowed})")
+        return elements_pass, objections
+
+    def hold(self, readings: Readings, dtype: torch.dtype) -> bool:
+        try:
+            return self.judge(readings, dtype) == (True, [])
+        except ValueError:
+            return False
+
+
+_EVERY_ELEMENT = Criteria()

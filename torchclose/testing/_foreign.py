@@ -1,0 +1,43 @@
+"""Tensors whose values only PyTorch can read: subclasses with operators, and packed dtypes."""
+
+from typing import Any
+
+import torch
+
+from .._torch import adapter
+from ._criteria import Criteria
+from ._first_lines import count_line
+from ._request import Request
+
+__tracebackhide__ = True
+
+
+def _close(a: torch.Tensor, b: torch.Tensor, pair: Any, symmetric: bool) -> torch.Tensor:
+    if not symmetric:
+        return torch.isclose(a, b, pair.rtol, pair.atol, pair.equal_nan)
+    # Within the greatest of three bounds is within one of them.
+    close = torch.isclose(a, b, 0, pair.atol, pair.equal_nan)
+    return close | torch.isclose(a, b, pair.rtol, 0) | torch.isclose(b, a, pair.rtol, 0)
+
+
+def judge_with_pytorch(pair: Any, request: Request, has_companions: bool, what: str) -> None:
+    """Raises Rejection for a mismatch. `what` names the trait that keeps our kernels out."""
+    fraction = request.criteria.max_mismatch_fraction
+    if has_companions or request.criteria != Criteria(max_mismatch_fraction=fraction):
+        text = (
+            "torchclose: expected plain tensors for `mask`, `baseline`, `max_relative_l2` or a "
+            f"tensor `atol`, but got {what}, which only PyTorch can compare"
+        )
+        raise TypeError(adapter.with_item(text, pair.id))
+    if not fraction and not request.symmetric:
+        adapter.verdict_of_pytorch(pair)
+        return
+    dtype = torch.promote_types(pair.actual.dtype, pair.expected.dtype)
+    actual, expected = pair.actual.to(dtype), pair.expected.to(pair.actual.device, dtype)
+    wrong = ~_close(actual, expected, pair, request.symmetric)
+    count, numel = int(wrong.sum()), wrong.numel()
+    if count and (
+        count / numel > fraction or (wrong & ~(actual.isfinite() & expected.isfinite())).any()
+    ):
+        text = f"Tensor-likes are not close!\n\n{count_line(count, numel)}"
+        raise adapter.Rejection(AssertionError, text, id=pair.id)

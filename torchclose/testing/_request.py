@@ -1,0 +1,124 @@
+"""The keywords of a call to assert_close, checked."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._core.text import printable
+from .._torch.context import is_transformed, isolated
+from ._criteria import Criteria
+
+__tracebackhide__ = True
+
+DEFAULT_FACTOR = 2.0
+
+PYTORCH_KEYWORDS = (
+    *("allow_subclasses", "rtol", "atol", "equal_nan"),
+    *("check_device", "check_dtype", "check_layout", "check_stride"),
+)
+
+
+def _unboxed(value: Any) -> Any:
+    """PyTorch takes a 0-d tensor for a number, as in `atol=2 * error.max()`."""
+    if type(value) is torch.Tensor and value.dim() == 0 and not is_transformed(value):
+        with isolated():
+            return value.item()
+    return value
+
+
+def _number(name: str, value: Any, allowed: str, low: float, high: float) -> float:
+    value = _unboxed(value)
+    if not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"torchclose: expected `{name}` to be a number, but got {type(value).__name__}"
+        )
+    if not low <= float(value) <= high:
+        raise ValueError(f"torchclose: expected `{name}` to be {allowed}, but got {value}")
+    return float(value)
+
+
+def _names(dims: Any) -> tuple[str, ...]:
+    is_sequence = isinstance(dims, Sequence) and not isinstance(dims, str)
+    if not is_sequence or not all(isinstance(name, str) for name in dims):
+        raise TypeError(
+            f"torchclose: expected `dims` to be a sequence of strings, but got {dims!r:.80}"
+        )
+    if len(set(dims)) < len(dims) or not all(dims):
+        raise ValueError(
+            f"torchclose: expected `dims` to be distinct, non-empty names, but got {dims!r:.80}"
+        )
+    return tuple(map(printable, dims))
+
+
+@dataclass(kw_only=True)
+class Request:
+    allow_subclasses: bool
+    rtol: Any
+    atol: Any
+    equal_nan: bool
+    check_device: bool
+    check_dtype: bool
+    check_layout: bool
+    check_stride: bool
+    symmetric: bool
+    max_mismatch_fraction: float
+    dims: Sequence[str] | None
+    mask: Any
+    baseline: Any
+    baseline_factor: float
+    max_relative_l2: float | None
+
+    def __post_init__(self) -> None:
+        self.rtol, self.atol = _unboxed(self.rtol), _unboxed(self.atol)
+        self.has_atol_tensors = not isinstance(self.atol, numbers.Real | None)
+        if isinstance(self.rtol, torch.Tensor) and self.rtol.dim() > 0:
+            raise TypeError(
+                "torchclose: expected `rtol` to be a number, but got a tensor; only `atol` may "
+                "differ between elements"
+            )
+        self.dims = None if self.dims is None else _names(self.dims)
+        self.criteria = self._criteria()
+
+    def _criteria(self) -> Criteria:
+        largest = math.nextafter(math.inf, 0)
+        fraction = _number("max_mismatch_fraction", self.max_mismatch_fraction, "from 0 to 1", 0, 1)
+        factor = _number(
+            "baseline_factor", self.baseline_factor, "finite and above 0", math.ulp(0), largest
+        )
+        l2 = self.max_relative_l2
+        if l2 is not None:
+            l2 = _number("max_relative_l2", l2, "finite and 0 or more", 0, largest)
+        has_baseline = self.baseline is not None
+        if not has_baseline and factor != DEFAULT_FACTOR:
+            raise ValueError(
+                "torchclose: expected a `baseline` with `baseline_factor`, but got none"
+            )
+
+        has_tolerances = self.rtol is not None or self.atol is not None
+        elementwise = not has_baseline and (has_tolerances or l2 is None)
+        given = {
+            "rtol": self.rtol is not None,
+            "atol": self.atol is not None,
+            "symmetric": bool(self.symmetric),
+            "max_mismatch_fraction": fraction > 0,
+        }
+        if not elementwise and (idle := [f"`{name}`" for name in given if given[name]]):
+            criterion = "`baseline`" if has_baseline else "`max_relative_l2` alone"
+            raise ValueError(
+                f"torchclose: expected no {' or '.join(idle)} with {criterion}, which sets no "
+                "tolerance for single elements"
+            )
+        return Criteria(elementwise, fraction, l2, factor if has_baseline else None)
+
+    def judges_as_pytorch(self) -> bool:
+        """Whether PyTorch's assert_close could give the verdict."""
+        plain = self.mask is None and not self.has_atol_tensors and not self.symmetric
+        return plain and self.criteria == Criteria()
+
+    def pytorch_options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in PYTORCH_KEYWORDS}
+        return options | {"atol": 0.0} if self.has_atol_tensors else options
