@@ -14,6 +14,20 @@ Statistics compare_meta(const Call& call) { return call.empty_statistics(); }
 
 at::Tensor record_meta(const Call& call) { return empty_records(1, call.device()); }
 
+// Each dimension's size and strides, as the kernel of `fold` would get them.
+std::vector<int64_t> dims(const std::string& fold, const at::Tensor& a, const at::Tensor& b,
+                          const OptionalTensor& mask, const OptionalTensor& atol_tensor) {
+  const Call call(a, b, 0, 0, false, false, mask, atol_tensor);
+  const Problem problem = fold == "allclose"  ? call.problem_for_verdict()
+                          : fold == "isclose" ? call.problem_for_mask(call.empty_mask())
+                                              : call.problem_for_record();
+  std::vector<int64_t> numbers;
+  for (const auto& [size, stride] : c10::ArrayRef(problem.dims, problem.ndim)) {
+    numbers.insert(numbers.end(), {size, stride.a, stride.b, stride.out, stride.mask, stride.atol});
+  }
+  return numbers;
+}
+
 // Reached when no backend has a kernel. The checks in Call have named any bad layout or dtype.
 template <class Result>
 Result refuse(const Call& call) {
@@ -53,6 +67,9 @@ TORCH_LIBRARY(torchclose, library) {
   // Private: compare in two halves, so that ranks can exchange records in between.
   library.def(("_record" + arguments + " -> Tensor").c_str());
   library.def("_summarize(Tensor records, int numel, bool both_integers) -> (Tensor, Tensor)");
+  // Private: for the tests that run the CUDA kernels outside of PyTorch.
+  library.def("_dims(str fold, Tensor a, Tensor b, Tensor? mask, Tensor? atol_tensor) -> int[]",
+              dims);
 }
 
 TORCH_LIBRARY_IMPL(torchclose, Meta, library) {
