@@ -61,20 +61,34 @@ _INSTRUCTION_SETS = [
 ]
 
 
-@pytest.fixture(params=[*_INSTRUCTION_SETS, "host-asan", "host-tsan", _ON_GPU])
-def backend(request):
-    """Each instruction set, the CUDA sources on the host under each sanitizer, and a GPU."""
-    if request.param == "cuda":
+_CUDA_KERNELS = ["host-asan", "host-tsan", _ON_GPU]
+
+
+def _cuda_kernels(name):
+    if name == "cuda":
         _needs_gpu()
         yield Operators("cuda")
-    elif request.param.startswith("host"):
-        with closing(CudaOnHost(_host_program(request.param.removeprefix("host-")))) as host:
-            yield host
     else:
+        with closing(CudaOnHost(_host_program(name.removeprefix("host-")))) as host:
+            yield host
+
+
+@pytest.fixture(params=_CUDA_KERNELS)
+def cuda_kernels(request):
+    """The CUDA sources on the host under each sanitizer, and on a GPU, which ignores `.gpu`."""
+    yield from _cuda_kernels(request.param)
+
+
+@pytest.fixture(params=[*_INSTRUCTION_SETS, *_CUDA_KERNELS])
+def backend(request):
+    """Each instruction set, and each of `cuda_kernels`."""
+    if request.param in _native.instruction_sets():
         before = _native.instruction_set()
         _native.force_instruction_set(request.param)
         yield Operators("cpu")
         _native.force_instruction_set(before)
+    else:
+        yield from _cuda_kernels(request.param)
 
 
 @functools.cache

@@ -13,8 +13,7 @@ TEST_FLAGS = $(CXX_FLAGS) -g1 -MMD -MP -Wall -Wextra -Werror -Wno-unknown-pragma
 
 CORE_SOURCES = $(filter-out %/register.cpp,$(wildcard csrc/cpu/*.cpp)) $(wildcard tests/cpp/*.cpp)
 KERNELS = all_close mask record
-ARCHITECTURES = 80 90
-LISTINGS = $(foreach sm,$(ARCHITECTURES),$(KERNELS:%=$(NATIVE)/sm_$(sm)/%.txt))
+LISTINGS = $(KERNELS:%=$(NATIVE)/sm_90/%.txt)
 
 .PHONY: native googletest test-aarch64
 .SECONDARY:
@@ -57,13 +56,10 @@ $(NATIVE)/$(1)/cuda_host: $(NATIVE)/$(1)/server.o $(KERNELS:%=$(NATIVE)/$(1)/%.o
 endef
 $(foreach sanitizer,asan tsan,$(eval $(call cuda_host,$(sanitizer))))
 
-# The PTX, and beside it what ptxas says of each kernel.
-define listing
-$(NATIVE)/sm_$(1)/%.txt: cuda/%.cu $(wildcard csrc/core/* csrc/cuda/*h) csrc/flags.mk
-	@mkdir -p $$(@D)
-	nvcc $(NVCC_FLAGS) -Werror=all-warnings -Icsrc -arch=sm_$(1) -ptx $$< -o $$(@:.txt=.ptx)
-	ptxas -arch=sm_$(1) --verbose $$(@:.txt=.ptx) -o /dev/null 2>$$@.part && mv $$@.part $$@
-endef
-$(foreach sm,$(ARCHITECTURES),$(eval $(call listing,$(sm))))
+# What ptxas says of each kernel, and beside it the PTX and the machine code.
+$(NATIVE)/sm_90/%.txt: cuda/%.cu $(wildcard csrc/core/* csrc/cuda/*h) csrc/flags.mk
+	@mkdir -p $(@D)
+	nvcc $(NVCC_FLAGS) -Werror=all-warnings -Icsrc -arch=sm_90 -ptx $< -o $(@:.txt=.ptx)
+	ptxas -arch=sm_90 --verbose $(@:.txt=.ptx) -o $(@:.txt=.cubin) 2>$@.part && mv $@.part $@
 
 -include $(shell find $(NATIVE) -name '*.d' 2>/dev/null)

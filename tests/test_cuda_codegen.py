@@ -1,52 +1,119 @@
 """What nvcc makes of the kernels, with the flags of the real build."""
 
+import functools
 import re
 import shutil
 import subprocess
 
 import pytest
-from support.cuda_host import NATIVE, make
+from support import sass
+from support.cuda_host import NATIVE, ROOT, make
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
 
-@pytest.fixture(
-    scope="module",
-    params=[f"sm_{sm}/{kernel}" for sm in (80, 90) for kernel in ("all_close", "mask", "record")],
-)
-def kernels(request):
-    """The PTX of each walk and what ptxas said of it, by its C++ name."""
-    listing = make(NATIVE / f"{request.param}.txt")
-    reports = dict(re.findall(r"Function properties for (\S+)\n\s*(.*)", listing.read_text()))
-    bodies = dict(
-        re.findall(
-            r"\.entry (\w*walk_\w+)\((.*?)\n}", listing.with_suffix(".ptx").read_text(), re.S
-        )
+def listing(kernel):
+    return make(NATIVE / "sm_90" / f"{kernel}.txt")
+
+
+@pytest.fixture(params=["all_close", "mask", "record"])
+def kernel(request):
+    return request.param
+
+
+@functools.cache
+def functions(kernel):
+    """The PTX of each kernel and of each function that they call, by its mangled name."""
+    ptx = listing(kernel).with_suffix(".ptx").read_text()
+    return dict(re.findall(r"(_ZN10torchclose\w+)\([^;{]*\n{\n(.*?)\n}\n", ptx, re.S))
+
+
+@functools.cache
+def walks(kernel):
+    return sass.disassemble(listing(kernel).with_suffix(".cubin"))
+
+
+def test_no_spills_and_no_local_memory(kernel):
+    reports = re.findall(
+        r"Function properties for (\w+walk_\w+)\n\s*(.*)", listing(kernel).read_text()
     )
-    names = subprocess.check_output(["c++filt", *bodies], text=True).splitlines()
-    assert len(names) >= 20
-    return {name: (bodies[key], reports[key]) for name, key in zip(names, bodies, strict=True)}
-
-
-def test_no_spills_and_no_local_memory(kernels):
-    for name, (ptx, report) in kernels.items():
+    assert len(reports) >= 14
+    for name, report in reports:
         assert report == "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", name
-        assert ".local" not in ptx, name
+        assert ".local" not in functions(kernel)[name], name
 
 
-def test_contiguous_kernels_issue_several_16_byte_loads_together(kernels):
-    dense = {name: ptx for name, (ptx, _) in kernels.items() if "walk_dense" in name}
-    assert len(dense) >= 8
-    for name, ptx in dense.items():
-        straight_runs = re.split(r"\bbra\b|\$L__\w+:", ptx)
-        loads = max(len(re.findall(r"ld\.global\.nc\.v4\.[ub]32", run)) for run in straight_runs)
-        assert loads >= (4 if "RecordFold" in name else 8), name
+def test_every_step_of_the_rule_is_rounded(kernel):
+    rules = [ptx for name, ptx in functions(kernel).items() if "_by_rule" in name]
+    assert len(rules) == 4  # one for each arithmetic type
+    for ptx in rules:
+        assert re.search(r"mul\.rn\.f(32|64)", ptx)
+        assert not re.search(r"\b(fma|mad)\.\S*f(32|64)|\.ftz|\.approx", ptx)
+    # Without an explicit rounding mode, ptxas would be free to fuse them, in the screens too.
+    everything = listing(kernel).with_suffix(".ptx").read_text()
+    assert not re.search(r"\b(mul|add|sub)\.f(32|64)|(?<!sqrt\.approx)\.ftz", everything)
 
 
-def test_every_step_of_the_bound_is_rounded(kernels):
-    for name, (ptx, _) in kernels.items():
-        assert re.search(r"mul\.rn\.f(32|64)", ptx), name
-        # Without an explicit rounding mode, ptxas would be free to fuse them.
-        assert not re.search(
-            r"\b(fma|mad)\.\S*f(32|64)|\b(mul|add|sub)\.f(32|64)|\.ftz|\.approx", ptx
-        ), name
+# Each dtype's name in C++, its size, and the instructions that one pair may take.
+FLOAT8 = [
+    f"Float8<{x}, (Specials){y}>" for x, y in [("3, 7", 1), ("2, 15", 0), ("3, 8", 2), ("2, 16", 2)]
+]
+BYTES = [*FLOAT8, "Float8E8M0", "unsigned char", "signed char", "Bool"]
+BUDGETS = [
+    *(("all_close", name, 1, 16) for name in BYTES),
+    *(("all_close", name, 2, 18) for name in ["BFloat16", "Half", "short", "unsigned short"]),
+    *(("all_close", name, 4, 18) for name in ["float", "int", "unsigned int"]),
+    ("all_close", "ComplexOf<Half>", 4, 40),
+    ("all_close", "ComplexOf<float>", 8, 40),
+    ("record", "BFloat16", 2, 36),
+    ("record", "Half", 2, 36),
+    ("record", "float", 4, 48),
+]
+FLOAT64_OR_DIVISION = re.compile(r"\bD(ADD|MUL|FMA|SETP)\b|F64|MUFU\.RCP")
+
+
+@pytest.mark.parametrize(("kernel", "dtype", "size", "budget"), BUDGETS)
+def test_instructions_for_each_pair(kernel, dtype, size, budget):
+    (lines,) = (
+        lines
+        for name, lines in walks(kernel).items()
+        if f"Dense<{dtype},{dtype}>".replace(" ", "") in name
+    )
+    path = sass.common_path(lines)
+    loads = sum(bool(sass.WIDE_LOAD.search(instruction)) for instruction in path)
+    pairs = loads * 16 // (2 * size)
+    assert loads == 8
+    # A path that skipped the screen would not compare once for each pair.
+    assert sum("FSETP" in instruction for instruction in path) >= pairs
+    assert len(path) / pairs <= budget
+
+
+def test_narrow_lanes_take_no_float64_and_no_division_between_calls(kernel):
+    narrow = {
+        name: lines
+        for name, lines in walks(kernel).items()
+        if "walk_dense" in name and "double" not in name
+    }
+    assert len(narrow) >= 7
+    for name, lines in narrow.items():
+        assert list(filter(FLOAT64_OR_DIVISION.search, sass.common_path(lines))) == [], name
+
+
+def test_the_strided_walks_have_16_byte_loads(kernel):
+    strided = {name: lines for name, lines in walks(kernel).items() if "walk_strided" in name}
+    assert len(strided) == 6
+    for name, lines in strided.items():
+        assert sum(bool(sass.WIDE_LOAD.search(text)) for _, text in lines) >= 4, name
+
+
+@pytest.mark.parametrize(("sm", "has_hardware"), [(75, False), (89, True)])
+def test_float8_is_decoded_by_the_hardware_that_can(sm, has_hardware, tmp_path):
+    (tmp_path / "decode.cu").write_text(
+        '#include "cuda/lanes.cuh"\n'
+        "__global__ void decode(uint32_t word, float* value) {\n"
+        "  *value = torchclose::cuda::float_at(torchclose::Float8E4M3{}, word, 0);\n"
+        "}\n"
+    )
+    command = ["nvcc", "-std=c++20", f"-I{ROOT}/csrc", f"-arch=sm_{sm}", "-cubin", "--keep"]
+    subprocess.run([*command, "decode.cu"], cwd=tmp_path, check=True)
+    assert ("e4m3x2" in (tmp_path / "decode.ptx").read_text()) == has_hardware

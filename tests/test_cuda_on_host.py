@@ -53,7 +53,7 @@ def finds_the_last_of_five_billion(host, fold, strides):
     count = 5_000_003_584  # whole steps, so that the last element falls to the last block
     size = (count - 1) * strides[0] + 1
     a, b = Memory(torch.uint8, size, b"\1"), Memory(torch.uint8, count, b"\0")
-    return host.request(fold, [[count, *strides, 1]], a, b, EXACT)[-2:]
+    return host.request(fold, [[count, *strides, 1, 0, 0]], a, b, EXACT)[-2:]
 
 
 @pytest.mark.parametrize("strides", [(1, 1), (2, 1), (1, 0)])
@@ -65,7 +65,7 @@ def test_indices_past_five_billion(host, strides):
 def test_the_worst_index_past_five_billion(host):
     host.gpu = Gpu(3, 2, 2**31 - 1)
     a, b = Memory(torch.uint8, 5 * 10**9 + 4, b"\7"), Memory(torch.uint8, 4, bytes(4))
-    dims = [[4, 1, 1, 1], [3, 25 * 10**8, 0, 25 * 10**8]]
+    dims = [[4, 1, 1, 1, 0, 0], [3, 25 * 10**8, 0, 25 * 10**8, 0, 0]]
     numel, mismatches, _, worst = struct.unpack_from(
         "4q", host.request("compare", dims, a, b, EXACT)
     )
@@ -92,16 +92,16 @@ FAULTS = {
         "asan",
         "all_close",
         "dense.cuh",
-        "add_each(tail + thread, dense.numel, threads);",
-        "",
+        "i < dense.head + (dense.numel - tail);",
+        "i < dense.head;",
         finds_a_bad_tail,
     ),
     "barrier removed": (
         "tsan",
         "record",
-        "record.cu",
-        "__syncthreads();",
-        "",
+        "record.cuh",
+        "__syncthreads();\n    if (threadIdx.x < half)",
+        "if (threadIdx.x < half)",
         counts_across_a_block,
     ),
     "index narrowed": (
@@ -133,7 +133,10 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
     for built in sound.parent.glob("*.o"):
         if built.stem != kernel:
             shutil.copy(built, tmp_path / sanitizer)
-    faulty = make(tmp_path / sanitizer / "cuda_host", f"NATIVE={tmp_path}", f"SHADOW={tmp_path}")
+    shadowed = f"NATIVE={tmp_path}", f"SHADOW={tmp_path}"
+    # A wrong answer shows without AddressSanitizer, which would take most of the time.
+    make(tmp_path / sanitizer / f"{kernel}.o", *shadowed, "SANITIZE_asan=")
+    faulty = make(tmp_path / sanitizer / "cuda_host", *shadowed)
 
     with closing(CudaOnHost(faulty)) as host:
         if sanitizer == "tsan":

@@ -18,7 +18,7 @@ void all_close(const Problem& problem, const Gpu& gpu, bool* result) {
     if (shape.is_first && !is_alone) {
       launch(set_true, 1, 1, gpu.stream, result);
     }
-    start({problem.tolerance, result, is_alone});
+    start({ScreenTolerance::of(problem.tolerance), result, is_alone});
   });
 }
 

@@ -1,37 +1,33 @@
-// The walk over two contiguous operands, in 16-byte loads.
+// The walk over two contiguous operands of known dtypes, in 16-byte loads.
 //
-// A Fold is one thread's state. It is built from its Fold::Arguments, and has:
-//   proceed(step)        before each step, by the whole block; false ends the walk
-//   add(a, b, out)       one pair of values
-//   try_add(a, b, out)   a Pack of each; false sends its pairs to add() instead
-//   finish()             last, by the whole block
+// A Fold<Lane> is one thread's state. It is built from its Arguments, and has:
+//   screen                  its Screen<Lane>
+//   proceed(step)           before each step, by the whole block; false ends the walk
+//   try_add(pairs)          a pack of Pairs; false sends the selected ones to add() instead
+//   add(a, b, atol, out)    one pair of values, by the whole rule
+//   finish()                last, by the whole block
 #pragma once
 
-#include "core/load.h"
-#include "cuda/primitives.cuh"
+#include "cuda/screen.cuh"
 #include "cuda/tuning.h"
 
 namespace torchclose::cuda {
 
-template <class Stored, int kCount>
-struct Pack {
-  Stored elements[kCount];
-
-  __device__ __forceinline__ static Pack load(const Stored* from) {
-    uint4 words[sizeof(Pack) / 16];
-#pragma unroll
-    for (size_t i = 0; i < sizeof(Pack) / 16; ++i) {
-      words[i] = load_16_bytes(reinterpret_cast<const uint4*>(from) + i);
-    }
-    Pack pack;
-    memcpy(&pack, words, sizeof(pack));
-    return pack;
-  }
-};
-
 // The narrower operand takes one load for a pack.
 template <class A, class B>
 inline constexpr int kPackCount = 16 / (sizeof(A) < sizeof(B) ? sizeof(A) : sizeof(B));
+
+// Only real floats come in pairs of two dtypes.
+template <class A, class B>
+using LaneOf = std::conditional_t<
+    is_integer(dtype_of(A{})), std::conditional_t<sizeof(A) <= 2, SmallInteger, A>,
+    std::conditional_t<kIsComplex<A> && sizeof(A) <= 8, ComplexOf<float>, ArithmeticOf<A, B>>>;
+
+template <class Stored>
+inline constexpr Range kRangeOf =
+    std::is_same_v<Stored, Half>                                           ? Range::kNarrow
+    : std::is_floating_point_v<Stored> || std::is_same_v<Stored, BFloat16> ? Range::kFull
+                                                                           : Range::kUnknown;
 
 template <class A, class B>
 struct Dense {
@@ -42,44 +38,60 @@ struct Dense {
 };
 
 template <class Fold, class A, class B>
-__global__ void __launch_bounds__(kThreads,
-                                  kResidentBlocks<Fold, ArithmeticOf<A, B>, kPackCount<A, B>>)
-    walk_dense(const Dense<A, B> dense, const typename Fold::Arguments arguments) {
+__global__ void __launch_bounds__(kThreads, Fold::kDenseResidentBlocks)
+    walk_dense(const Dense<A, B> dense,
+               const __grid_constant__ typename Fold::Arguments arguments) {
   using Value = ArithmeticOf<A, B>;
   constexpr int kCount = kPackCount<A, B>;
-  constexpr int kLoads = Fold::kLoads;
+  using PackA = Pack<kCount * sizeof(A)>;
+  using PackB = Pack<kCount * sizeof(B)>;
   Fold fold(arguments);
-  const auto add_each = [&](int64_t begin, int64_t end, int64_t stride) {
+  const auto try_add = [&](const PackA& a, const PackB& b, int64_t at) {
+    Pairs<LaneOf<A, B>, kCount> pairs;
+    pairs.are_faithful = unpack<A>(a, pairs.a);
+    pairs.are_faithful &= unpack<B>(b, pairs.b);
+    pairs.range = kRangeOf<A> == kRangeOf<B> ? kRangeOf<A> : Range::kUnknown;
+    pairs.out = at;
+#pragma unroll
+    for (auto& atol : pairs.atol) {
+      atol = fold.screen.atol();
+    }
+    return fold.try_add(pairs);
+  };
+  const auto add = [&](int64_t i) {
+    fold.add(widen<Value>(dense.a[i]), widen<Value>(dense.b[i]), arguments.tolerance.exact.atol, i);
+  };
+  const auto add_pack = [&](int64_t at) {
 #pragma unroll 1
-    for (int64_t i = begin; i < end; i += stride) {
-      fold.add(widen<Value>(dense.a[i]), widen<Value>(dense.b[i]), i);
+    for (int i = 0; i < kCount; ++i) {
+      add(at + i);
     }
   };
 
   // Whole steps need no bounds checks.
-  const int64_t stride = int64_t{blockDim.x} * kCount;
-  const int64_t step_size = stride * kLoads;
+  const int stride = static_cast<int>(blockDim.x) * kCount;
+  const int64_t step_size = int64_t{stride} * kDenseLoads;
   int64_t start = dense.head + blockIdx.x * step_size;
   bool going = true;
   for (int step = 0; start + step_size <= dense.numel && (going = fold.proceed(step));
        ++step, start += gridDim.x * step_size) {
     const int64_t first = start + int64_t{threadIdx.x} * kCount;
-    Pack<A, kCount> a[kLoads];
-    Pack<B, kCount> b[kLoads];
+    PackA a[kDenseLoads];
+    PackB b[kDenseLoads];
 #pragma unroll
-    for (int k = 0; k < kLoads; ++k) {
-      a[k] = Pack<A, kCount>::load(dense.a + first + k * stride);
-      b[k] = Pack<B, kCount>::load(dense.b + first + k * stride);
+    for (int k = 0; k < kDenseLoads; ++k) {
+      a[k].load(dense.a + first + int64_t{k} * stride);
+      b[k].load(dense.b + first + int64_t{k} * stride);
     }
     // No branch comes between the packs, so that all their loads are issued first.
     unsigned declined = 0;
 #pragma unroll
-    for (int k = 0; k < kLoads; ++k) {
-      declined |= fold.try_add(a[k], b[k], first + k * stride) ? 0U : 1U << k;
+    for (int k = 0; k < kDenseLoads; ++k) {
+      declined |= try_add(a[k], b[k], first + int64_t{k} * stride) ? 0U : 1U << k;
     }
 #pragma unroll 1
-    for (int64_t at = first; declined != 0; declined >>= 1, at += stride) {
-      add_each(at, (declined & 1) != 0 ? at + kCount : at, 1);
+    for (; declined != 0; declined &= declined - 1) {
+      add_pack(first + int64_t{count_bits((declined - 1) & ~declined)} * stride);
     }
   }
 
@@ -90,15 +102,20 @@ __global__ void __launch_bounds__(kThreads,
     const int64_t aligned = dense.numel - dense.head;
     const int64_t tail = dense.numel - aligned % kCount;
 #pragma unroll 1
-    for (int64_t at = dense.numel - aligned % step_size + thread * kCount; at < tail;
+    for (int64_t at = dense.numel - (aligned & (step_size - 1)) + thread * kCount; at < tail;
          at += threads * kCount) {
-      if (!fold.try_add(Pack<A, kCount>::load(dense.a + at), Pack<B, kCount>::load(dense.b + at),
-                        at)) {
-        add_each(at, at + kCount, 1);
+      PackA a;
+      PackB b;
+      a.load(dense.a + at);
+      b.load(dense.b + at);
+      if (!try_add(a, b, at)) {
+        add_pack(at);
       }
     }
-    add_each(thread, dense.head, threads);
-    add_each(tail + thread, dense.numel, threads);
+#pragma unroll 1
+    for (int64_t i = thread; i < dense.head + (dense.numel - tail); i += threads) {
+      add(i < dense.head ? i : tail + (i - dense.head));
+    }
   }
   fold.finish();
 }

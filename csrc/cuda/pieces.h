@@ -25,7 +25,7 @@ struct Divider {
 
 struct PieceDim {
   Divider size;
-  uint32_t a_stride, b_stride;
+  uint32_t a_stride, b_stride, mask_stride, atol_stride;
   int64_t out_stride;
 };
 
@@ -35,6 +35,10 @@ struct Piece {
   int ndim;
   PieceDim dims[kMaxPieceDims];
 };
+
+inline int64_t largest_of_inputs(Offsets offsets) {
+  return larger(larger(offsets.a, offsets.b), larger(offsets.mask, offsets.atol));
+}
 
 // The dimension to halve, or -1 if the problem fits in one piece.
 inline int dim_to_split(const Problem& problem, int64_t max_piece) {
@@ -46,25 +50,27 @@ inline int dim_to_split(const Problem& problem, int64_t max_piece) {
     const Dim& dim = problem.dims[d];
     last = last.advanced(dim.stride, dim.size - 1);
     ndim += dim.size > 1 ? 1 : 0;
-    const int64_t extent = (dim.size - 1) * larger<int64_t>(larger(dim.stride.a, dim.stride.b), 1);
+    const int64_t extent = (dim.size - 1) * larger<int64_t>(largest_of_inputs(dim.stride), 1);
     if (extent > widest_extent) {
       widest = d;
       widest_extent = extent;
     }
   }
   const bool fits =
-      problem.numel() <= max_piece && larger(last.a, last.b) < max_piece && ndim <= kMaxPieceDims;
+      problem.numel() <= max_piece && largest_of_inputs(last) < max_piece && ndim <= kMaxPieceDims;
   return fits ? -1 : widest;
 }
 
 inline Piece as_piece(const Problem& problem, Offsets origin) {
   Piece piece{origin, static_cast<uint32_t>(problem.numel()), 0, {}};
+  piece.dims[0].size = Divider::by(1);
   for (int d = 0; d < problem.ndim; ++d) {
     const Dim& dim = problem.dims[d];
     if (dim.size > 1) {
-      piece.dims[piece.ndim++] = {Divider::by(static_cast<uint32_t>(dim.size)),
-                                  static_cast<uint32_t>(dim.stride.a),
-                                  static_cast<uint32_t>(dim.stride.b), dim.stride.out};
+      piece.dims[piece.ndim++] = {
+          Divider::by(static_cast<uint32_t>(dim.size)), static_cast<uint32_t>(dim.stride.a),
+          static_cast<uint32_t>(dim.stride.b),          static_cast<uint32_t>(dim.stride.mask),
+          static_cast<uint32_t>(dim.stride.atol),       dim.stride.out};
     }
   }
   piece.ndim = larger(piece.ndim, 1);

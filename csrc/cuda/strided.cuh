@@ -1,134 +1,197 @@
-// The walk over one piece of any strides. cuda/dense.cuh describes a Fold.
+// The walk over one piece of any dtypes and strides, with a mask and an atol for each pair.
+// cuda/dense.cuh describes a Fold.
 #pragma once
 
-#include "cuda/pieces.h"
-#include "cuda/primitives.cuh"
+#include "cuda/rows.h"
+#include "cuda/screen.cuh"
+#include "cuda/source.cuh"
 
 namespace torchclose::cuda {
 
-// A source fetches first and decodes later, so that several loads are in flight.
-template <class Stored>
-struct TypedSource {
-  using Raw = Stored;
+// The rule gives all integers the same figures in Integer as in double.
+template <class Lane>
+using ValueOf = std::conditional_t<kIsWhole<Lane>, Integer,
+                                   std::conditional_t<kIsComplex<Lane>, Complex, Lane>>;
 
-  const Stored* data;
+struct Strided {
+  Rows rows;
+  PackSource a, b;
+  AnySource mask, atol;
+  bool has_mask, has_atol;
 
-  static TypedSource of(const Operand& operand, int64_t origin) {
-    return {static_cast<const Stored*>(operand.data) + origin};
-  }
-
-  __device__ __forceinline__ Raw fetch(uint32_t offset) const { return data[offset]; }
-
-  template <class Value>
-  __device__ __forceinline__ Value decode(Raw raw) const {
-    return widen<Value>(raw);
-  }
-};
-
-struct RawElement {
-  uint64_t low, high;
-};
-
-template <class Value>
-TORCHCLOSE_RARE Value decode_any(RawElement raw, DType dtype, bool conjugate, bool negate) {
-  return visit_dtype(dtype, [&](auto stored) -> Value {
-    if constexpr (kWidensTo<Value, decltype(stored)>) {
-      memcpy(&stored, &raw, sizeof(stored));
-      return widen<Value>(resolve(stored, conjugate, negate));
-    } else {
-      return {};
+  // A bit for each pair that counts.
+  template <int kCount>
+  __device__ __forceinline__ unsigned select(const Place& place) const {
+    if (!has_mask || place.present == 0) {
+      return place.present;
     }
-  });
-}
-
-// Any dtype and any view. A scalar from the host travels in the kernel's arguments.
-struct AnySource {
-  using Raw = RawElement;
-
-  const void* data;
-  Raw scalar;
-  int size;  // 0 for the scalar
-  DType dtype;
-  bool conjugate, negate;
-
-  static AnySource of(const Operand& operand, int64_t origin) {
-    AnySource source{nullptr, {}, 0, operand.dtype, operand.conjugate, operand.negate};
-    if (operand.is_host_scalar) {
-      memcpy(&source.scalar, operand.data, element_size(operand.dtype));
-    } else {
-      source.size = element_size(operand.dtype);
-      source.data = static_cast<const char*>(operand.data) + origin * source.size;
+    const uint32_t stride = rows.piece.dims[0].mask_stride;
+    if (stride == 0) {
+      const auto* bytes = static_cast<const uint8_t*>(mask.data);
+      return (mask.size == 0 ? mask.scalar.low : bytes[place.mask]) != 0 ? place.present : 0;
     }
-    return source;
+    const AnyPack bytes =
+        fetch_run<uint8_t, kCount>(mask.data, {place.mask, stride, place.present});
+    // The product gathers the top bits of four bytes.
+    const auto bits = [](uint32_t word) {
+      return ((word | any_low_bits(word)) & ~kLowBits) * 0x00204081U >> 28;
+    };
+    return bits(bytes.words[0]) | bits(bytes.words[1]) << 4;
   }
 
-  __device__ __forceinline__ Raw fetch(uint32_t offset) const {
-    switch (size) {
-      case 1:
-        return {static_cast<const uint8_t*>(data)[offset], 0};
-      case 2:
-        return {static_cast<const uint16_t*>(data)[offset], 0};
-      case 4:
-        return {static_cast<const uint32_t*>(data)[offset], 0};
-      case 8:
-        return {static_cast<const uint64_t*>(data)[offset], 0};
-      case 16:
-        return static_cast<const Raw*>(data)[offset];
-      default:
-        return scalar;
-    }
-  }
-
-  template <class Value>
-  __device__ __forceinline__ Value decode(Raw raw) const {
-    return decode_any<Value>(raw, dtype, conjugate, negate);
-  }
-};
-
-template <class Fold, class Value, class SourceA, class SourceB>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<Fold, Value>)
-    walk_strided(const __grid_constant__ Piece piece, const SourceA source_a,
-                 const SourceB source_b, const typename Fold::Arguments arguments) {
-  Fold fold(arguments);
-  const uint32_t step_size = blockDim.x * kStridedLoads;
-  uint32_t start = blockIdx.x * step_size;
-  for (int step = 0; start < piece.numel && fold.proceed(step);
-       ++step, start += gridDim.x * step_size) {
-    const uint32_t first = start + threadIdx.x;
-    uint32_t rest[kStridedLoads];
-    uint32_t a_offset[kStridedLoads] = {};
-    uint32_t b_offset[kStridedLoads] = {};
-    int64_t out[kStridedLoads] = {};
+  template <class Stored, class Lane, int kCount>
+  __device__ __forceinline__ void read_atol_as(const Place& place,
+                                               Pairs<Lane, kCount>& pairs) const {
+    const auto narrowed = [&](Stored stored) -> Scalar<Lane> {
+      const auto value = value_of(stored);
+      pairs.are_faithful &= (value >= 0) & (value < kGreatestAtol);
+      if constexpr (std::is_same_v<Stored, double>) {
+        return Screen<Lane>::narrowed(value);
+      } else {
+        return value;
+      }
+    };
+    const auto* entries = static_cast<const Stored*>(atol.data);
+    const uint32_t stride = rows.piece.dims[0].atol_stride;
+    if (stride == 0) {
+      Stored scalar;
+      memcpy(&scalar, &atol.scalar, sizeof(scalar));
+      const Scalar<Lane> shared = narrowed(atol.size == 0 ? scalar : entries[place.atol]);
 #pragma unroll
-    for (int k = 0; k < kStridedLoads; ++k) {
-      // Threads beyond the end fetch the last element, and drop it.
-      rest[k] = smaller(first + k * blockDim.x, piece.numel - 1);
-    }
-#pragma unroll 1
-    for (int d = 0; d < piece.ndim; ++d) {
-      const PieceDim dim = piece.dims[d];
+      for (auto& entry : pairs.atol) {
+        entry = shared;
+      }
+    } else {
 #pragma unroll
-      for (int k = 0; k < kStridedLoads; ++k) {
-        const uint32_t outer = dim.size.quotient(rest[k]);
-        const uint32_t position = rest[k] - outer * dim.size.divisor;
-        a_offset[k] += position * dim.a_stride;
-        b_offset[k] += position * dim.b_stride;
-        out[k] += position * dim.out_stride;
-        rest[k] = outer;
+      for (uint32_t i = 0; i < kCount; ++i) {
+        const bool counts = (pairs.selected >> i & 1) != 0;
+        pairs.atol[i] = narrowed(counts ? entries[place.atol + i * stride] : Stored{});
       }
     }
-    typename SourceA::Raw a[kStridedLoads];
-    typename SourceB::Raw b[kStridedLoads];
-#pragma unroll
-    for (int k = 0; k < kStridedLoads; ++k) {
-      a[k] = source_a.fetch(a_offset[k]);
-      b[k] = source_b.fetch(b_offset[k]);
+  }
+
+  template <class Lane, int kCount>
+  __device__ __forceinline__ void read_atol(const Place& place, Pairs<Lane, kCount>& pairs) const {
+    if (atol.dtype == DType::Float) {
+      read_atol_as<float>(place, pairs);
+    } else if (atol.dtype == DType::BFloat16) {
+      read_atol_as<BFloat16>(place, pairs);
+    } else if (atol.dtype == DType::Half) {
+      read_atol_as<Half>(place, pairs);
+    } else if (atol.dtype == DType::Double) {
+      read_atol_as<double>(place, pairs);
+    } else {
+      pairs.are_faithful = false;
     }
+    pairs.are_faithful &= !atol.negate;
+  }
+
+  template <class Lane, int kCount = kAnyPackCount<Lane>>
+  __device__ __forceinline__ Pairs<Lane, kCount> pairs_at(const Place& place, const AnyPack& a_pack,
+                                                          const AnyPack& b_pack,
+                                                          Scalar<Lane> common_atol) const {
+    Pairs<Lane, kCount> pairs;
+    pairs.out = rows.piece.origin.out + place.out;
+    pairs.out_stride = rows.piece.dims[0].out_stride;
+    pairs.present = place.present;
+    pairs.selected = select<kCount>(place);
+    pairs.are_faithful = true;
 #pragma unroll
-    for (int k = 0; k < kStridedLoads; ++k) {
-      if (first + k * blockDim.x < piece.numel) {
-        fold.add(source_a.template decode<Value>(a[k]), source_b.template decode<Value>(b[k]),
-                 piece.origin.out + out[k]);
+    for (auto& entry : pairs.atol) {
+      entry = common_atol;
+    }
+    if (has_atol && pairs.selected != 0) {
+      read_atol(place, pairs);
+    }
+    pairs.are_faithful &= a.decode(a_pack, pairs.a);
+    pairs.are_faithful &= b.decode(b_pack, pairs.b);
+    if (pairs.selected != pairs.kAll) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const bool counts = (pairs.selected >> i & 1) != 0;
+        pairs.a[i] = counts ? pairs.a[i] : Lane{};
+        pairs.b[i] = counts ? pairs.b[i] : Lane{};
+      }
+    }
+    return pairs;
+  }
+
+  // Reads a declined pack again, a pair at a time.
+  template <class Lane, class Fold>
+  __device__ __forceinline__ void add_each(Place place, double common_atol, Fold& fold) const {
+    const PieceDim& dim = rows.piece.dims[0];
+    unsigned selected = select<kAnyPackCount<Lane>>(place);
+#pragma unroll 1
+    for (uint32_t i = 0; selected != 0; ++i, selected >>= 1) {
+      if ((selected & 1) != 0) {
+        fold.add(a.any.decode<ValueOf<Lane>>(a.any.fetch(place.a + i * dim.a_stride)),
+                 b.any.decode<ValueOf<Lane>>(b.any.fetch(place.b + i * dim.b_stride)),
+                 has_atol ? atol.decode<double>(atol.fetch(place.atol + i * dim.atol_stride))
+                          : common_atol,
+                 rows.piece.origin.out + place.out + i * dim.out_stride);
+      }
+    }
+  }
+};
+
+// By the whole block: each thread hands over the pack that it fetched for the thread `to`.
+__device__ __forceinline__ void exchange(AnyPack& pack, uint32_t to) {
+  // A gap after every eight keeps both directions free of bank conflicts.
+  __shared__ uint4 tile[2][kThreads + kThreads / 8];
+  uint4 halves[2];
+  memcpy(halves, &pack, sizeof(pack));
+  __syncthreads();
+  tile[0][to + to / 8] = halves[0];
+  tile[1][to + to / 8] = halves[1];
+  __syncthreads();
+  halves[0] = tile[0][threadIdx.x + threadIdx.x / 8];
+  halves[1] = tile[1][threadIdx.x + threadIdx.x / 8];
+  memcpy(&pack, halves, sizeof(pack));
+}
+
+template <class Fold, class Lane>
+__global__ void __launch_bounds__(kThreads, Fold::kStridedResidentBlocks)
+    walk_strided(const __grid_constant__ Strided walk,
+                 const __grid_constant__ typename Fold::Arguments arguments) {
+  constexpr int kCount = kAnyPackCount<Lane>;
+  const Rows& rows = walk.rows;
+  const PieceDim& inner = rows.piece.dims[0];
+  const uint32_t partner = rows.transposed(threadIdx.x);
+  Fold fold(arguments);
+  uint32_t share = blockIdx.x;
+  for (int step = 0; share < rows.shares && fold.proceed(step); ++step, share += gridDim.x) {
+    Place places[kStridedLoads];
+    AnyPack a[kStridedLoads];
+    AnyPack b[kStridedLoads];
+#pragma unroll
+    for (uint32_t k = 0; k < kStridedLoads; ++k) {
+      places[k] = rows.locate<kCount>(share, k * blockDim.x + threadIdx.x);
+      Run a_run{places[k].a, inner.a_stride, places[k].present};
+      Run b_run{places[k].b, inner.b_stride, places[k].present};
+      if (rows.has_tiles()) {
+        const Place across = rows.locate<kCount>(share, k * blockDim.x + partner);
+        a_run = rows.a_is_across ? Run{across.a, inner.a_stride, across.present} : a_run;
+        b_run = rows.b_is_across ? Run{across.b, inner.b_stride, across.present} : b_run;
+      }
+      a[k] = walk.a.fetch<kCount>(a_run);
+      b[k] = walk.b.fetch<kCount>(b_run);
+    }
+    unsigned declined = 0;
+#pragma unroll
+    for (uint32_t k = 0; k < kStridedLoads; ++k) {
+      if (rows.a_is_across) {
+        exchange(a[k], partner);
+      }
+      if (rows.b_is_across) {
+        exchange(b[k], partner);
+      }
+      const auto pairs = walk.pairs_at<Lane>(places[k], a[k], b[k], fold.screen.atol());
+      declined |= fold.try_add(pairs) || pairs.selected == 0 ? 0U : 1U << k;
+    }
+#pragma unroll 1
+    for (uint32_t slot = threadIdx.x; declined != 0; declined >>= 1, slot += blockDim.x) {
+      if ((declined & 1) != 0) {
+        walk.add_each<Lane>(rows.locate<kCount>(share, slot), arguments.tolerance.exact.atol, fold);
       }
     }
   }

@@ -1,45 +1,36 @@
 // The folds of allclose and isclose.
 #pragma once
 
-#include "core/rule.h"
-#include "cuda/dense.cuh"
+#include "cuda/screen.cuh"
+#include "cuda/tuning.h"
 
 namespace torchclose::cuda {
 
-// Judges a pack without a branch. Returns false if some pair needs the whole rule.
-template <class A, class B, int kCount>
-__device__ __forceinline__ bool judge_pack(const Pack<A, kCount>& a, const Pack<B, kCount>& b,
-                                           Tolerance tolerance, bool (&close)[kCount]) {
-  using Value = ArithmeticOf<A, B>;
-  bool decided = true;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const Value x = widen<Value>(a.elements[i]);
-    const Value y = widen<Value>(b.elements[i]);
-    const auto gap = measure(x, y, tolerance.symmetric);
-    const auto limit = bound(gap.scale, tolerance);
-    const bool equal = is_equal(x, y);  // keeps the infinities of attention masks on this path
-    close[i] = equal | within(gap, limit);
-    decided &= equal | is_ordinary(gap, limit);
-  }
-  return decided;
+template <class Value>
+TORCHCLOSE_RARE bool is_close_by_rule(Value a, Value b, Tolerance tolerance, double atol) {
+  return is_close(a, b, tolerance, atol);
 }
 
+struct AllCloseArguments {
+  ScreenTolerance tolerance;
+  bool* result;
+  // The only block of the only launch writes the result. Otherwise the result starts true, and
+  // blocks only ever store false.
+  bool is_alone;
+};
+
+template <class Lane>
 class AllCloseFold {
  public:
-  static constexpr int kLoads = kVerdictLoads;
-  static constexpr int kResidentBlocks = kVerdictResidentBlocks;
+  using Arguments = AllCloseArguments;
+  static constexpr int kDenseResidentBlocks = kDenseVerdictResidentBlocks;
+  static constexpr int kStridedResidentBlocks = kResidentBlocks;
   static constexpr bool kHasKernelPerDtype = true;
 
-  struct Arguments {
-    Tolerance tolerance;
-    bool* result;
-    // The only block of the only launch writes the result. Otherwise the result starts true, and
-    // blocks only ever store false.
-    bool is_alone;
-  };
+  const Screen<Lane> screen;
 
-  __device__ explicit AllCloseFold(const Arguments& arguments) : arguments_(arguments) {}
+  __device__ explicit AllCloseFold(const Arguments& arguments)
+      : screen(arguments.tolerance), arguments_(arguments) {}
 
   __device__ __forceinline__ bool proceed(int step) const {
     if (arguments_.is_alone || step % kStepsPerPoll != 0) {
@@ -48,23 +39,19 @@ class AllCloseFold {
     return __syncthreads_or(missed_ || (threadIdx.x == 0 && !load_relaxed(arguments_.result))) == 0;
   }
 
-  template <class Value>
-  __device__ __forceinline__ void add(Value a, Value b, int64_t /*out*/) {
-    missed_ |= !is_close(a, b, arguments_.tolerance);
-  }
-
-  template <class A, class B, int kCount>
-  __device__ __forceinline__ bool try_add(const Pack<A, kCount>& a, const Pack<B, kCount>& b,
-                                          int64_t /*out*/) {
-    bool close[kCount];
-    const bool decided = judge_pack(a, b, arguments_.tolerance, close);
-    bool all = true;
+  template <int kCount>
+  __device__ __forceinline__ bool try_add(const Pairs<Lane, kCount>& pairs) const {
+    bool close = screen.applies_to(pairs);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      all &= close[i];
+      close &= screen.proves_close(pairs.a[i], pairs.b[i], pairs.atol[i]);
     }
-    missed_ |= decided & !all;
-    return decided;
+    return close | missed_;
+  }
+
+  template <class Value>
+  __device__ __forceinline__ void add(Value a, Value b, double atol, int64_t /*out*/) {
+    missed_ = missed_ || !is_close_by_rule(a, b, arguments_.tolerance.exact, atol);
   }
 
   __device__ __forceinline__ void finish() const {
@@ -75,54 +62,67 @@ class AllCloseFold {
   }
 
  private:
-  const Arguments arguments_;
+  const Arguments& arguments_;
   bool missed_ = false;
 };
 
+struct MaskArguments {
+  ScreenTolerance tolerance;
+  bool* mask;
+};
+
+template <class Lane>
 class MaskFold {
  public:
-  static constexpr int kLoads = kVerdictLoads;
-  static constexpr int kResidentBlocks = kVerdictResidentBlocks;
+  using Arguments = MaskArguments;
+  static constexpr int kDenseResidentBlocks = kDenseVerdictResidentBlocks;
+  static constexpr int kStridedResidentBlocks = kResidentBlocks;
   static constexpr bool kHasKernelPerDtype = true;
 
-  struct Arguments {
-    Tolerance tolerance;
-    bool* mask;
-  };
+  const Screen<Lane> screen;
 
-  __device__ explicit MaskFold(const Arguments& arguments) : arguments_(arguments) {}
+  __device__ explicit MaskFold(const Arguments& arguments)
+      : screen(arguments.tolerance), arguments_(arguments) {}
 
   __device__ __forceinline__ static bool proceed(int /*step*/) { return true; }
 
-  template <class Value>
-  __device__ __forceinline__ void add(Value a, Value b, int64_t out) const {
-    arguments_.mask[out] = is_close(a, b, arguments_.tolerance);
-  }
-
-  // Stores even an undecided pack, which add() then overwrites.
-  template <class A, class B, int kCount>
-  __device__ __forceinline__ bool try_add(const Pack<A, kCount>& a, const Pack<B, kCount>& b,
-                                          int64_t out) const {
+  // Stores even an undecided pack, whose selected pairs add() then overwrites.
+  template <int kCount>
+  __device__ __forceinline__ bool try_add(const Pairs<Lane, kCount>& pairs) const {
     struct alignas(kCount) Bools {
       bool close[kCount];
     } bools;
-    const bool decided = judge_pack(a, b, arguments_.tolerance, bools.close);
-    bool* to = arguments_.mask + out;
-    if (reinterpret_cast<uintptr_t>(to) % kCount == 0) {
-      *reinterpret_cast<Bools*>(to) = bools;
+    bool decided = screen.applies_to(pairs);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto verdict = screen.judge(pairs.a[i], pairs.b[i], pairs.atol[i]);
+      bools.close[i] = verdict.close | ((pairs.selected >> i & 1) == 0);
+      decided &= verdict.decided;
+    }
+    bool* mask = arguments_.mask;
+    if (pairs.present == pairs.kAll && pairs.out_stride == 1 &&
+        reinterpret_cast<uintptr_t>(mask + pairs.out) % kCount == 0) {
+      *reinterpret_cast<Bools*>(mask + pairs.out) = bools;
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        to[i] = bools.close[i];
+        if ((pairs.present >> i & 1) != 0) {
+          mask[pairs.out + i * pairs.out_stride] = bools.close[i];
+        }
       }
     }
     return decided;
   }
 
+  template <class Value>
+  __device__ __forceinline__ void add(Value a, Value b, double atol, int64_t out) const {
+    arguments_.mask[out] = is_close_by_rule(a, b, arguments_.tolerance.exact, atol);
+  }
+
   __device__ __forceinline__ static void finish() {}
 
  private:
-  const Arguments arguments_;
+  const Arguments& arguments_;
 };
 
 }  // namespace torchclose::cuda

@@ -68,10 +68,12 @@ void serve(const std::string& fold) {
                        next<bool>()};
   problem.ndim = next<int>();
   for (int d = 0; d < problem.ndim; ++d) {
-    problem.dims[d] = {next(), {next(), next(), next()}};
+    problem.dims[d] = {next(), {next(), next(), next(), next(), next()}};
   }
   const auto a = next_operand(problem.a);
   const auto b = next_operand(problem.b);
+  const auto selection = next<bool>() ? next_operand(problem.mask) : nullptr;
+  const auto atol = next<bool>() ? next_operand(problem.atol) : nullptr;
 
   // Outputs start as garbage, as they do from the allocator.
   if (fold == "allclose") {

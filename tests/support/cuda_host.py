@@ -61,20 +61,27 @@ class Memory(NamedTuple):
         data = ctypes.string_at(tensor.data_ptr(), size) if size else b""
         return Memory(tensor.dtype, size, data, tensor.data_ptr() % 16, flags)
 
+    def encode(self):
+        numbers = map(int, [*self.flags, self.shift, self.size, len(self.ending)])
+        return f" {_NAME_OF[self.dtype]} {' '.join(map(str, numbers))}\n".encode() + self.ending
 
-def _dims(a, b):
-    """(size, and the strides of a, b and the result), innermost first, adjacent ones joined."""
-    a, b = torch.broadcast_tensors(a, b)
-    result = torch.empty(a.shape, device="meta")
-    dims = []
-    for size, *strides in reversed(
-        [*zip(a.shape, a.stride(), b.stride(), result.stride(), strict=True)]
-    ):
-        if dims and [dims[-1][0] * step for step in dims[-1][1:]] == strides:
-            dims[-1][0] *= size
-        elif size != 1:
-            dims.append([size, *strides])
-    return dims or [[1, 0, 0, 0]]
+
+def _operand(tensor):
+    """One without dimensions is read as a scalar from the host."""
+    return Memory.of(tensor, tensor.dim() == 0)
+
+
+def _layout(tensor, device="cpu"):
+    """With the same strides, but without the lazy flags that an operator would resolve."""
+    if tensor is None:
+        return None
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+def dims_of(fold, a, b, tolerance):
+    """From the library: (size, and the strides of a, b, out, mask and atol), innermost first."""
+    layouts = map(_layout, (a, b, tolerance.mask, tolerance.atol_tensor))
+    return torch.tensor(torch.ops.torchclose._dims(fold, *layouts)).view(-1, 6).tolist()
 
 
 class Crashed(Exception):
@@ -107,10 +114,9 @@ class CudaOnHost:
         tolerances = struct.unpack("2q", struct.pack("2d", tolerance.rtol, tolerance.atol))
         numbers = [*gpu, *tolerances, *tolerance[2:4], len(dims), *(n for dim in dims for n in dim)]
         message = " ".join([fold, *(str(int(n)) for n in numbers)]).encode()
-        for memory in (a, b):
-            numbers = map(int, [*memory.flags, memory.shift, memory.size, len(memory.ending)])
-            message += f" {_NAME_OF[memory.dtype]} {' '.join(map(str, numbers))}\n".encode()
-            message += memory.ending
+        message += a.encode() + b.encode()
+        for tensor in (tolerance.mask, tolerance.atol_tensor):
+            message += b" 0 " if tensor is None else b" 1" + _operand(tensor).encode()
         self._server.stdin.write(message)
         self._server.stdin.flush()
         header = self._server.stdout.readline().split()
@@ -122,7 +128,8 @@ class CudaOnHost:
         return self._server.stdout.read(size)
 
     def _run(self, fold, a, b, tolerance):
-        return self.request(fold, _dims(a, b), Memory.of(a), Memory.of(b, b.dim() == 0), tolerance)
+        dims = dims_of(fold, a, b, tolerance)
+        return self.request(fold, dims, Memory.of(a), _operand(b), tolerance)
 
     def allclose(self, a, b, tolerance):
         return {b"\0": False, b"\1": True}[self._run("allclose", a, b, tolerance)]
@@ -130,8 +137,9 @@ class CudaOnHost:
     def isclose(self, a, b, tolerance):
         mask = self._run("isclose", a, b, tolerance)
         assert set(mask) <= {0, 1}, "part of the mask was never written"
-        return torch.tensor(list(mask), dtype=torch.bool).view(
-            torch.broadcast_tensors(a, b)[0].shape
+        laid_out = torch.ops.torchclose.isclose(_layout(a, "meta"), _layout(b, "meta"))
+        return torch.tensor(list(mask), dtype=torch.bool).as_strided(
+            laid_out.shape, laid_out.stride()
         )
 
     def compare(self, a, b, tolerance):

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <condition_variable>
 #include <cstdint>
 #include <cstdio>
@@ -113,6 +114,64 @@ inline uint4 load_16_bytes(const uint4* address) {
   __builtin_memcpy(&words, address, sizeof(words));
   return words;
 }
+
+inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
+
+inline uint32_t distance_32(int64_t x, int64_t y) { return std::abs(x - y); }
+
+// A long double holds every value that these take.
+inline float float_below(long double x) {
+  const auto nearest = static_cast<float>(x);
+  return nearest > x ? std::nextafter(nearest, -INFINITY) : nearest;
+}
+
+inline float float_above(long double x) { return -float_below(-x); }
+
+// Errs to either side, by nearly as much as a GPU may.
+inline float rough_sqrt(float x) {
+  const float root = x < 0x1p-126F ? 0 : std::sqrt(x);
+  return root * (__builtin_parity(__builtin_bit_cast(uint32_t, x)) ? 1 + 0x1p-23F : 1 - 0x1p-23F);
+}
+
+inline uint32_t choose_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t chosen = 0;
+  for (int i = 0; i < 4; ++i) {
+    chosen |= static_cast<uint32_t>(bytes >> (8 * (choice >> (4 * i) & 7)) & 0xff) << (8 * i);
+  }
+  return chosen;
+}
+
+template <int kPower>
+uint32_t scale_halves(uint32_t halves) {
+  const auto scale = [](uint32_t half) -> uint32_t {
+    const int exponent = static_cast<int>(half >> 10 & 31);
+    if (exponent == 31) {
+      return half;
+    }
+    // The size in least subnormals, and then back.
+    uint64_t size = exponent == 0 ? half & 1023 : uint64_t{1024 + (half & 1023)} << (exponent - 1);
+    size = size << (1 + kPower) >> 1;
+    uint32_t shift = 0;
+    for (; size >> shift >= 2048; ++shift) {
+    }
+    return (half & 0x8000) | ((shift << 10) + static_cast<uint32_t>(size >> shift));
+  };
+  return scale(halves >> 16) << 16 | scale(halves & 0xffff);
+}
+
+// The build with ThreadSanitizer stands for the cards that decode float8, and the other for those
+// that cannot.
+#ifdef __SANITIZE_THREAD__
+#define TORCHCLOSE_HAS_FLOAT8_HARDWARE
+inline uint32_t halves_of_e4m3(uint16_t two) {
+  const auto half = [](uint32_t byte) -> uint32_t {
+    const uint32_t size = byte & 0x7f;
+    return size == 0x7f ? 0x7fff : (byte & 0x80) << 8 | scale_halves<8>(size << 7);
+  };
+  return half(two >> 8) << 16 | half(two & 0xff);
+}
+#endif
 
 inline bool load_relaxed(const bool* flag) { return __atomic_load_n(flag, __ATOMIC_RELAXED); }
 

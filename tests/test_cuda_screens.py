@@ -1,0 +1,78 @@
+"""The screens at their edges, against the CPU.
+
+One doubtful pair sends its whole pack to the rule, and so hides what a screen makes of the others.
+Here every pair therefore fills a pack.
+"""
+
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from support import generate, reference
+from support.agreement import CPU, assert_same_as_cpu
+from support.cuda_host import Gpu
+
+from torchclose._core.tolerance import Tolerance
+
+EXACT = Tolerance(0, 0)
+ONE_THREAD = Gpu(1, 1, 2**31 - 1)
+
+
+def filling_packs(tensor, copies):
+    return generate.take(tensor, torch.arange(len(tensor)).repeat_interleave(copies))
+
+
+def dense_or_strided(rng, tolerance):
+    return tolerance._replace(mask=torch.tensor(True)) if rng.random() < 0.5 else tolerance
+
+
+@pytest.mark.parametrize("dtype", [x for x in reference.DTYPES if x.itemsize == 1], ids=str)
+def test_every_byte_equals_its_value_alone(cuda_kernels, dtype):
+    cuda_kernels.gpu = ONE_THREAD
+    codes = torch.arange(256, dtype=torch.uint8).repeat_interleave(16)
+    a = codes.view(dtype)
+    values = (codes != 0 if dtype == torch.bool else a).to(torch.float32)
+    wide = values if dtype.is_floating_point else values.int()
+    others = [(wide, values), (values.sign() * math.inf,) * 2, (torch.zeros_like(wide),) * 2]
+    others += [
+        ((codes ^ bit).view(dtype), values.view(256, 16)[codes[::16].int() ^ bit].flatten())
+        for bit in (0, 1, 0x80)
+    ]
+    for b, b_values in others:
+        assert torch.equal(cuda_kernels.isclose(a, b, EXACT), values == b_values)
+
+
+@given(seed=generate.seeds)
+def test_verdicts_at_the_boundary(cuda_kernels, seed):
+    cuda_kernels.gpu = ONE_THREAD
+    rng = random.Random(seed)
+    dtypes = [rng.choice(reference.DTYPES + [torch.complex64, torch.int32] * 3)] * 2
+    dtypes[0] = rng.choice([dtypes[0], dtypes[0], rng.choice(reference.DTYPES)])
+    wild = rng.random() < 0.5
+    tolerance = generate.random_tolerance(rng, extreme=wild and rng.random() < 0.5)
+    pair = generate.boundary_pair(rng, *dtypes, 40, tolerance, wild)
+    a, b = (filling_packs(x, 16) for x in pair)
+    tolerance = dense_or_strided(rng, tolerance)
+    close = CPU.isclose(a, b, tolerance)
+    assert torch.equal(cuda_kernels.isclose(a, b, tolerance), close)
+    # Each of these is a miss, so that none may hide behind another.
+    for start in (~close[::16]).nonzero().flatten()[:8] * 16:
+        assert not cuda_kernels.allclose(a[start : start + 16], b[start : start + 16], tolerance)
+
+
+@given(seed=generate.seeds)
+def test_maxima_that_rise_by_the_least_step(cuda_kernels, seed):
+    """The ceilings settle on one pair, and then meet its neighbours in either operand."""
+    cuda_kernels.gpu = ONE_THREAD
+    rng = random.Random(seed)
+    dtypes = [rng.choice(reference.DTYPES[1:] + [torch.float32, torch.bfloat16] * 3)] * 2
+    dtypes[rng.randrange(2)] = rng.choice([dtypes[0], dtypes[0], torch.float32])
+    wild = rng.random() < 0.3
+    tolerance = generate.random_tolerance(rng, extreme=False)
+    a, b = (filling_packs(x, 160) for x in generate.boundary_pair(rng, *dtypes, 1, tolerance, wild))
+    for tensor in (a, b):
+        bits = tensor.view(generate.BITS[tensor.dtype.to_real().itemsize]).view(160, -1)
+        bits[-32:] += torch.tensor([rng.randint(-1, 1) for _ in bits[0]], dtype=bits.dtype)
+    assert_same_as_cpu(cuda_kernels, a, b, dense_or_strided(rng, tolerance))
