@@ -62,7 +62,7 @@ def files(*patterns: str) -> list[str]:
 
 
 def operator_library() -> Extension:
-    sources = files("ops.cpp", "prepare.cpp", "cpu/*.cpp")
+    sources = files("ops.cpp", "prepare*.cpp", "cpu/*.cpp")
     if ARCHITECTURES:
         os.environ["TORCH_CUDA_ARCH_LIST"] = ARCHITECTURES
         sources += files("cuda/*.cpp", "cuda/*.cu")

@@ -48,7 +48,7 @@ void refuse_all(torch::Library& library) {
 
 // The kernels read the flags of lazy views themselves, and no result has a gradient.
 void fall_through(torch::Library& library) {
-  for (const char* name : {"allclose", "isclose", "compare", "_record"}) {
+  for (const char* name : {"allclose", "isclose", "compare", "_record", "_profile"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
 }
@@ -66,6 +66,11 @@ TORCH_LIBRARY(torchclose, library) {
   library.def(("compare" + arguments + " -> (Tensor counts, Tensor figures)").c_str(), tags);
   // Private: compare in two halves, so that ranks can exchange records in between.
   library.def(("_record" + arguments + " -> Tensor").c_str());
+  // Private: what a failure's diagnosis is made from. See prepare_profile.h.
+  library.def(
+      "_profile(Tensor a, Tensor b, float rtol, float atol, bool equal_nan, bool symmetric, "
+      "Tensor? mask, Tensor? atol_tensor, Tensor? factor, Tensor? offset, int[] window, int[] "
+      "grid, float[] levels, bool sums, bool notable, bool picture) -> (Tensor, Tensor, Tensor)");
   library.def("_summarize(Tensor records, int numel, bool both_integers) -> (Tensor, Tensor)");
   // Private: for the tests that run the CUDA kernels outside of PyTorch.
   library.def("_dims(str fold, Tensor a, Tensor b, Tensor? mask, Tensor? atol_tensor) -> int[]",

@@ -9,20 +9,6 @@
 namespace torchclose {
 namespace {
 
-DType checked_dtype(const at::Tensor& tensor, const char* name) {
-  switch (tensor.scalar_type()) {
-#define TORCHCLOSE_CASE(dtype, type) \
-  case at::ScalarType::dtype:        \
-    return DType::dtype;
-    TORCHCLOSE_DTYPES(TORCHCLOSE_CASE)
-#undef TORCHCLOSE_CASE
-    default:
-      TORCH_CHECK(false, "torchclose: expected `", name,
-                  "` to have a bool, integer, floating-point or complex dtype, but got ",
-                  tensor.scalar_type(), tensor.is_quantized() ? "; dequantize it first" : "");
-  }
-}
-
 void check_operand(const at::Tensor& tensor, const char* name) {
   TORCH_CHECK(!tensor.is_nested(), "torchclose: expected `", name,
               "` to have the strided layout, but got a nested tensor");
@@ -136,6 +122,20 @@ void find_dims(c10::ArrayRef<Strided> tensors, Problem& problem) {
 }
 
 }  // namespace
+
+DType checked_dtype(const at::Tensor& tensor, const char* name) {
+  switch (tensor.scalar_type()) {
+#define TORCHCLOSE_CASE(dtype, type) \
+  case at::ScalarType::dtype:        \
+    return DType::dtype;
+    TORCHCLOSE_DTYPES(TORCHCLOSE_CASE)
+#undef TORCHCLOSE_CASE
+    default:
+      TORCH_CHECK(false, "torchclose: expected `", name,
+                  "` to have a bool, integer, floating-point or complex dtype, but got ",
+                  tensor.scalar_type(), tensor.is_quantized() ? "; dequantize it first" : "");
+  }
+}
 
 Call::Call(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, bool equal_nan,
            bool symmetric, const OptionalTensor& mask, const OptionalTensor& atol_tensor)

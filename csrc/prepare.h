@@ -44,6 +44,9 @@ class Call {
   at::SymDimVector shape_;
 };
 
+// Refuses a dtype that the kernels do not read.
+DType checked_dtype(const at::Tensor& tensor, const char* name);
+
 Statistics empty_statistics(at::Device device);
 
 // Room for `count` records, one to a row.

@@ -7,7 +7,6 @@ import math
 import random
 import re
 import weakref
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,8 +16,6 @@ from support import generate
 from support.outcomes import assert_same_as_pytorch, message, outcome
 from timing import MIB, extra_memory
 
-from torchclose._core import indexing
-from torchclose._explain import elements
 from torchclose.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated|invariant)")
@@ -133,21 +130,19 @@ def test_random_failures_keep_pytorchs_lines(seed):
 
 
 @given(seed=generate.seeds)
-def test_the_greatest_differences_are_found_in_any_block(seed):
+def test_the_greatest_differences_are_found_amid_ties_and_overflows(seed):
     rng = random.Random(seed)
     dtype = rng.choice([torch.float16, torch.bfloat16, torch.float32, torch.float64])
     # Few values make ties; two of these differ by more than float16 holds.
     values = [0.3, 0.7, 1.1, 3, 7, 23, 100, 101, 0, 6e4, -6e4, math.inf, math.nan]
     values = values[: rng.randint(2, len(values))]
     a, b = (T(rng.choices(values, k=30), dtype=dtype).view(5, 6) for _ in range(2))
-    with mock.patch.object(elements, "working_blocks", lambda a, _: indexing.blocks(a.shape, 2)):
-        assert_same_as_pytorch(a, b, rtol=0, atol=rng.choice([0, 1.5]))
+    assert_same_as_pytorch(a, b, rtol=0, atol=rng.choice([0, 1.5]))
 
 
 def test_the_first_ratio_that_overflows_is_the_greatest():
     a, b = T([6e4, 1, 6e4], dtype=torch.float16), T([0.5, 1, 0], dtype=torch.float16)
-    with mock.patch.object(elements, "working_blocks", lambda a, _: indexing.blocks(a.shape, 2)):
-        assert_same_as_pytorch(a, b)
+    assert_same_as_pytorch(a, b)
 
 
 def test_the_signature_extends_pytorchs():
@@ -174,14 +169,11 @@ def test_the_whole_message(device):
         "  (1, 1): actual 4, expected 1, 24x the tolerance",
         "  (0, 1): actual 1.5, expected 1, 4x the tolerance",
         "  (1, 2): actual 0.75, expected 1, 2x the tolerance",
-        "Mismatches with a NaN or an infinity: 1",
-        "The finite pairs would pass with atol=3 at rtol=0.",
-        "Where: every mismatch with a NaN or an infinity is in [1:2, 0:1].",
+        "What: actual is NaN or infinite where expected is finite, at 1 element: (1, 0).",
     ]
 
 
 def suggested_atols(text):
-    """Those for the whole tensors, and not only for their finite pairs."""
     return [float(atol) for atol in re.findall(r"\nWould pass with atol=(\S+)", text)]
 
 

@@ -6,8 +6,20 @@ from . import _startup  # noqa: F401 - before anything that is slow or can fail
 from . import testing
 from ._core.comparison import Comparison, compare
 from ._core.operators import allclose, isclose
+from ._explain.explain import explain
+from ._explain.explanation import Cause, Explanation
 from ._explain.plot import plot
 from ._torch import subclasses as _subclasses  # noqa: F401
 from ._torch import vmap as _vmap  # noqa: F401
 
-__all__ = ["Comparison", "allclose", "compare", "isclose", "plot", "testing"]
+__all__ = [
+    "Cause",
+    "Comparison",
+    "Explanation",
+    "allclose",
+    "compare",
+    "explain",
+    "isclose",
+    "plot",
+    "testing",
+]

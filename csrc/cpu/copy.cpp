@@ -162,6 +162,17 @@ void gather(const void* from, int element_size, StridedShape shape, void* dense)
   }
 }
 
+void resolve_all(const Operand& operand, void* dense, int64_t count) {
+  if (operand.is_lazy_view()) {
+    visit_dtype(operand.dtype, [&]<class Stored>(Stored) {
+      auto* stored = static_cast<Stored*>(dense);
+      std::transform(stored, stored + count, stored, [view = operand](Stored x) {
+        return resolve(x, view.conjugate, view.negate);
+      });
+    });
+  }
+}
+
 void scatter(const bool* dense, StridedShape shape, bool* to) {
   for (int64_t row = 0; row < shape.rows; ++row) {
     const bool* from = dense + row * shape.columns;

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/problem.h"
+
 namespace torchclose::cpu {
 
 // Strides are in elements.
@@ -15,6 +17,9 @@ struct StridedShape {
 };
 
 void gather(const void* from, int element_size, StridedShape shape, void* dense);
+
+// Turns gathered elements into those that a conjugate or negative view shows.
+void resolve_all(const Operand& operand, void* dense, int64_t count);
 
 void scatter(const bool* dense, StridedShape shape, bool* to);
 

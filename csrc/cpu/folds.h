@@ -1,4 +1,4 @@
-// The three operators on the CPU, free of PyTorch.
+// The folds on the CPU, free of PyTorch.
 #pragma once
 
 #include <functional>
@@ -20,5 +20,8 @@ void write_mask(const Problem& problem, const Machine& machine, bool* mask);
 
 // The same bits for any number of threads.
 Record make_record(const Problem& problem, const Machine& machine);
+
+// The same bits for any number of threads.
+void make_profile(const ProfileProblem& problem, const Machine& machine, ProfileTarget target);
 
 }  // namespace torchclose::cpu

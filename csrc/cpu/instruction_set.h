@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/profile_kernels.h"
 
 namespace torchclose::cpu {
 
 struct InstructionSet {
   std::string_view name;
   Kernels (*kernels_for)(DType a, DType b);
+  ProfileKernels (*profile_kernels_for)(const ProfileProblem& problem) = nullptr;
 };
 
 // The sets that this processor runs, from the portable one to the widest.

@@ -1,5 +1,6 @@
 // The vector code on 16-byte vectors, which the compiler maps to SSE2 or NEON.
 #include "cpu/kernels.h"
+#include "cpu/profile_kernels.h"
 
 namespace torchclose::cpu::portable {
 

@@ -26,14 +26,7 @@ void Reader::Source::move_to(const Tile& tile, int64_t Offsets::*member) {
   }
   gather(elements, static_cast<int>(size), shape, gathered);
   elements = gathered;
-  if (operand.is_lazy_view()) {
-    visit_dtype(operand.dtype, [&]<class Stored>(Stored) {
-      auto* stored = reinterpret_cast<Stored*>(gathered);
-      std::transform(stored, stored + tile.count(), stored, [view = operand](Stored x) {
-        return resolve(x, view.conjugate, view.negate);
-      });
-    });
-  }
+  resolve_all(operand, gathered, tile.count());
 }
 
 const void* Reader::Side::values(int64_t start, int64_t count) {

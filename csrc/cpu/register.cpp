@@ -11,6 +11,7 @@
 #include "cpu/choice.h"
 #include "cpu/folds.h"
 #include "prepare.h"
+#include "prepare_profile.h"
 
 namespace torchclose::cpu {
 namespace {
@@ -71,6 +72,10 @@ at::Tensor record(const Call& call) {
   return records;
 }
 
+void fill_profile(const ProfileProblem& problem, at::Device /*device*/, ProfileTarget target) {
+  make_profile(problem, machine(), target);
+}
+
 Statistics summarize_records(const at::Tensor& records, int64_t numel, bool both_integers) {
   TORCH_CHECK(records.is_contiguous() && records.dim() == 2 && records.scalar_type() == at::kLong &&
                   records.size(1) * sizeof(int64_t) == sizeof(Record),
@@ -114,6 +119,7 @@ TORCH_LIBRARY_IMPL(torchclose, CPU, library) {
   library.impl("isclose", kernel<isclose>);
   library.impl("compare", kernel<compare>);
   library.impl("_record", kernel<record>);
+  library.impl("_profile", profile_kernel<fill_profile>);
   library.impl("_summarize", summarize_records);
 }
 

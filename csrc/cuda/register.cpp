@@ -1,11 +1,14 @@
 // Joins the CUDA folds to PyTorch: its dispatcher, its current stream and its allocator.
+#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
 #include "cuda/folds.h"
+#include "cuda/profile.h"
 #include "prepare.h"
+#include "prepare_profile.h"
 
 namespace torchclose::cuda {
 namespace {
@@ -13,7 +16,7 @@ namespace {
 // Keeps the call's device current while it lives.
 class Scope {
  public:
-  Scope(const Call& call, int blocks_per_multiprocessor) : guard_(call.device()) {
+  Scope(at::Device device, int blocks_per_multiprocessor) : guard_(device) {
     const c10::DeviceIndex index = guard_.current_device().index();
     int multiprocessors = 0;
     C10_CUDA_CHECK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
@@ -28,14 +31,14 @@ class Scope {
 };
 
 at::Tensor allclose(const Call& call) {
-  const Scope scope(call, kVerdictBlocksPerMultiprocessor);
+  const Scope scope(call.device(), kVerdictBlocksPerMultiprocessor);
   at::Tensor verdict = call.empty_verdict();
   all_close(call.problem_for_verdict(), scope.gpu, verdict.mutable_data_ptr<bool>());
   return verdict;
 }
 
 at::Tensor isclose(const Call& call) {
-  const Scope scope(call, kVerdictBlocksPerMultiprocessor);
+  const Scope scope(call.device(), kVerdictBlocksPerMultiprocessor);
   at::Tensor mask = call.empty_mask();
   write_mask(call.problem_for_mask(mask), scope.gpu, mask.mutable_data_ptr<bool>());
   return mask;
@@ -43,7 +46,7 @@ at::Tensor isclose(const Call& call) {
 
 // Returns the scratch. It is this call's own, and the allocator reuses it in stream order.
 at::Tensor fill_statistics(const Call& call, const Statistics& statistics) {
-  const Scope scope(call, kRecordBlocksPerMultiprocessor);
+  const Scope scope(call.device(), kRecordBlocksPerMultiprocessor);
   const Problem problem = call.problem_for_record();
   at::Tensor scratch = empty_records(1 + scope.gpu.max_blocks, call.device());
   make_record(problem, scope.gpu, static_cast<Record*>(scratch.mutable_data_ptr()),
@@ -61,6 +64,14 @@ at::Tensor record(const Call& call) {
   return fill_statistics(call, call.empty_statistics()).narrow(0, 0, 1);
 }
 
+void fill_profile(const ProfileProblem& problem, at::Device device, ProfileTarget target) {
+  const Scope scope(device, kProfileBlocksPerMultiprocessor);
+  const int64_t slots = problem.detail.notable ? scope.gpu.max_blocks * scope.gpu.threads : 0;
+  const at::Tensor scratch =
+      at::empty({slots, sizeof(Notable)}, at::dtype(at::kByte).device(device));
+  make_profile(problem, scope.gpu, static_cast<Notable*>(scratch.mutable_data_ptr()), target);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torchclose, CUDA, library) {
@@ -68,6 +79,7 @@ TORCH_LIBRARY_IMPL(torchclose, CUDA, library) {
   library.impl("isclose", kernel<isclose>);
   library.impl("compare", kernel<compare>);
   library.impl("_record", kernel<record>);
+  library.impl("_profile", profile_kernel<fill_profile>);
 }
 
 }  // namespace torchclose::cuda

@@ -34,6 +34,9 @@ inline constexpr int kStepsPerPoll = 8;
 
 // A power of two. It bounds both the length of a sum in float and the time with stale ceilings.
 inline constexpr int kStepsPerMeeting = 8;
+// The profile's threads each keep a Notable in scratch, so they are few, and their strips long.
+inline constexpr int kProfileBlocksPerMultiprocessor = 2;
+inline constexpr int64_t kProfileStrip = 256;
 
 // The fast division of a strided piece holds below 2^31.
 inline constexpr int64_t kMaxPiece = INT32_MAX;

@@ -1,5 +1,6 @@
 // The vector code at AVX-512's width on generic primitives, so that any processor can run it.
 #include "cpu/kernels.h"
+#include "cpu/profile_kernels.h"
 
 namespace torchclose::cpu::wide {
 

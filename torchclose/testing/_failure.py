@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -69,15 +68,13 @@ class Failure:
     def _diagnosis(self) -> tuple[Leaders | None, list[str]]:
         if not self.diagnosed:
             return None, []
-        operands: list[Any] = [self.actual, self.expected, *self.tolerance]
         try:
-            if not host.has_kernel(self.actual.device):
-                if self.actual.numel() > host.PIECE_ELEMENTS:
-                    return None, ["To see where and why, compare copies on the CPU."]
-                operands = [x.cpu() if isinstance(x, torch.Tensor) else x for x in operands]
-            actual, expected, *tolerance = operands
+            if self.actual.numel() > host.PIECE_ELEMENTS and not host.has_kernel(
+                self.actual.device
+            ):
+                return None, ["To see where and why, compare copies on the CPU."]
             diagnosis = diagnose(
-                actual, expected, Tolerance(*tolerance), self.found, self.names, self.dims
+                self.actual, self.expected, self.tolerance, self.found, self.names, self.dims
             )
             notable = diagnosis.notable
             first, absolute, relative = (

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._core.text import printable
+from .._explain.wording import dimension_names
 from .._torch.context import is_transformed, isolated
 from ._criteria import Criteria
 
@@ -41,19 +41,6 @@ def _number(name: str, value: Any, allowed: str, low: float, high: float) -> flo
     return float(value)
 
 
-def _names(dims: Any) -> tuple[str, ...]:
-    is_sequence = isinstance(dims, Sequence) and not isinstance(dims, str)
-    if not is_sequence or not all(isinstance(name, str) for name in dims):
-        raise TypeError(
-            f"torchclose: expected `dims` to be a sequence of strings, but got {dims!r:.80}"
-        )
-    if len(set(dims)) < len(dims) or not all(dims):
-        raise ValueError(
-            f"torchclose: expected `dims` to be distinct, non-empty names, but got {dims!r:.80}"
-        )
-    return tuple(map(printable, dims))
-
-
 @dataclass(kw_only=True)
 class Request:
     allow_subclasses: bool
@@ -80,7 +67,7 @@ class Request:
                 "torchclose: expected `rtol` to be a number, but got a tensor; only `atol` may "
                 "differ between elements"
             )
-        self.dims = None if self.dims is None else _names(self.dims)
+        self.dims = None if self.dims is None else dimension_names(self.dims)
         self.criteria = self._criteria()
 
     def _criteria(self) -> Criteria:

@@ -85,3 +85,6 @@ Kernels kernels_for(DType a, DType b) {
   }
   return kernels;
 }
+
+// It needs the wideners.
+#include "cpu/vector/profile.h"

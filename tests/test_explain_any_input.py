@@ -1,0 +1,129 @@
+"""Whatever the operators take can be explained, and what is said of it is true."""
+
+import math
+import random
+import re
+
+import pytest
+import torch
+
+from torchclose import explain, isclose
+
+DTYPES = [
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16, torch.float32),
+    *(torch.float64, torch.complex64, torch.complex128),
+]
+
+
+def spoiled(pick, values):
+    """With one of many bugs, in all of it or in a box."""
+    actual, dims = values.clone(), range(values.dim())
+    box = tuple(
+        slice(start := pick.randrange(size), pick.randint(start + 1, size))
+        if pick.random() < 0.4
+        else slice(None)
+        for size in values.shape
+    )
+    bugs = [
+        lambda x: x * 0,
+        lambda x: x * 0 + 7,
+        lambda x: x * 2,
+        lambda x: x + 3,
+        lambda x: x * pick.choice([math.nan, math.inf, 1e30, 1e300, 1e-300]),
+        lambda x: x + torch.randn_like(x),
+        lambda x: x + (torch.rand_like(x) < 0.1),
+        lambda x: x.flatten().flip(0).view_as(x),
+    ]
+    if dims:
+        bugs += [
+            lambda x: x.roll(1, pick.choice(dims)),
+            lambda x: x.flip(pick.choice(dims)),
+            lambda x: x.transpose(0, -1).reshape(x.shape),
+            lambda x: x * torch.rand(x.shape[-1]),
+            lambda x: x + 9 * torch.rand(x.shape[-1]),
+            lambda x: x.tril() if x.dim() > 1 else -x,
+        ]
+    actual[box] = pick.choice(bugs)(values[box])
+    return actual
+
+
+def laid_out(pick, tensor):
+    order = pick.sample(range(tensor.dim()), tensor.dim())
+    if pick.random() < 0.6 or not order:
+        return tensor.conj().resolve_conj().conj() if pick.random() < 0.5 else tensor
+    return tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+
+
+def any_failure(seed):
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    rank = pick.choice([0, 1, 1, 2, 2, 2, 3, 3, 4, 6, 11])
+    shape = [pick.randint(1, max(round(6000 ** (1 / rank)), 2)) for _ in range(rank)]
+    scale = pick.choice([1, 1, 50, 50, 1e-30, 1e18, 1e300, 0])
+    values = torch.randn(shape, dtype=torch.float64) * scale + pick.choice([0, 0, 100])
+    dtypes = [pick.choice(DTYPES)] * 2 if pick.random() < 0.7 else pick.sample(DTYPES, 2)
+    actual, expected = (
+        laid_out(pick, x.to(dtype))
+        for x, dtype in zip((spoiled(pick, values), values), dtypes, strict=True)
+    )
+    if rank and pick.random() < 0.1:
+        expected = expected[0]
+    options = {"rtol": pick.choice([0, 1e-5, 1e-2]), "atol": pick.choice([0, 1e-8, 0.1])}
+    options |= {"equal_nan": pick.random() < 0.3, "symmetric": pick.random() < 0.2}
+    if pick.random() < 0.25:
+        options["mask"] = torch.rand(shape[pick.randint(0, rank) :]) < 0.7
+    if pick.random() < 0.15:
+        options["atol"] = torch.rand(shape[-1:])
+    return actual, expected, options
+
+
+def check_place(explanation, missed):
+    covered = torch.zeros(missed.shape, dtype=torch.int64)
+    for region in explanation.regions:
+        covered[region] += 1
+    assert len(explanation.regions) <= 64
+    assert covered.max() <= 1 and not covered.all()
+    counts = re.search(r"full, with (?:all|(\d+) of the) (\d+) mismatches", str(explanation))
+    if counts and "diagonal" not in str(explanation):
+        assert int(counts[2]) == missed.sum()
+        assert int(counts[1] or counts[2]) == missed[covered > 0].sum()
+    return covered > 0
+
+
+def check_cause(cause, actual, expected, missed):
+    """For the claims that one line of PyTorch can refute. `missed` is within the claim's place."""
+    actual, expected = torch.broadcast_tensors(
+        *(x.to(torch.complex128) for x in (actual, expected))
+    )
+    if cause.kind in ("zero", "constant"):
+        some = re.search(r"at (\d+) of the", cause.text)
+        assert (actual[missed] == cause.value).sum() == (int(some[1]) if some else missed.sum())
+    elif cause.kind in ("factor", "offset") and "but for" not in cause.text:
+        claimed = expected * cause.value if cause.kind == "factor" else expected + cause.value
+        left, error = ((actual - x)[missed].abs().nanmedian() for x in (claimed, expected))
+        assert not left > error / 2
+
+
+@pytest.mark.parametrize("first_seed", range(0, 600, 200))
+def test_any_failure_is_explained_truly(first_seed):
+    for seed in range(first_seed, first_seed + 200):
+        check_failure(seed)
+
+
+def check_failure(seed):
+    actual, expected, options = any_failure(seed)
+    before = actual.clone()
+    explanation = explain(actual, expected, **options)
+    assert isclose(actual, before, 0, 0, True).all(), seed
+    atol = options.pop("atol")
+    options["atol_tensor" if torch.is_tensor(atol) else "atol"] = atol
+    missed = ~isclose(actual, expected, **options)
+    assert bool(explanation) == (not missed.any()), seed
+    assert str(explanation) and len(str(explanation).splitlines()) <= 10, seed
+    covered = check_place(explanation, missed)
+    for cause in explanation.causes:
+        if " in " not in cause.text and "diagonal" not in str(explanation):
+            check_cause(
+                cause, actual, expected, missed & covered if "there" in cause.text else missed
+            )

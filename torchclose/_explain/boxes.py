@@ -1,0 +1,84 @@
+"""Parts of a tensor, as the positions that they take along each dimension."""
+
+import math
+from collections.abc import Sequence
+
+Box = tuple[range, ...]
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(map(range, shape))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def along(box: Box, dim: int, positions: range) -> Box:
+    return (*box[:dim], positions, *box[dim + 1 :])
+
+
+def as_slices(box: Box) -> tuple[slice, ...]:
+    return tuple(
+        slice(run[0], run[-1] + 1, run.step if len(run) > 1 and run.step > 1 else None)
+        for run in box
+    )
+
+
+def hull(boxes: Sequence[Box]) -> Box:
+    """The least box that holds them all."""
+    return tuple(
+        runs[0]
+        if len(set(runs)) == 1
+        else range(min(run[0] for run in runs), max(run[-1] for run in runs) + 1)
+        for runs in zip(*boxes, strict=True)
+    )
+
+
+def corner(box: Box, limit: int, dims: Sequence[int]) -> Box:
+    """The box, with `dims` cut in their order until it has at most `limit` elements."""
+    for dim in dims:
+        kept = len(box[dim]) * limit // volume(box)
+        box = along(box, dim, box[dim][: max(kept, 1)])
+    return box
+
+
+def runs_along(boxes: Sequence[Box], dim: int) -> dict[Box, list[range]]:
+    """Groups the boxes that differ only along `dim`. A key is empty there."""
+    groups: dict[Box, list[range]] = {}
+    for box in sorted(boxes, key=lambda box: box[dim].start):
+        groups.setdefault(along(box, dim, range(0)), []).append(box[dim])
+    return groups
+
+
+def gaps(runs: Sequence[range], size: int) -> list[range]:
+    """What sorted runs of step 1 leave out."""
+    stops, starts = [0, *(run.stop for run in runs)], [*(run.start for run in runs), size]
+    return [gap for gap in map(range, stops, starts) if gap]
+
+
+def join_runs(runs: Sequence[range]) -> list[range]:
+    """Joins each of sorted runs to the one before it, where it continues that."""
+    joined = list(runs[:1])
+    for run in runs[1:]:
+        last = joined[-1]
+        if (
+            run.step == last.step
+            and run.start <= last[-1] + last.step
+            and (run.start - last.start) % run.step == 0
+        ):
+            joined[-1] = range(last.start, max(run[-1], last[-1]) + 1, run.step)
+        else:
+            joined.append(run)
+    return joined
+
+
+def merged(boxes: Sequence[Box]) -> list[Box]:
+    """The same elements, with the boxes that continue each other joined, in row-major order."""
+    boxes, before = list(boxes), math.inf
+    while 1 < len(boxes) < before:
+        before = len(boxes)
+        for dim in reversed(range(len(boxes[0]))):
+            groups = runs_along(boxes, dim).items()
+            boxes = [along(rest, dim, run) for rest, runs in groups for run in join_runs(runs)]
+    return sorted(boxes, key=lambda box: [run.start for run in box])
