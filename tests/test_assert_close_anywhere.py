@@ -145,7 +145,11 @@ SURROUNDINGS = {
 }
 
 
-@pytest.mark.parametrize("check", [assert_close, assert_almost_equal])
+def assert_trees_close(actual, expected):
+    assert_close([expected, actual], [expected, expected])
+
+
+@pytest.mark.parametrize("check", [assert_close, assert_trees_close, assert_almost_equal])
 @pytest.mark.parametrize("name", SURROUNDINGS)
 def test_verdict_and_message_do_not_depend_on_the_surroundings(name, check):
     x = torch.rand(6, 8) + 1

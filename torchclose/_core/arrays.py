@@ -24,6 +24,10 @@ def _extension_dtype(dtype: Any) -> torch.dtype | None:
     return twin
 
 
+def is_plain_array(value: object) -> bool:
+    return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
+
+
 def as_tensor(value: Any) -> torch.Tensor:
     """Shares an array's memory if PyTorch can address it; the result must only be read."""
     if isinstance(value, torch.Tensor):

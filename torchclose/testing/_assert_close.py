@@ -4,48 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 from torch.testing import assert_close as pytorch_assert_close  # before any plugin replaces it
 
-from .._core.operators import allclose
 from .._torch import adapter
 from .._torch.context import uncompiled
 from .._torch.ranks import dtensors_in, holds_dtensor
 from ._across_ranks import judge_across_ranks
 from ._leaves import leaves
+from ._plain import plain_verdict
 from ._request import DEFAULT_FACTOR, Request
 from ._tree import Report, findings, report, suspects
 
 __tracebackhide__ = True
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_NUMBERS = (float, int)
-
 _Message = str | Callable[[str], str] | None
-
-
-def _plain_verdict(
-    actual: Any, expected: Any, rtol: Any, atol: Any, equal_nan: bool, symmetric: bool
-) -> bool | None:
-    """The commonest call, at about the operator's cost. None for any other."""
-    if (
-        type(actual) not in _PLAIN_TYPES
-        or type(actual) is not type(expected)
-        or is_dynamo_compiling()
-        or actual.dtype != expected.dtype
-        or actual.device != expected.device
-    ):
-        return None
-    if rtol is None and atol is None:
-        rtol, atol = adapter.DEFAULT_TOLERANCES.get(actual.dtype, (0.0, 0.0))
-    if not isinstance(rtol, _NUMBERS) or not isinstance(atol, _NUMBERS):
-        return None
-    try:
-        if actual.shape != expected.shape:
-            return None
-        return bool(allclose(actual, expected, rtol, atol, equal_nan, symmetric))
-    except Exception:  # another layout, a transform, a mode, or an error that the full path words
-        return None
 
 
 @functools.cache
@@ -79,7 +51,8 @@ def _errors(
             pending = leaves(actual, expected, request)
         except adapter.Rejection as rejection:
             return [Report.of_structure(rejection).error(msg)]
-        found = findings(pending if known_to_fail else suspects(pending), not isinstance(msg, str))
+        failing = pending if known_to_fail and len(pending) == 1 else suspects(pending)
+        found = findings(failing, explained=not isinstance(msg, str))
         outcome = report(found) if found else None
     return [outcome.error(msg)] if outcome else []
 
@@ -124,9 +97,10 @@ def assert_close(
         dims is mask is baseline is max_relative_l2 is None
         and baseline_factor == DEFAULT_FACTOR
         and max_mismatch_fraction == 0
+        and allow_subclasses
         and not check_stride
     ):
-        verdict = _plain_verdict(actual, expected, rtol, atol, equal_nan, symmetric)
+        verdict = plain_verdict(actual, expected, rtol, atol, equal_nan, symmetric)
         if verdict:
             return
     errors = _errors(

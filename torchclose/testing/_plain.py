@@ -1,0 +1,71 @@
+"""The commonest calls, at about the operator's cost: plain values, alone or in dicts and lists."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .._core.arrays import as_tensor, is_plain_array
+from .._core.operators import allclose
+from .._torch import adapter
+
+_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+_SCALARS = frozenset((int, float, bool, type(None)))
+_NUMBERS = (float, int)
+_EXACT = (0.0, 0.0)
+
+_Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def _collect(actual: Any, expected: Any, pairs: list[_Pair]) -> bool:
+    """Adds the pairs of tensors. True if nothing but their values is left to compare."""
+    if type(actual) in _TENSORS:
+        pairs.append((actual, expected))
+        return (
+            type(expected) in _TENSORS
+            and actual.dtype is expected.dtype
+            and actual.shape == expected.shape
+            and actual.device == expected.device
+        )
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        return actual.keys() == expected.keys() and all(
+            _collect(actual[key], expected[key], pairs) for key in actual
+        )
+    if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
+        return len(actual) == len(expected) and all(
+            _collect(a, b, pairs) for a, b in zip(actual, expected, strict=True)
+        )
+    if type(actual) is not type(expected):
+        return False
+    if type(actual) in _SCALARS and actual == expected:
+        return True
+    if type(actual) is float:
+        a, b = torch.tensor([actual, expected], dtype=torch.float64, device="cpu")
+        return _collect(a, b, pairs)
+    return is_plain_array(actual) and _collect(as_tensor(actual), as_tensor(expected), pairs)
+
+
+def plain_verdict(
+    actual: Any, expected: Any, rtol: Any, atol: Any, equal_nan: bool, symmetric: bool
+) -> bool | None:
+    """None for any other call. It waits once for each device."""
+    by_default = rtol is None and atol is None
+    is_given = isinstance(rtol, _NUMBERS) and isinstance(atol, _NUMBERS)
+    if is_dynamo_compiling() or adapter.MISSING or not (by_default or is_given):
+        return None
+    pairs: list[_Pair] = []
+    try:
+        if not _collect(actual, expected, pairs):
+            return None
+        verdicts = defaultdict(list)
+        for a, b in pairs:
+            if by_default:
+                rtol, atol = adapter.DEFAULT_TOLERANCES.get(a.dtype, _EXACT)
+            verdict = allclose(a, b, rtol, atol, equal_nan, symmetric)
+            if len(pairs) == 1:
+                return bool(verdict)
+            verdicts[verdict.device].append(verdict)
+        return all(torch.stack(each).all() for each in verdicts.values())
+    except Exception:  # another layout, a transform, a mode, or an error that the full path words
+        return None
