@@ -97,11 +97,13 @@ def _finding(leaf: Leaf, explained: bool) -> Finding | None:
     return None
 
 
-def findings(leaves: Iterable[Leaf], explained: bool = True) -> list[Finding]:
-    """Only the first gets more than a summary."""
+def findings(failing: Iterable[Leaf], explained: bool = True) -> list[Finding]:
+    """Only the first gets more than a summary, and only those that a report shows get that."""
     found: list[Finding] = []
-    for leaf in leaves:
-        if finding := _finding(leaf, explained and not found):
+    for leaf in failing:
+        if len(found) >= _ITEMS_SHOWN:
+            found.append(Finding(leaf.pair.id, AssertionError, "", ""))
+        elif finding := _finding(leaf, explained and not found):
             found.append(finding)
     return found
 
