@@ -45,7 +45,7 @@ KERNELS = [matmul, attention, gated]
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_right_kernels_pass_against_their_baseline(kernel, dtype):
-    for seed in range(25):
+    for seed in range(100):
         torch.manual_seed(seed)
         for size in (1, 2, 5, 48):
             actual, exact, plain = kernel(size, dtype)
@@ -78,8 +78,8 @@ def test_a_baseline_failure_gives_both_ratios(device):
     assert message(actual, exact, baseline=plain).splitlines()[:4] == [
         "Tensor-likes are not close!",
         "",
-        "Largest error: 4, 4x the baseline's 1 (up to 2x allowed)",
-        "Relative L2 error: 0.312, 5x the baseline's 0.0625 (up to 2x allowed)",
+        "Largest error: 4, 4x the baseline's (1; up to 2x allowed)",
+        "Relative L2 error: 0.312, 5x the baseline's (0.0625; up to 2x allowed)",
     ]
     assert outcome(assert_close, actual, exact, baseline=plain, baseline_factor=4.9)[0]
     assert_close(actual, exact, baseline=plain, baseline_factor=5.1)
@@ -97,19 +97,21 @@ def test_an_exact_baseline_counts_as_half_a_step(value):
     exact = T([value]).half()
     one_up, three_up = ((exact.view(torch.int16) + n).view(torch.float16) for n in (1, 3))
     assert_close(one_up, exact.double(), baseline=exact)
-    assert "raised to half a step" in message(three_up, exact.double(), baseline=exact)
+    assert "(0, counted as " in message(three_up, exact.double(), baseline=exact)
 
 
 def test_integers_and_zeros_get_no_slack_from_an_exact_baseline():
-    assert message(T([5, 8]), T([5, 7]), baseline=T([5, 7]))
+    assert "1, against the baseline's (0;" in message(T([5, 8]), T([5, 7]), baseline=T([5, 7]))
     assert_close(ONES * 0, ONES * 0, baseline=ONES * 0)
-    assert message(ONES * 1e-9, ONES * 0, baseline=ONES * 0)
+    text = message(ONES * 1e-9, ONES * 0, baseline=ONES * 0)
+    assert "Largest error: 1e-09, " in text and "Relative L2" not in text
 
 
 @pytest.mark.parametrize("options", [{"baseline": ONES}, {"max_relative_l2": 0.5}], ids=list)
 def test_nan_and_infinity_are_never_excused(options):
     for value in (math.nan, math.inf):
-        assert "nan" in message(ONES.index_fill(1, T(0), value), ONES, **options).lower()
+        text = message(ONES.index_fill(1, T(0), value), ONES, **options)
+        assert "a NaN or an infinity: 3 (none allowed" in text
     same = ONES.index_fill(1, T(0), math.nan)
     options = {name: same if name == "baseline" else x for name, x in options.items()}
     assert_close(same, same, equal_nan=True, **options)

@@ -87,8 +87,17 @@ def other_criteria(mesh):
     options = {"baseline": {"w": plain, "b": ONES}}
     trees = {"w": actual, "b": ONES}, {"w": expected.double(), "b": ONES}
     assert agreed(*trees, baseline_factor=4.1, **options) == (None, "")
-    fails(*trees, "4x the baseline's 0.125", "(5, 3)", **options)
+    fails(*trees, "4x the baseline's (0.125;", "(5, 3)", **options)
     fails(actual, expected, "`baseline` to be a DTensor", kind=TypeError, baseline=ONES)
+
+
+def dtypes_that_gloo_lacks(mesh):
+    for dtype in (torch.int16, torch.uint32, torch.float8_e4m3fn):
+        right, wrong = (spread(x.to(dtype), mesh) for x in (ONES, ONES.tril(2)))
+        replicated = spread(ONES.to(dtype), mesh, *[Replicate()] * mesh.ndim)
+        for expected in (right, replicated):
+            assert agreed({"w": right}, {"w": expected}) == (None, "")
+            fails({"w": wrong}, {"w": expected}, "1 / 24", "(0, 3)")
 
 
 def submeshes(mesh):
@@ -128,6 +137,7 @@ def run(store, rank):
         other_criteria(mesh)
         a_passing_state_dict_needs_one_collective(mesh)
     submeshes(grid)
+    dtypes_that_gloo_lacks(line)
     the_plugin_adds_no_collective(line)
     dist.destroy_process_group()
 

@@ -25,7 +25,7 @@ _WORST_INDEX = 0  # the first field of a record in csrc/core/record.h
 @functools.cache
 def has_kernel(device: torch.device) -> bool:
     if device.type != "cuda":
-        return device.type == "cpu"
+        return device.type in ("cpu", "meta")
     if "CUDA" in _served:
         return False
     # Only a launch tells whether the driver takes one of the architectures that were built.

@@ -48,11 +48,11 @@ class _Ratio(NamedTuple):
 
     def line(self, factor: float) -> str:
         unit = self.limit(1)
-        ratio = 1 if self.error == unit else self.error / unit if unit else math.inf
-        note = f", which is {self.baseline:.3g} raised to half a step" * (unit > self.baseline)
+        ratio = f"{self.error / unit:.4g}x" if unit else "against"
+        note = f", counted as {unit:.3g}" if unit > self.baseline else ""
         return (
-            f"{self.name}: {self.error:.3g}, {ratio:.3g}x the baseline's {unit:.3g}{note} "
-            f"(up to {factor:g}x allowed)"
+            f"{self.name}: {self.error:.3g}, {ratio} the baseline's "
+            f"({self.baseline:.3g}{note}; up to {factor:g}x allowed)"
         )
 
 
@@ -77,7 +77,8 @@ def _against_baseline(readings: Readings, dtype: torch.dtype, factor: float) -> 
             )
         if all(ratio.error <= ratio.limit(factor) for ratio in (largest, l2)):
             return []
-    return [largest.line(factor), l2.line(factor)]
+    # Against all zeros, no error has a relative size.
+    return [ratio.line(factor) for ratio in ((largest, l2) if zeros.largest else (largest,))]
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,11 @@ class Criteria:
         if self.elementwise and actual.mismatches:
             elements_pass &= actual.mismatches / actual.numel <= self.max_mismatch_fraction
         objections = []
+        if actual.nonfinite and not self.elementwise:
+            objections.append(
+                f"Mismatches with a NaN or an infinity: {actual.nonfinite:.0f} (none allowed; "
+                "the errors are those of the finite pairs)"
+            )
         if self.baseline_factor is not None:
             objections += _against_baseline(readings, dtype, self.baseline_factor)
         if self.max_relative_l2 is not None and not actual.relative_l2 <= self.max_relative_l2:
