@@ -85,6 +85,14 @@ def test_a_baseline_failure_gives_both_ratios(device):
     assert_close(actual, exact, baseline=plain, baseline_factor=5.1)
 
 
+def test_an_atol_is_suggested_only_where_it_would_help():
+    exact = torch.randn(40, 50)
+    actual = exact + torch.randn(40, 50) / 100
+    assert "Would pass with atol" in message(actual, exact, rtol=0, atol=1e-3)
+    assert "Would pass" not in message(actual, exact, rtol=0, atol=1e-3, max_relative_l2=1e-3)
+    assert "Would pass" not in message(actual, exact, baseline=exact)
+
+
 def test_the_largest_error_alone_can_fail():
     exact, actual = torch.full((2, 100), 8.0)
     plain = exact + 0.25
@@ -164,6 +172,7 @@ def test_masked_elements_may_hold_anything(device, options):
     actual[1, 0, 2:] = 3
     text = message(actual, expected, mask=mask, **options)
     assert "2 / 12 (16.7%)" in text and "difference: 2.0 at index (1, 0, 2)" in text
+    assert "Worst elements:\n  (1, 0, 2): actual 3," in text
     with pytest.raises(ValueError, match="`mask` to select an element"):
         assert_close(actual, expected, mask=mask & False, **options)
 

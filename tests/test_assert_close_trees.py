@@ -44,12 +44,14 @@ def test_ten_thousand_failures_fit_on_a_screen():
     assert len(text.splitlines()) < 40 and len(text) < 2500
 
 
-def test_dims_go_to_the_leaves_of_that_rank():
-    def given_to_diagnosis(wrong):
-        expected = {"matrix": torch.ones(2, 3), "vector": torch.ones(3), "n": 1}
-        with mock.patch.object(_failure, "diagnose", wraps=_failure.diagnose) as diagnose:
-            message({**expected, wrong: -expected[wrong]}, expected, dims=["batch", "d\x1b"])
-        return diagnose.call_args.args[-1]
+def test_dims_name_the_leaves_of_that_rank():
+    expected = {"matrix": torch.ones(8, 64), "vector": torch.ones(64), "n": 1}
 
-    assert given_to_diagnosis("matrix") == ("batch", "d\\x1b")
-    assert given_to_diagnosis("vector") is None
+    def where(item):
+        wrong = expected[item].clone()
+        wrong[..., 16:48] = 0
+        text = message({**expected, item: wrong}, expected, dims=["batch", "channel\x1b"])
+        return text.partition("Where: ")[2]
+
+    assert "channel\\x1b" in where("matrix")
+    assert "16:48" in where("vector") and "channel" not in where("vector")

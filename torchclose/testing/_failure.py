@@ -50,6 +50,8 @@ class Failure:
         with isolated():
             leaders, ours = self._diagnosis()
             first = self._first_lines(leaders)
+        if self.objections:  # no atol answers those
+            ours = [line for line in ours if not line.startswith("Would pass")]
         if not self.only_locates:
             return first, "\n".join([*self.objections, *ours])
         rtol, atol = self.tolerance.rtol, self.tolerance.atol
@@ -68,11 +70,9 @@ class Failure:
     def _diagnosis(self) -> tuple[Leaders | None, list[str]]:
         if not self.diagnosed:
             return None, []
+        if self.actual.numel() > host.PIECE_ELEMENTS and not host.has_kernel(self.actual.device):
+            return None, ["To see where and why, compare copies on the CPU."]
         try:
-            if self.actual.numel() > host.PIECE_ELEMENTS and not host.has_kernel(
-                self.actual.device
-            ):
-                return None, ["To see where and why, compare copies on the CPU."]
             diagnosis = diagnose(
                 self.actual, self.expected, self.tolerance, self.found, self.names, self.dims
             )

@@ -148,8 +148,7 @@ class Leaf:
                     dims,
                     # A diagnosis would take a wider dtype's rounding for that of the given one.
                     diagnosed=(actual.dtype, expected.dtype)
-                    == (part.actual.dtype, part.expected.dtype)
-                    and mask is atol is None,
+                    == (part.actual.dtype, part.expected.dtype),
                     of_indices=part.are_indices,
                 )
                 checks.append(check)
