@@ -9,6 +9,8 @@ from ._core.operators import allclose, isclose
 from ._explain.explain import explain
 from ._explain.explanation import Cause, Explanation
 from ._explain.plot import plot
+from ._modules.compare import compare_modules
+from ._modules.result import Layer, ModuleComparison
 from ._torch import subclasses as _subclasses  # noqa: F401
 from ._torch import vmap as _vmap  # noqa: F401
 
@@ -16,8 +18,11 @@ __all__ = [
     "Cause",
     "Comparison",
     "Explanation",
+    "Layer",
+    "ModuleComparison",
     "allclose",
     "compare",
+    "compare_modules",
     "explain",
     "isclose",
     "plot",

@@ -1,0 +1,1 @@
+"""compare_modules: records a reference's layers, and replays a port against them."""
