@@ -1,0 +1,60 @@
+"""The values that a tensor stores, whether it is strided or sparse."""
+
+import torch
+
+COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Shares their memory, but not the tensor's history or its version counter."""
+    if tensor.layout == torch.strided:
+        return tensor.data
+    return (tensor.data._values() if tensor.is_sparse else tensor.data.values()).data
+
+
+def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A tensor like this one, which stores `values`."""
+    if tensor.layout == torch.strided:
+        return values
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return torch.sparse_coo_tensor(
+            tensor._indices(),
+            values,
+            tensor.shape,
+            is_coalesced=tensor.is_coalesced(),
+            check_invariants=False,
+        )
+    by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    return torch.sparse_compressed_tensor(
+        tensor.crow_indices() if by_rows else tensor.ccol_indices(),
+        tensor.col_indices() if by_rows else tensor.row_indices(),
+        values,
+        tensor.shape,
+        layout=tensor.layout,
+        device=tensor.device,
+        check_invariants=False,
+    )
+
+
+def values_at(source: torch.Tensor, pattern: torch.Tensor) -> torch.Tensor:
+    """The elements of `source`, of any layout, where `pattern` stores values, in their order."""
+    if pattern.layout == torch.strided:
+        return source.to_dense()
+    stored = stored_values(pattern)
+    numbers = torch.arange(stored.numel(), device=stored.device).view(stored.shape)
+    numbered = with_values(pattern, numbers).to_sparse_coo()
+    indices, depth = numbered._indices(), numbered.sparse_dim()
+    if source.layout == torch.strided:
+        picked = source[tuple(indices)]
+    else:
+        # Looked up, because the dense form of a graph's adjacency matrix may not fit in memory.
+        source = source.to_sparse_coo().coalesce()
+        strides = indices.new_tensor(torch.empty(pattern.shape[:depth], device="meta").stride())
+        present, wanted = ((i * strides[:, None]).sum(0) for i in (source.indices(), indices))
+        slots = torch.searchsorted(present, wanted).where(torch.isin(wanted, present), -1)
+        absent = source.values().new_zeros(1, *pattern.shape[depth:])
+        picked = torch.cat([source.values(), absent])[slots]
+    values = picked.new_empty(stored.numel())
+    values[numbered._values().flatten()] = picked.flatten()
+    return values.view(stored.shape)

@@ -1,0 +1,123 @@
+"""fast_mode, which steps all elements at once, and halves their range to find a wrong one."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from . import messages
+from .analytic import Analytic
+from .differences import Slopes
+from .rows import Numeric, Rows, random_shares
+from .subject import Subject
+from .verdict import Verdict, largest
+
+__tracebackhide__ = True
+
+# A search may end at a kink, or at an error within the tolerance. The next leaves that out.
+_SEARCHES = 3
+
+
+class _Search:
+    """Compares sums over elements as sharply as rounding allows: rtol would hide one in many."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        wide = subject.wide
+        self._gradient = subject.given if wide is None else wide
+        dtype = subject.reference.rounding if wide is None else subject.reference.dtype
+        self._eps = torch.finfo(dtype).eps
+        self.steps = subject.differences.steps.to(self._gradient.device)
+        self.shares = random_shares(len(self.steps), 2, self.steps.device)
+
+    def measure(self, where: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """How far each row is from autograd's, and how much of that may be no error."""
+        subject = self._subject
+        numeric = subject.rows.project(subject.differences.refined(where, self.shares[where]))
+        terms = self._gradient[:, where] * (self.steps[where] * self.shares[where])
+        slack = numeric.noise + numeric.spread + 4 * self._eps * terms.norm(dim=1)
+        return terms.sum(1) - numeric.value, slack
+
+    def descend(self, row: int, gap: float) -> int:
+        start, stop = 0, len(self.steps)
+        while stop - start > 1:
+            middle = (start + stop) // 2
+            left = (
+                float(self.measure(slice(start, middle))[0][row])
+                if self.shares[start:middle].any()
+                else 0.0
+            )
+            if not math.isfinite(left) or abs(left) >= abs(gap - left):
+                stop, gap = middle, left
+            else:
+                start, gap = middle, gap - left
+        return start
+
+    def typical(self) -> float:
+        """What one element adds to the first row, where it adds anything."""
+        terms = self._gradient[0] * self.steps
+        return float(terms.norm()) / math.sqrt(max(int(terms.count_nonzero()), 1))
+
+
+def _enforce(subject: Subject, element: int, slopes: Slopes) -> None:
+    column = Numeric(*(part[:, None] for part in subject.in_rows(element, slopes)))
+    Verdict(subject, slice(element, element + 1), column).enforce(whole=False)
+
+
+def _blame_by_moved_outputs(subject: Subject, element: int, slopes: Slopes) -> None:
+    """The many outputs that an element does not move add their noise, which may hide its error."""
+    moved = slopes.value.nan_to_num(0, 0, 0) != 0
+    if moved.any() and not moved.all():
+        rows = Rows(subject.function, slopes.value, 1, among=moved)
+        analytic = Analytic(subject.function, subject.reference, rows)
+        with suppress(messages.CannotTell):
+            _enforce(replace(subject, rows=rows, analytic=analytic), element, slopes)
+
+
+def _check_element(subject: Subject, element: int) -> list[messages.CannotTell]:
+    """A refusal is returned, so that the search can go on to an element that is wrong."""
+    slopes = subject.differences.refined(slice(element, element + 1), 1.0)
+    try:
+        _enforce(subject, element, slopes)
+    except messages.CannotTell as refusal:
+        refusals = [refusal]
+    else:
+        return []
+    _blame_by_moved_outputs(subject, element, slopes)
+    return refusals
+
+
+def _check_against_wide(subject: Subject, wide: torch.Tensor) -> None:
+    """The search has checked the backward in more precision. This is the step to the user's."""
+    size, exact = wide.abs(), torch.zeros_like(wide)
+    size[0] = size[0].maximum(wide[1:].norm(dim=0))
+    verdict = Verdict(subject, slice(None), Numeric(wide, size, exact, exact, exact))
+    against = f"autograd in {str(subject.reference.dtype).removeprefix('torch.')}"
+    verdict.enforce(whole=largest(wide) > subject.negligible, against=against)
+
+
+def check_by_bisection(subject: Subject) -> None:
+    subject.differences.measure_noise(expects_slope=bool(subject.given.any()))
+    # A fault of the whole gradient shows best in its largest element, or in one that is NaN.
+    refusals = _check_element(subject, int(subject.given[0].abs().argmax()))
+    search = _Search(subject)
+    gaps, slacks = search.measure(slice(None))
+    for _ in range(_SEARCHES):
+        if (gaps.abs() <= slacks).all():
+            break
+        row = int((gaps.abs() / slacks).nan_to_num(torch.inf).where(gaps != 0, 0).argmax())
+        element = search.descend(row, float(gaps[row]))
+        refusals += _check_element(subject, element)
+        search.shares[element] = 0
+        gaps, slacks = search.measure(slice(None))
+    step, count = float(search.steps.min()), len(search.steps)
+    visible = max(search.typical() / 2, subject.negligible * step)
+    if subject.settings.atol is not None:
+        visible = max(visible, subject.settings.atol * step * math.sqrt(count))
+    if not float(gaps[0].abs().maximum(slacks[0])) <= visible:
+        refusals.append(messages.cannot_tell(subject, messages.CROWDED))
+    if refusals:
+        raise refusals[0]
+    if subject.wide is not None:
+        _check_against_wide(subject, subject.wide)

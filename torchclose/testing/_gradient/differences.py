@@ -1,0 +1,199 @@
+"""Central differences of every output along one direction, each with a bound on its error."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from .function import Function
+from .inputs import Input, as_real
+from .reference import Reference
+
+__tracebackhide__ = True
+
+
+class _Steps(NamedTuple):
+    """Powers of two, which most values absorb without rounding."""
+
+    first: float  # for an input whose largest value is 1 or more
+    least: float  # the first step's share of a large value
+    ratio: int  # from one step to the next
+    goal: float  # the relative error at which to stop
+
+
+_STEPS = {
+    torch.float64: _Steps(2.0**-20, 2.0**-32, 8, 1e-5),
+    torch.float32: _Steps(2.0**-9, 2.0**-14, 4, 1e-3),
+    torch.float16: _Steps(2.0**-5, 2.0**-7, 2, 1e-2),
+    torch.bfloat16: _Steps(2.0**-4, 2.0**-5, 2, 2e-2),
+}
+_MOST_STEPS = 24
+# A zero absorbs no step, so nothing else would end the search at a kink there.
+_STEPS_BELOW_FIRST_AT_ZERO = 6
+
+
+class Slopes(NamedTuple):
+    value: torch.Tensor
+    noise: torch.Tensor  # the most that rounding adds
+    spread: torch.Tensor  # how far the next smaller step, or the two sides, disagree
+    rough: torch.Tensor  # the part of the spread that is not noise
+
+    def replaced(self, where: torch.Tensor, by: "Slopes") -> "Slopes":
+        return Slopes(*(new.where(where, old) for new, old in zip(by, self, strict=True)))
+
+    @property
+    def error(self) -> torch.Tensor:
+        return (self.noise + self.spread).nan_to_num(torch.inf, torch.inf)
+
+    def contradicts(self, other: "Slopes") -> torch.Tensor:
+        return (self.value - other.value).abs() > self.error + other.error
+
+
+class _Quotient(NamedTuple):
+    slope: torch.Tensor
+    bend: torch.Tensor  # half the gap between the slopes to the two sides
+    noise: torch.Tensor
+
+
+def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:
+    return values.log2().floor().exp2()
+
+
+class Differences:
+    """A direction moves the elements in a slice, each by its own step times its `share`."""
+
+    def __init__(
+        self, function: Function, reference: Reference, entry: Input, numeric_eps: float | None
+    ) -> None:
+        self._function, self._reference, self._entry = function, reference, entry
+        self._fixed = numeric_eps is not None
+        self._dtype = entry.tensor.dtype.to_real()
+        if reference.widening:
+            self._dtype = torch.promote_types(self._dtype, reference.dtype)
+        self._plan = _STEPS.get(reference.dtype, _STEPS[torch.bfloat16])
+        self._eps = torch.finfo(reference.dtype).eps
+        self._point = as_real(entry.saved).double().reshape(-1)
+        self._sizes = self._point.abs().nan_to_num(0, 0, 0)
+        if numeric_eps is not None:
+            # A large value would absorb the step whole.
+            self.steps = (self._sizes * 4 * torch.finfo(self._dtype).eps).clamp(min=numeric_eps)
+        else:
+            scale = min(1.0, max(float(self._sizes.max()) or 1.0, 2.0**-60))
+            first = self._plan.first * 2.0 ** math.ceil(math.log2(scale))
+            self.steps = _power_of_two_below(self._sizes * self._plan.least).clamp(min=first)
+        self._least_noise = torch.full_like(
+            reference.centre, torch.finfo(reference.dtype).tiny * self._eps
+        )
+        self._raised: Exception | None = None
+
+    def _values(self, where: slice, shift: torch.Tensor) -> torch.Tensor:
+        point = self._point.clone()
+        point[where] += shift
+        centre = self._reference.centre
+        try:
+            values = self._function.values(self._reference.widening, (self._entry, point))
+        except (ValueError, RuntimeError, AssertionError) as error:
+            # Perhaps the edge of a domain, which a smaller step stays inside.
+            self._raised = error
+            return torch.full_like(centre, torch.nan)
+        return values if values.shape == centre.shape else torch.full_like(centre, torch.nan)
+
+    def _absorbed(self, where: slice, shift: torch.Tensor) -> torch.Tensor:
+        """The nearest shift that the input's dtype can make to both sides."""
+        sizes = self._sizes[where]
+        return ((sizes + shift.abs()).to(self._dtype).double() - sizes) * shift.sign()
+
+    def _quotient(self, where: slice, share: torch.Tensor | float, factor: float) -> _Quotient:
+        wanted = self.steps[where] * share
+        shift = self._absorbed(where, wanted * factor)
+        above, below = self._values(where, shift), self._values(where, -shift)
+        run = 2 * float((shift / wanted).nanmean())
+        rounding = (above.abs() + below.abs()) * self._eps * (2 if self._eps < 1e-10 else 0.5)
+        return _Quotient(
+            (above - below) / run,
+            (above + below - 2 * self._reference.centre).abs() / run,
+            rounding.maximum(self._least_noise) / run,
+        )
+
+    def measure_noise(self, expects_slope: bool) -> None:
+        """Cancellation and casts inside `fn` add more noise than the rounding of its outputs.
+
+        Fourth differences over a short line leave only that. There is a line to each side, clear of
+        the point itself, because a kink on one would pass for noise.
+        """
+        generator = torch.Generator().manual_seed(1)
+        shares = torch.rand(
+            len(self._point), dtype=torch.float64, generator=generator, device="cpu"
+        )
+        shares = (shares.to(self._point.device) * 2 - 1) * self._sizes
+        grain = _power_of_two_below(self._sizes) * 2 * torch.finfo(self._dtype).eps
+        spacing = min(self._plan.first, 2.0**-7) + 2 * self._eps
+        while True:
+            shift = ((shares * spacing / grain).round() * grain).nan_to_num(0, 0, 0)
+            lines = [
+                torch.stack([self._values(slice(None), side * k * shift) for k in range(1, 8)])
+                for side in (1, -1)
+            ]
+            # A coarse cast shows no noise until the line crosses some of its steps.
+            moves = any((line.diff(dim=0) != 0).double().mean(0).ge(0.5).any() for line in lines)
+            if moves or not expects_slope or spacing > 2.0**-9:
+                break
+            spacing *= 16
+        left, right = (line.diff(4, dim=0).square().mean(0).div(70).sqrt() for line in lines)
+        self._least_noise = self._least_noise.maximum(6 * left.fmin(right).nan_to_num(0, 0, 0))
+
+    def first(self, where: slice, share: torch.Tensor | float) -> Slopes:
+        """With the first step alone, which is enough where autograd agrees with it."""
+        slope, _, noise = self._quotient(where, share, 1)
+        return Slopes(slope, noise, torch.zeros_like(slope), torch.zeros_like(slope))
+
+    def refined(self, where: slice, share: torch.Tensor | float) -> Slopes:
+        """With the best step for each output: smaller at kinks and edges, larger against noise."""
+        self._raised = None
+        best = self.first(where, share) if self._fixed else self._searched(where, share)
+        if self._raised and best.value.isnan().all():
+            raise self._raised
+        return best
+
+    def _searched(self, where: slice, share: torch.Tensor | float) -> Slopes:
+        ratio, goal = self._plan.ratio, self._plan.goal
+        quotients: dict[int, _Quotient] = {}
+
+        def at(level: int) -> Slopes:
+            for needed in {level, level - 1} - quotients.keys():
+                quotients[needed] = self._quotient(where, share, float(ratio) ** needed)
+            coarse, fine = quotients[level], quotients[level - 1]
+            # A smooth function's bend shrinks with the step, and a kink's stays.
+            kink = (ratio * fine.bend - coarse.bend).abs() / (ratio - 1)
+            spread = 1.5 * (coarse.slope - fine.slope).abs() + kink
+            rough = (spread - 4 * (coarse.noise + fine.noise)).clamp(min=0)
+            return Slopes(coarse.slope, coarse.noise, spread, rough)
+
+        finite = self._reference.centre.isfinite()
+        lowest, highest = self._levels(where)
+        best = latest = at(0)
+        for level in range(-1, lowest, -1):
+            if ((latest.rough <= goal * latest.value.abs()) | ~finite).all():
+                break
+            latest = at(level)
+            best = best.replaced((latest.error < best.error) | latest.contradicts(best), latest)
+        for level in range(1, highest + 1):
+            largest = best.value.nan_to_num(0, 0, 0).abs().max()
+            if not (best.noise[finite] > goal * largest).any():
+                break
+            latest = at(level)
+            better = (latest.error < best.error) & ~latest.contradicts(best)
+            if not better.any():
+                break
+            best = best.replaced(better, latest)
+        return best
+
+    def _levels(self, where: slice) -> tuple[int, int]:
+        """The powers of the ratio that keep the steps above rounding, and below the values."""
+        steps, sizes = self.steps[where], self._sizes[where]
+        least = float((sizes * self._eps / steps).max())
+        most = float((sizes.clamp(min=1) / 2 / steps).min())
+        lowest = (
+            math.ceil(math.log(least, self._plan.ratio)) if least else -_STEPS_BELOW_FIRST_AT_ZERO
+        )
+        return max(lowest, -_MOST_STEPS), min(int(math.log(most, self._plan.ratio)), _MOST_STEPS)
