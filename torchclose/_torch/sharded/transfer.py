@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
@@ -25,6 +26,11 @@ _REDUCED_AS = {
 }
 
 
+def _groups(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
+    """By their names: torch.compile traces with a stand-in for the mesh that has no groups."""
+    return [_resolve_process_group(name) for name in mesh._dim_group_names]
+
+
 def _sendable(tensor: torch.Tensor, mesh: DeviceMesh, group: dist.ProcessGroup) -> torch.Tensor:
     """On a device that the group serves. Every rank picks the same, wherever its shards are."""
     served = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
@@ -34,7 +40,7 @@ def _sendable(tensor: torch.Tensor, mesh: DeviceMesh, group: dist.ProcessGroup) 
 def all_true(verdict: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """Whether a 0-d bool tensor is True on every rank of the mesh."""
     least = verdict.to(torch.uint8)
-    for group in mesh.get_all_groups():
+    for group in _groups(mesh):
         pending = _collectives.all_reduce(_sendable(least, mesh, group), "min", group.group_name)
         least = _collectives.wait_tensor(pending)
     return least.bool()
@@ -60,7 +66,7 @@ def all_gather(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     All must give one shape and dtype, on any device.
     """
     stack = _pack(tensor[None])
-    for group in reversed(mesh.get_all_groups()):
+    for group in reversed(_groups(mesh)):
         pending = _collectives.all_gather_into_tensor(
             _sendable(stack, mesh, group), group.size(), group.group_name
         )
