@@ -12,7 +12,7 @@ TEST_FLAGS = $(CXX_FLAGS) -g1 -MMD -MP -Wall -Wextra -Werror -Wno-unknown-pragma
 	$(addprefix -I,$(SHADOW) tests/cuda_host csrc)
 
 CORE_SOURCES = $(filter-out %/register.cpp,$(wildcard csrc/cpu/*.cpp)) $(wildcard tests/cpp/*.cpp)
-KERNELS = all_close mask record
+KERNELS = all_close mask record profile
 LISTINGS = $(KERNELS:%=$(NATIVE)/sm_90/%.txt)
 
 .PHONY: native googletest test-aarch64

@@ -11,6 +11,9 @@ from support.cuda_host import NATIVE, ROOT, make
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
+# Without an explicit rounding mode, ptxas is free to fuse these, in the screens too.
+MAY_BE_FUSED = re.compile(r"(?<![\w.])(mul|add|sub)\.f(32|64)")
+
 
 def listing(kernel):
     return make(NATIVE / "sm_90" / f"{kernel}.txt")
@@ -43,15 +46,21 @@ def test_no_spills_and_no_local_memory(kernel):
         assert ".local" not in functions(kernel)[name], name
 
 
+def test_the_profile_has_no_spills_and_leaves_nothing_to_be_fused():
+    reports = re.findall(r"(\d+) bytes spill stores", listing("profile").read_text())
+    assert set(reports) == {"0"}
+    assert not MAY_BE_FUSED.search(listing("profile").with_suffix(".ptx").read_text())
+
+
 def test_every_step_of_the_rule_is_rounded(kernel):
     rules = [ptx for name, ptx in functions(kernel).items() if "_by_rule" in name]
     assert len(rules) == 4  # one for each arithmetic type
     for ptx in rules:
         assert re.search(r"mul\.rn\.f(32|64)", ptx)
         assert not re.search(r"\b(fma|mad)\.\S*f(32|64)|\.ftz|\.approx", ptx)
-    # Without an explicit rounding mode, ptxas would be free to fuse them, in the screens too.
     everything = listing(kernel).with_suffix(".ptx").read_text()
-    assert not re.search(r"\b(mul|add|sub)\.f(32|64)|(?<!sqrt\.approx)\.ftz", everything)
+    assert not MAY_BE_FUSED.search(everything)
+    assert not re.search(r"(?<!sqrt\.approx)\.ftz", everything)
 
 
 # Each dtype's name in C++, its size, and the instructions that one pair may take.

@@ -99,7 +99,7 @@ FAULTS = {
     "barrier removed": (
         "tsan",
         "record",
-        "record.cuh",
+        "block.cuh",
         "__syncthreads();\n    if (threadIdx.x < half)",
         "if (threadIdx.x < half)",
         counts_across_a_block,

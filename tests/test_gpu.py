@@ -1,9 +1,13 @@
 """What only a GPU can show: graphs, streams, no host sync and no extra memory."""
 
+import itertools
+import random
+
 import pytest
 import torch
 from hypothesis import given
 from support import generate
+from support.agreement import assert_same_as_cpu, ordinary_problem
 from support.backends import Operators
 
 import torchclose
@@ -12,18 +16,29 @@ ops = torch.ops.torchclose
 SIZES = [1000, 5_000_001]
 
 
-def everything(a, b):
-    return ops.allclose(a, b), ops.isclose(a, b), ops.compare(a, b)[0]
+def everything(a, b, **options):
+    return (
+        ops.allclose(a, b, **options),
+        ops.isclose(a, b, **options),
+        ops.compare(a, b, **options)[0],
+    )
 
 
+@pytest.mark.parametrize("extras", [False, True], ids=["plain", "mask_and_atol"])
 @given(seed=generate.seeds)
-def test_cpu_and_gpu_agree_at_the_boundary(gpu, seed):
-    problem = generate.random_problem(seed)
+def test_cpu_and_gpu_agree_at_the_boundary(gpu, extras, seed):
+    problem = generate.random_problem(seed, extras=extras)
     here, there = Operators("cpu"), Operators(gpu)
     assert torch.equal(here.isclose(*problem), there.isclose(*problem))
     expected, found = here.compare(*problem), there.compare(*problem)
     for field in ("mismatches", "worst_index", "tolerance_used", "required_atol", "max_ulp"):
         assert getattr(found, field) == getattr(expected, field)
+
+
+def test_cpu_and_gpu_agree_over_many_steps_of_a_full_grid(gpu):
+    for seed in range(40):
+        problem = ordinary_problem(random.Random(seed), (5, 1003, 1100))
+        assert_same_as_cpu(Operators(gpu), *problem)
 
 
 @pytest.mark.parametrize("step", [1, 2])
@@ -63,6 +78,7 @@ def test_no_host_sync(gpu, size):
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = [everything(a, b) for b in (a, scalar, a.half(), a[:1])]
+        results += [everything(a, a, mask=x > 0, atol_tensor=x) for x in (a, scalar)]
         with pytest.raises(RuntimeError, match="synchroniz"):
             results[0][0].item()
     finally:
@@ -72,10 +88,11 @@ def test_no_host_sync(gpu, size):
 
 def test_allclose_allocates_its_result_alone(gpu):
     a = torch.ones(3000, 3000, dtype=torch.complex64, device=gpu)
-    for b in (a, a.T, a.conj(), a.real, a[0]):
+    extras = {"mask": a.real > 0, "atol_tensor": a.real[:, :1]}
+    for b, options in itertools.product((a, a.T, a.conj(), a.real, a[0]), ({}, extras)):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        assert torchclose.allclose(a, b)
+        assert torchclose.allclose(a, b, **options)
         assert torch.cuda.max_memory_allocated() - before <= 512  # the allocator's smallest block
 
 

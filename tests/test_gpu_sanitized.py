@@ -11,6 +11,9 @@ import torch
 from support.backends import moved
 
 import torchclose
+from torchclose._core.tolerance import Tolerance
+from torchclose._explain.operands import Operands
+from torchclose._explain.profile import Axis, Request, Term
 
 ops = torch.ops.torchclose
 DTYPES = [
@@ -91,6 +94,22 @@ def test_a_mask_and_a_tensor_of_tolerances(device, dtypes, layout):
     check(a, b, wrong=False, atol_tensor=laid_out(is_last * 3.0, how, device))
     row = torch.ones(a.shape[-1], dtype=torch.bool)
     check(a, b, wrong=True, mask=row.to(device), atol_tensor=(row * 2.0).to(device))
+
+
+@pytest.mark.parametrize("layout", ["many blocks", "gaps in every dimension", "transposed"])
+@pytest.mark.parametrize("dtypes", ["bfloat16", "float64", "complex128", "int64"])
+def test_a_profile_with_every_input_and_output(device, dtypes, layout):
+    a, b = operands(device, dtypes, layout)
+    row = torch.arange(a.shape[-1]) > 0
+    both = Operands(a, b, Tolerance(0, 0, mask=row.to(device), atol_tensor=(row / 2).to(device)))
+    dims = range(a.dim())
+    grid = Axis.over(both.box, dims[:-1], 7), Axis.over(both.box, dims[-1:], 5)
+    request = Request(along_dims=True, sums=True, notable=True, picture=True, grid=grid)
+    found = both.profile(both.box, request, both.coefficient(2), both.coefficient(-1))
+    assert (found.mismatches, found.total(Term.ERROR), found.total(Term.MOST_USED)) == (1, 3, 6)
+    assert found.tiles(Term.MISMATCHES)[-1] == found.along(Term.MISMATCHES, 0)[-1] == 1
+    assert found.outputs.notable[0, 1] == a.numel() - 1
+    assert found.outputs.histogram.sum() == a.numel() - a[..., 0].numel()
 
 
 @pytest.mark.parametrize("layout", ["tiny", "many blocks", "gaps in every dimension", "permuted"])

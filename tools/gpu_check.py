@@ -96,7 +96,9 @@ def checks(rehearse: bool, files: list[str]) -> list[Stage]:
     in_toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/compute-sanitizer")
     sanitizer = shutil.which(in_toolkit.name) or str(in_toolkit)
     for tool in ("memcheck", "racecheck"):
-        options = ["--tool", tool, "--error-exitcode", "1"]
+        # PyTorch's kernels would take most of the time, and its probes of the driver may fail.
+        options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=torchclose"]
+        options += ["--report-api-errors", "no"]
         command = [*([] if rehearse else [sanitizer, *options]), *pytest(rehearse, SANITIZED)]
         # With the caching allocator, a read past a tensor would land in valid memory.
         env = {**strict, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -12,6 +12,11 @@ struct Gpu {
   int max_blocks;
   int threads = kThreads;  // a power of two, and no more than kThreads
   int64_t max_piece = kMaxPiece;
+
+  // With a thread for each of `count` things, as far as the grid goes.
+  int blocks_for(int64_t count) const {
+    return static_cast<int>(smaller<int64_t>(divide_up(count, threads), max_blocks));
+  }
 };
 
 void all_close(const Problem& problem, const Gpu& gpu, bool* result);

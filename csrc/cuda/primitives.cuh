@@ -74,6 +74,8 @@ __device__ inline void store_relaxed(bool* flag, bool value) {
   *static_cast<volatile bool*>(flag) = value;
 }
 
+__device__ inline void atomic_increment(uint32_t* count) { atomicAdd(count, 1); }
+
 __device__ inline void atomic_add(double* total, double value) { atomicAdd(total, value); }
 
 // Doubles that are not negative have the order of their bits, read as signed so that -0 is least.

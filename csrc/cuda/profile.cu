@@ -1,258 +1,266 @@
-// The profile on a GPU: one launch for each way of binning. A thread follows a strip of elements
-// along the dimension that stays longest in one cell, and adds to memory only when it leaves it.
+// The profile on a GPU. Each pass pools into the tiles of one grid: the profile of a dimension is a
+// grid of one column.
 #include "cuda/profile.h"
 
-#include "cuda/primitives.cuh"
-#include "cuda/strided.cuh"
+#include <utility>
+
+#include "cuda/block.cuh"
+#include "cuda/source.cuh"
+#include "cuda/strips.h"
 
 namespace torchclose::cuda {
 namespace {
 
-struct Binning {
-  int64_t first_cell;
-  GridAxis axes[2];
-  int dim;  // the profile of this dimension; otherwise kWhole or kGrid
-  int strip_dim;
-  int64_t interleave;  // strips that share a stretch of strip_dim, element by element
+struct Pass {
+  ProfileProblem problem;
+  AnySource a, b, atol;
+  Strips strips;
+  ProfileTarget target;  // `notable` has a slot for each block; it and `histogram` may be null
 };
 
-constexpr int kWhole = -1;
-constexpr int kGrid = -2;
-
-TORCHCLOSE_INLINE int64_t weight(const ProfileProblem& problem, const Binning& binning, int d,
-                                 int axis) {
-  return binning.dim == kGrid ? problem.dims[d].weights[axis]
-                              : (axis == 0 && d == binning.dim ? 1 : 0);
-}
-
-TORCHCLOSE_INLINE int64_t strips_along(const ProfileProblem& problem, const Binning& binning,
-                                       int d) {
-  const int64_t size = problem.dims[d].size;
-  return d == binning.strip_dim
-             ? divide_up(size, binning.interleave * kProfileStrip) * binning.interleave
-             : size;
-}
-
-// Where a thread is, in every input and in the binning.
-struct Cursor {
-  int64_t offsets[kInputs];
-  int64_t index;
-  int64_t bins[2];  // before the division by their widths
-
-  __device__ __forceinline__ void advance(const ProfileProblem& problem, const Binning& binning,
-                                          int d, int64_t steps) {
-#pragma unroll
-    for (int input = 0; input < kInputs; ++input) {
-      offsets[input] += steps * problem.dims[d].strides[input];
-    }
-    index += steps * problem.dims[d].index_stride;
-    bins[0] += steps * weight(problem, binning, d, 0);
-    bins[1] += steps * weight(problem, binning, d, 1);
-  }
-
-  __device__ __forceinline__ int64_t cell(const Binning& binning) const {
-    return binning.first_cell + bins[0] / binning.axes[0].width * binning.axes[1].count +
-           bins[1] / binning.axes[1].width;
-  }
-};
-
-template <class Value>
-__device__ __forceinline__ Value read(const Operand& operand, int64_t offset) {
-  if constexpr (std::is_floating_point_v<Value>) {
-    if (!operand.negate && operand.dtype == DType::Float) {
-      return static_cast<const float*>(operand.data)[offset];
-    }
-    if (!operand.negate && operand.dtype == DType::BFloat16) {
-      return value_of(static_cast<const BFloat16*>(operand.data)[offset]);
-    }
-  }
-  const int size = visit_dtype(operand.dtype, [](auto x) { return static_cast<int>(sizeof(x)); });
-  const AnySource source{static_cast<const char*>(operand.data) + offset * size,
-                         {},
-                         size,
-                         operand.dtype,
-                         operand.conjugate,
-                         operand.negate};
-  return source.decode<Value>(source.fetch(0));
-}
-
-// One thread's share of the cell that it is in.
+// One thread's share of the tile that it is in.
 class Pool {
  public:
-  __device__ Pool(double* cells, int64_t cell_count) : cells_(cells), cell_count_(cell_count) {}
+  __device__ Pool(const ProfileProblem& problem, double* cells)
+      : problem_(problem), cells_(cells) {}
+
+  __device__ __forceinline__ void move_to(int64_t row, int64_t column) {
+    const GridAxis* grid = problem_.grid;
+    if (static_cast<uint64_t>(row - row_) >= static_cast<uint64_t>(grid[0].width) ||
+        static_cast<uint64_t>(column - column_) >= static_cast<uint64_t>(grid[1].width)) {
+      flush();
+      row_ = row - row % grid[0].width;
+      column_ = column - column % grid[1].width;
+      cell_ = problem_.first_tile + row / grid[0].width * grid[1].count + column / grid[1].width;
+    }
+  }
 
   __device__ __forceinline__ void add(Term term, double value) {
     terms_[term] = pooled(term, terms_[term], value);
   }
 
-  __device__ __forceinline__ void move_to(int64_t cell) {
-    if (cell == cell_) {
-      return;
-    }
+  __device__ __forceinline__ void flush() {
 #pragma unroll
     for (int term = 0; term < kTerms; ++term) {
       if (terms_[term] != 0) {
-        double* to = cells_ + term * cell_count_ + cell_;
+        double* to = cells_ + term * problem_.cell_count + cell_;
         term == kMostUsed ? atomic_max(to, terms_[term]) : atomic_add(to, terms_[term]);
       }
       terms_[term] = 0;
     }
-    cell_ = cell;
   }
 
  private:
+  const ProfileProblem& problem_;
   double* cells_;
-  int64_t cell_count_;
-  int64_t cell_ = -1;
+  // It starts in the cell of the whole, which no bin leads to.
+  int64_t cell_ = 0, row_ = INT64_MIN / 2, column_ = 0;
   double terms_[kTerms] = {};
 };
 
 template <class Value>
-__device__ __forceinline__ void add_pair(const ProfileProblem& problem, const Cursor& at,
-                                         Pool& pool, double* histogram, Notable* notable) {
-  using T = Real<Value>;
-  const Operand* inputs = problem.inputs;
-  const Value a = read<Value>(inputs[kA], at.offsets[kA]);
-  Value b = read<Value>(inputs[kB], at.offsets[kB]);
-  if (problem.has(kFactor)) {
-    const auto coefficient = [&](Input input) {
-      return static_cast<T>(static_cast<const double*>(inputs[input].data)[at.offsets[input]]);
-    };
-    b = transformed(b, coefficient(kFactor), coefficient(kOffset));
+__device__ __forceinline__ Value decoded(const AnySource& source, RawElement raw) {
+  if constexpr (std::is_floating_point_v<Value>) {
+    if (!source.negate && source.dtype == DType::Float) {
+      return bit_cast<float>(static_cast<uint32_t>(raw.low));
+    }
+    if (!source.negate && source.dtype == DType::BFloat16) {
+      return value_of(BFloat16{static_cast<uint16_t>(raw.low)});
+    }
+    if (!source.negate && source.dtype == DType::Half) {
+      return value_of(Half{static_cast<uint16_t>(raw.low)});
+    }
   }
-  const bool selected =
-      !problem.has(kMask) ||
-      value_of(static_cast<const Bool*>(inputs[kMask].data)[at.offsets[kMask]]) != 0;
-  const double atol =
-      problem.has(kAtol) ? read<double>(inputs[kAtol], at.offsets[kAtol]) : problem.tolerance.atol;
-  const bool missed = selected && !is_close(a, b, problem.tolerance, atol);
-  const Tolerance tolerance = for_ratios(problem.tolerance, atol);
+  return source.decode<Value>(raw);
+}
+
+// The pair at step `i` of a strip.
+template <class Value>
+__device__ __forceinline__ void add_pair(const Pass& pass, const Cursor& first, int i, Value a,
+                                         Value b, Pool& pool, Notable& notable,
+                                         uint32_t* histogram) {
+  using T = Real<Value>;
+  const ProfileProblem& problem = pass.problem;
+  const Cursor& step = pass.strips.step;
+  const auto offset = [&](Input input) { return first.offsets[input] + i * step.offsets[input]; };
+  const auto entry = [&]<class Stored>(Input input, Stored) {
+    return value_of(static_cast<const Stored*>(problem.inputs[input].data)[offset(input)]);
+  };
+  if (problem.has(kFactor)) {
+    b = transformed(b, static_cast<T>(entry(kFactor, 0.0)), static_cast<T>(entry(kOffset, 0.0)));
+  }
+  const bool selected = !problem.has(kMask) || entry(kMask, Bool{}) != 0;
+  const bool has_atol = problem.has(kAtol);
+  const double atol = has_atol ? decoded<double>(pass.atol, pass.atol.fetch(offset(kAtol)))
+                               : problem.tolerance.atol;
+  const bool missed = selected && !(has_atol ? is_close(a, b, problem.tolerance, atol)
+                                             : is_close(a, b, problem.tolerance));
+  if (selected && !missed && !problem.detail.sums && !problem.detail.picture) {
+    return;
+  }
+
+  pool.move_to(first.bins[0] + i * step.bins[0], first.bins[1] + i * step.bins[1]);
   assess(a, b, selected, missed, problem.levels, [&](Term term, T value) {
-    if (term < kUnsummed || problem.detail.sums) {
+    if (value != 0 && (term < kUnsummed || problem.detail.sums)) {
       pool.add(term, value);
     }
   });
-  if (missed && notable != nullptr) {
-    notable->add(a, b, at.index, tolerance, problem.rounding);
+  const Tolerance tolerance = for_ratios(problem.tolerance, atol);
+  if (missed && pass.target.notable != nullptr) {
+    notable.add(a, b, first.index + i * step.index, tolerance, problem.rounding);
   }
-  if (problem.detail.picture && selected) {
+  if (selected && problem.detail.picture) {
     const double used = shade(a, b, missed, tolerance);
     pool.add(kMostUsed, used);
-    if (histogram != nullptr && used < kInfinity<double>) {
-      atomic_add(histogram + histogram_bin(used), 1);
+    if (pass.target.histogram != nullptr && used < kInfinity<double>) {
+      atomic_increment(histogram + histogram_bin(used));
     }
   }
 }
 
-// `target.notable` is null, or has a slot for each thread.
 template <class Value>
-__global__ void __launch_bounds__(kThreads)
-    pool_strips(const __grid_constant__ ProfileProblem problem, const Binning binning,
-                int64_t strips, const ProfileTarget target) {
-  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  const int along = binning.strip_dim;
-  const bool changes_cell =
-      weight(problem, binning, along, 0) != 0 || weight(problem, binning, along, 1) != 0;
-  Pool pool(target.cells, problem.cell_count);
+__global__ void __launch_bounds__(kThreads, sizeof(Value) > 4 ? 1 : kResidentBlocks)
+    walk_strips(const __grid_constant__ Pass pass) {
+  // A block would need minutes to overflow a bin.
+  __shared__ uint32_t histogram[kHistogramBins];
+  for (unsigned bin = threadIdx.x; bin < kHistogramBins; bin += blockDim.x) {
+    histogram[bin] = 0;
+  }
+  __syncthreads();
+
+  const Cursor& step = pass.strips.step;
+  Pool pool(pass.problem, pass.target.cells);
   Notable notable = Notable::empty();
-  for (int64_t strip = thread; strip < strips; strip += int64_t{gridDim.x} * blockDim.x) {
-    Cursor at{{}, problem.first_index, {binning.axes[0].base, binning.axes[1].base}};
-    int64_t first = 0;
-    for (int64_t d = 0, rest = strip; d < problem.ndim; ++d) {
-      const int64_t count = strips_along(problem, binning, static_cast<int>(d));
-      int64_t position = rest % count;
-      rest /= count;
-      if (d == along) {
-        const int64_t lane = position % binning.interleave;
-        first = position = (position - lane) * kProfileStrip + lane;
+  for (int64_t number = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; number < pass.strips.count;
+       number += int64_t{gridDim.x} * blockDim.x) {
+    const Strip strip = pass.strips.locate(pass.problem, number);
+    // Queues, so that several loads are in flight though add_pair is compiled only once.
+    RawElement a[kStripLoads]{};
+    RawElement b[kStripLoads]{};
+#pragma unroll 1
+    for (int i = 0; i < strip.length; ++i) {
+      if (i % kStripLoads == 0) {
+#pragma unroll
+        for (int k = 0; k < kStripLoads; ++k) {
+          const int at = smaller(i + k, strip.length - 1);
+          a[k] = pass.a.fetch(strip.first.offsets[kA] + at * step.offsets[kA]);
+          b[k] = pass.b.fetch(strip.first.offsets[kB] + at * step.offsets[kB]);
+        }
       }
-      at.advance(problem, binning, static_cast<int>(d), position);
-    }
-    const int64_t end =
-        smaller(first + binning.interleave * kProfileStrip, problem.dims[along].size);
-    for (int64_t position = first; position < end; position += binning.interleave) {
-      if (changes_cell || position == first) {
-        pool.move_to(at.cell(binning));
+      add_pair(pass, strip.first, i, decoded<Value>(pass.a, a[0]), decoded<Value>(pass.b, b[0]),
+               pool, notable, histogram);
+#pragma unroll
+      for (int k = 1; k < kStripLoads; ++k) {
+        a[k - 1] = a[k];
+        b[k - 1] = b[k];
       }
-      add_pair<Value>(problem, at, pool, target.histogram,
-                      target.notable != nullptr ? &notable : nullptr);
-      at.advance(problem, binning, along, binning.interleave);
     }
   }
-  pool.move_to(-1);
-  if (target.notable != nullptr) {
-    target.notable[thread] = notable;
+  pool.flush();
+
+  __syncthreads();
+  for (unsigned bin = threadIdx.x; bin < kHistogramBins; bin += blockDim.x) {
+    if (histogram[bin] != 0) {
+      atomic_add(pass.target.histogram + bin, histogram[bin]);
+    }
+  }
+  if (pass.target.notable != nullptr) {
+    block_slots<Notable>()[threadIdx.x] = notable;
+    merge_block_slots<Notable>();
+    if (threadIdx.x == 0) {
+      pass.target.notable[blockIdx.x] = *block_slots<Notable>();
+    }
   }
 }
 
-// Thread t merges every blockDim.x-th of `from` into to[t]. It alone reads from[t], so `to` may be
-// `from`.
 __global__ void __launch_bounds__(kThreads)
-    merge_notable(const Notable* from, int count, Notable* to) {
-  Notable merged = Notable::empty();
-  for (int i = static_cast<int>(threadIdx.x); i < count; i += static_cast<int>(blockDim.x)) {
-    merged.merge(from[i]);
-  }
-  to[threadIdx.x] = merged;
-}
-
-// Across the densest dimension if possible, so that a warp's loads are adjacent.
-void choose_strips(const ProfileProblem& problem, Binning& binning) {
-  constexpr int64_t kWarp = 32;
-  int64_t longest = -1;
-  for (int d = problem.ndim - 1; d >= 0; --d) {
-    int64_t stay = problem.dims[d].size;
-    for (int axis = 0; axis < 2; ++axis) {
-      if (const int64_t step = std::abs(weight(problem, binning, d, axis)); step != 0) {
-        stay = smaller(stay, binning.axes[axis].width / step);
-      }
-    }
-    const int64_t interleave = d == 0 && stay >= kWarp * kWarp ? kWarp : 1;
-    stay = smaller(stay / interleave, kProfileStrip);
-    if (stay > longest) {
-      longest = stay;
-      binning.strip_dim = d;
-      binning.interleave = interleave;
-    }
+    merge_notable(const Notable* of_blocks, int blocks, Notable* result) {
+  const Notable& merged = merge_all(of_blocks, blocks);
+  if (threadIdx.x == 0) {
+    *result = merged;
   }
 }
 
-void pool_by(const ProfileProblem& problem, const Gpu& gpu, Binning binning, ProfileTarget target,
-             Notable* result) {
-  choose_strips(problem, binning);
-  int64_t strips = 1;
-  for (int d = 0; d < problem.ndim; ++d) {
-    strips *= strips_along(problem, binning, d);
+// The tiles of any grid add up to the whole, which spares that a pass.
+__global__ void __launch_bounds__(kThreads)
+    pool_tiles(const __grid_constant__ ProfileProblem problem, double* cells) {
+  Pool whole(problem, cells);
+  const int64_t tiles = problem.grid[0].count * problem.grid[1].count;
+  for (int64_t tile = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; tile < tiles;
+       tile += int64_t{gridDim.x} * blockDim.x) {
+#pragma unroll
+    for (int term = 0; term < kTerms; ++term) {
+      whole.add(static_cast<Term>(term),
+                cells[term * problem.cell_count + problem.first_tile + tile]);
+    }
   }
-  const auto blocks =
-      static_cast<int>(smaller<int64_t>(divide_up(strips, gpu.threads), gpu.max_blocks));
-  visit_arithmetic(problem.inputs[kA].dtype, problem.inputs[kB].dtype, [&]<class Value>(Value) {
-    launch(pool_strips<Value>, blocks, gpu.threads, gpu.stream, problem, binning, strips, target);
+  whole.flush();
+}
+
+// Returns the number of blocks.
+int run_pass(const ProfileProblem& problem, const Gpu& gpu, ProfileTarget target) {
+  const Operand* inputs = problem.inputs;
+  const Pass pass{problem,
+                  AnySource::of(inputs[kA], 0),
+                  AnySource::of(inputs[kB], 0),
+                  AnySource::of(inputs[kAtol], 0),
+                  Strips::of(problem, int64_t{gpu.max_blocks} * gpu.threads),
+                  target};
+  const int blocks = gpu.blocks_for(pass.strips.count);
+  visit_arithmetic(inputs[kA].dtype, inputs[kB].dtype, [&]<class Value>(Value) {
+    launch(walk_strips<Value>, blocks, gpu.threads, gpu.stream, pass);
   });
-  if (const Notable* slots = target.notable; slots != nullptr) {
-    launch(merge_notable, 1, gpu.threads, gpu.stream, slots, blocks * gpu.threads, target.notable);
-    launch(merge_notable, 1, 1, gpu.stream, slots, gpu.threads, result);
+  return blocks;
+}
+
+// With the profile of dimension `along` for its grid, or with the whole if there is no such one.
+ProfileProblem with_one_column(ProfileProblem problem, int along) {
+  problem.first_tile = 0;
+  problem.grid[0] = problem.grid[1] = {0, 1, 1};
+  for (int d = 0; d < problem.ndim; ++d) {
+    ProfileDim& dim = problem.dims[d];
+    dim.weights[0] = d == along ? 1 : 0;
+    dim.weights[1] = 0;
+    if (d == along) {
+      problem.first_tile = dim.first_cell;
+      problem.grid[0] = {dim.origin, dim.width, divide_up(dim.origin + dim.size, dim.width)};
+    }
   }
+  return problem;
 }
 
 }  // namespace
 
 void make_profile(const ProfileProblem& problem, const Gpu& gpu, Notable* scratch,
                   ProfileTarget target) {
-  constexpr GridAxis kOneBin{0, 1, 1};
-  const ProfileTarget cells_only{target.cells, nullptr, nullptr};
-  pool_by(problem, gpu, {0, {kOneBin, kOneBin}, kWhole, 0, 1},
-          {target.cells, target.histogram, problem.detail.notable ? scratch : nullptr},
-          target.notable);
+  bool is_first = true;
+  const auto pool_into = [&](const ProfileProblem& gridded) {
+    if (!std::exchange(is_first, false)) {
+      run_pass(gridded, gpu, {target.cells, nullptr, nullptr});
+      return;
+    }
+    const bool wants_notable = problem.detail.notable;
+    const int blocks =
+        run_pass(gridded, gpu, {target.cells, target.histogram, wants_notable ? scratch : nullptr});
+    if (wants_notable) {
+      launch(merge_notable, 1, gpu.threads, gpu.stream, static_cast<const Notable*>(scratch),
+             blocks, target.notable);
+    }
+    if (gridded.first_tile > 0) {
+      launch(pool_tiles, gpu.blocks_for(gridded.grid[0].count * gridded.grid[1].count), gpu.threads,
+             gpu.stream, gridded, target.cells);
+    }
+  };
   for (int d = 0; d < problem.ndim; ++d) {
-    if (const ProfileDim& dim = problem.dims[d]; dim.width > 0) {
-      pool_by(problem, gpu, {dim.first_cell, {{dim.origin, dim.width, 1}, kOneBin}, d, 0, 1},
-              cells_only, nullptr);
+    if (problem.dims[d].width > 0) {
+      pool_into(with_one_column(problem, d));
     }
   }
   if (problem.first_tile > 0) {
-    pool_by(problem, gpu, {problem.first_tile, {problem.grid[0], problem.grid[1]}, kGrid, 0, 1},
-            cells_only, nullptr);
+    pool_into(problem);
+  }
+  if (is_first) {
+    pool_into(with_one_column(problem, -1));
   }
 }
 

@@ -6,8 +6,7 @@
 
 namespace torchclose::cuda {
 
-// `scratch` has room for a Notable for each thread of gpu.max_blocks blocks. No input is on the
-// host.
+// `scratch` has room for a Notable for each of gpu.max_blocks blocks. No input is on the host.
 void make_profile(const ProfileProblem& problem, const Gpu& gpu, Notable* scratch,
                   ProfileTarget target);
 

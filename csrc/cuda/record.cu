@@ -8,15 +8,10 @@ namespace {
 // Merges scratch[begin, end) into scratch[0].
 __global__ void __launch_bounds__(kThreads)
     merge_records(Record* scratch, int begin, int end, SummaryTarget summary) {
-  Record record = Record::empty();
-  for (int i = begin + static_cast<int>(threadIdx.x); i < end; i += static_cast<int>(blockDim.x)) {
-    record.merge(scratch[i]);
-  }
-  block_records()[threadIdx.x] = record;
-  merge_block_records();
+  const Record& merged = merge_all(scratch + begin, end - begin);
   if (threadIdx.x == 0) {
-    scratch[0] = *block_records();
-    summarize(*block_records(), summary);
+    scratch[0] = merged;
+    summarize(merged, summary);
   }
 }
 

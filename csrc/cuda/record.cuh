@@ -2,30 +2,10 @@
 // counts. Any other goes through Record::add, and the block's ceilings soon rise to it.
 #pragma once
 
+#include "cuda/block.cuh"
 #include "cuda/ceilings.cuh"
-#include "cuda/tuning.h"
 
 namespace torchclose::cuda {
-
-// One for each thread. They are rarely touched, and would take the registers that loads need.
-__device__ __forceinline__ Record* block_records() {
-  __shared__ Record records[kThreads];
-  return records;
-}
-
-TORCHCLOSE_RARE void merge_into(Record* record, const Record* other) { record->merge(*other); }
-
-// By the whole block, into the first. The order is fixed, so sums are reproducible.
-__device__ __forceinline__ void merge_block_records() {
-  Record* own = block_records() + threadIdx.x;
-#pragma unroll 1
-  for (unsigned half = blockDim.x / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x < half) {
-      merge_into(own, own + half);
-    }
-  }
-}
 
 struct RecordArguments {
   ScreenTolerance tolerance;
@@ -151,14 +131,15 @@ class RecordFold {
 
   __device__ __forceinline__ void finish() {
     flush();
-    merge_block_records();
+    merge_block_slots<Record>();
     if (threadIdx.x == 0) {
       arguments_.per_block[blockIdx.x] = *own();
     }
   }
 
  private:
-  __device__ __forceinline__ static Record* own() { return block_records() + threadIdx.x; }
+  // In shared memory, since it is rarely touched and would take the registers that loads need.
+  __device__ __forceinline__ static Record* own() { return block_slots<Record>() + threadIdx.x; }
 
   template <class Visitor>
   __device__ __forceinline__ static void visit_lane_parts(Lane a, Lane b, Visitor visitor) {
@@ -178,7 +159,7 @@ class RecordFold {
   // The first thread keeps the block's record, and the others start again.
   __device__ __forceinline__ void raise_ceilings() {
     __shared__ Ceilings<Lane> raised;
-    merge_block_records();
+    merge_block_slots<Record>();
     if (threadIdx.x == 0) {
       raised = Ceilings<Lane>::of(*own(), arguments_.lattice, arguments_.least_atol);
     }

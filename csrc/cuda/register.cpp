@@ -66,9 +66,8 @@ at::Tensor record(const Call& call) {
 
 void fill_profile(const ProfileProblem& problem, at::Device device, ProfileTarget target) {
   const Scope scope(device, kProfileBlocksPerMultiprocessor);
-  const int64_t slots = problem.detail.notable ? scope.gpu.max_blocks * scope.gpu.threads : 0;
   const at::Tensor scratch =
-      at::empty({slots, sizeof(Notable)}, at::dtype(at::kByte).device(device));
+      at::empty({scope.gpu.max_blocks, sizeof(Notable)}, at::dtype(at::kByte).device(device));
   make_profile(problem, scope.gpu, static_cast<Notable*>(scratch.mutable_data_ptr()), target);
 }
 

@@ -44,7 +44,7 @@ struct AnySource {
     return source;
   }
 
-  __device__ __forceinline__ Raw fetch(uint32_t offset) const {
+  __device__ __forceinline__ Raw fetch(int64_t offset) const {
     switch (size) {
       case 1:
         return {static_cast<const uint8_t*>(data)[offset], 0};

@@ -34,9 +34,11 @@ inline constexpr int kStepsPerPoll = 8;
 
 // A power of two. It bounds both the length of a sum in float and the time with stale ceilings.
 inline constexpr int kStepsPerMeeting = 8;
-// The profile's threads each keep a Notable in scratch, so they are few, and their strips long.
-inline constexpr int kProfileBlocksPerMultiprocessor = 2;
-inline constexpr int64_t kProfileStrip = 256;
+// The profile's threads are few and their strips long, since each strip may end in atomic sums.
+inline constexpr int kProfileBlocksPerMultiprocessor = kResidentBlocks;
+inline constexpr int64_t kShortestStrip = 16;
+inline constexpr int64_t kLongestStrip = 256;
+inline constexpr int kStripLoads = 4;
 
 // The fast division of a strided piece holds below 2^31.
 inline constexpr int64_t kMaxPiece = INT32_MAX;

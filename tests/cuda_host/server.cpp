@@ -9,6 +9,7 @@
 
 #include "cuda/folds.h"
 #include "cuda/primitives.cuh"
+#include "cuda/profile.h"
 
 namespace torchclose::cuda {
 namespace {
@@ -19,6 +20,8 @@ T next() {
   std::cin >> value;
   return value;
 }
+
+double next_double() { return bit_cast<double>(next()); }
 
 // Of exactly the size asked for, so that AddressSanitizer sees one byte too far. A huge one is
 // untouched pages, which read as zeros.
@@ -54,9 +57,51 @@ std::shared_ptr<char> next_operand(Operand& operand) {
   return memory;
 }
 
+std::shared_ptr<char> next_optional_operand(Operand& operand) {
+  return next<bool>() ? next_operand(operand) : nullptr;
+}
+
 void reply(const void* data, int64_t size) {
   std::cout << stand_in::launches << ' ' << size << '\n';
   std::cout.write(static_cast<const char*>(data), size).flush();
+}
+
+// Replies with the cells, the histogram and the notable elements.
+void serve_profile(const Gpu& gpu, Tolerance tolerance) {
+  ProfileProblem problem{};
+  problem.tolerance = tolerance;
+  problem.levels = {next_double(), next_double(), next_double(), next_double()};
+  problem.detail = {next<bool>(), next<bool>(), next<bool>()};
+  problem.first_index = next();
+  for (GridAxis& axis : problem.grid) {
+    axis = {next(), next(), next()};
+  }
+  problem.first_tile = next();
+  problem.cell_count = next();
+  problem.ndim = next<int>();
+  for (int d = 0; d < problem.ndim; ++d) {
+    problem.dims[d] = {next(),          {next(), next(), next(), next(), next(), next()},
+                       next(),          next(),
+                       next(),          next(),
+                       {next(), next()}};
+  }
+  std::vector<std::shared_ptr<char>> memory;
+  for (Operand& input : problem.inputs) {
+    memory.push_back(next_optional_operand(input));
+  }
+  problem.rounding = message_rounding(problem.inputs[kA].dtype, problem.inputs[kB].dtype);
+
+  std::vector<double> cells(kTerms * problem.cell_count);
+  struct {
+    double histogram[kHistogramBins] = {};
+    Notable notable = Notable::empty();
+  } rest;
+  std::vector<Notable> scratch(gpu.max_blocks);
+  memset(scratch.data(), 0x55, scratch.size() * sizeof(Notable));
+  make_profile(problem, gpu, scratch.data(), {cells.data(), rest.histogram, &rest.notable});
+  std::string bytes(reinterpret_cast<const char*>(cells.data()), cells.size() * sizeof(double));
+  bytes.append(reinterpret_cast<const char*>(&rest), sizeof(rest));
+  reply(bytes.data(), static_cast<int64_t>(bytes.size()));
 }
 
 void serve(const std::string& fold) {
@@ -64,16 +109,18 @@ void serve(const std::string& fold) {
   stand_in::last_blocks_only = next<int>();
   stand_in::launches = 0;
   Problem problem{};
-  problem.tolerance = {bit_cast<double>(next()), bit_cast<double>(next()), next<bool>(),
-                       next<bool>()};
+  problem.tolerance = {next_double(), next_double(), next<bool>(), next<bool>()};
+  if (fold == "profile") {
+    return serve_profile(gpu, problem.tolerance);
+  }
   problem.ndim = next<int>();
   for (int d = 0; d < problem.ndim; ++d) {
     problem.dims[d] = {next(), {next(), next(), next(), next(), next()}};
   }
   const auto a = next_operand(problem.a);
   const auto b = next_operand(problem.b);
-  const auto selection = next<bool>() ? next_operand(problem.mask) : nullptr;
-  const auto atol = next<bool>() ? next_operand(problem.atol) : nullptr;
+  const auto selection = next_optional_operand(problem.mask);
+  const auto atol = next_optional_operand(problem.atol);
 
   // Outputs start as garbage, as they do from the allocator.
   if (fold == "allclose") {

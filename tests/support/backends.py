@@ -20,14 +20,14 @@ def moved(tensor, device):
 
 class Operators:
     def __init__(self, device):
-        self._device = device
+        self.device = device
 
     def _moved(self, a, b, tolerance):
         def beside_a(x):
             # A 0-d tensor stays behind, to be read as a scalar from the host.
-            return moved(x, self._device) if isinstance(x, torch.Tensor) and x.dim() else x
+            return moved(x, self.device) if isinstance(x, torch.Tensor) and x.dim() else x
 
-        return moved(a, self._device), beside_a(b), *map(beside_a, tolerance)
+        return moved(a, self.device), beside_a(b), *map(beside_a, tolerance)
 
     def allclose(self, a, b, tolerance):
         return bool(torchclose.allclose(*self._moved(a, b, tolerance)))

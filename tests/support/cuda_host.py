@@ -66,6 +66,14 @@ class Memory(NamedTuple):
         return f" {_NAME_OF[self.dtype]} {' '.join(map(str, numbers))}\n".encode() + self.ending
 
 
+def optional(memories):
+    return b"".join(b" 0 " if x is None else b" 1" + x.encode() for x in memories)
+
+
+def bits_of(doubles):
+    return [struct.unpack("q", struct.pack("d", x))[0] for x in doubles]
+
+
 def _operand(tensor):
     """One without dimensions is read as a scalar from the host."""
     return Memory.of(tensor, tensor.dim() == 0)
@@ -109,15 +117,16 @@ class CudaOnHost:
         self._errors.close()
 
     def request(self, fold, dims, a, b, tolerance):
+        extras = (x if x is None else _operand(x) for x in (tolerance.mask, tolerance.atol_tensor))
+        numbers = [len(dims), *(n for dim in dims for n in dim)]
+        return self.send(fold, tolerance, numbers, a.encode() + b.encode() + optional(extras))
+
+    def send(self, fold, tolerance, numbers, operands):
         self._calls += 1
         gpu = self.gpu or SMALL_GPUS[self._calls % len(SMALL_GPUS)]
-        tolerances = struct.unpack("2q", struct.pack("2d", tolerance.rtol, tolerance.atol))
-        numbers = [*gpu, *tolerances, *tolerance[2:4], len(dims), *(n for dim in dims for n in dim)]
+        numbers = [*gpu, *bits_of(tolerance[:2]), *tolerance[2:4], *numbers]
         message = " ".join([fold, *(str(int(n)) for n in numbers)]).encode()
-        message += a.encode() + b.encode()
-        for tensor in (tolerance.mask, tolerance.atol_tensor):
-            message += b" 0 " if tensor is None else b" 1" + _operand(tensor).encode()
-        self._server.stdin.write(message)
+        self._server.stdin.write(message + operands)
         self._server.stdin.flush()
         header = self._server.stdout.readline().split()
         if not header:

@@ -179,6 +179,10 @@ inline void store_relaxed(bool* flag, bool value) {
   std::atomic_ref(*flag).store(value, std::memory_order_relaxed);
 }
 
+inline void atomic_increment(uint32_t* count) {
+  std::atomic_ref(*count).fetch_add(1, std::memory_order_relaxed);
+}
+
 inline void atomic_add(double* total, double value) {
   std::atomic_ref(*total).fetch_add(value, std::memory_order_relaxed);
 }
