@@ -3,50 +3,14 @@
 Importing DTensor takes most of a second, and its rules cannot be registered without the class.
 """
 
-import importlib.abc
-import importlib.util
-import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 from torch._library.simple_registry import find_torch_dispatch_rule
 
 from .._core.sharding import DTENSOR_MODULE
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name = name
-        self._callback = callback
-        self._searching = False
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
-        if name != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_call_back(module: ModuleType) -> None:
-                execute(module)
-                self._callback(module)
-
-            spec.loader.exec_module = execute_and_call_back  # type: ignore[method-assign]
-        return spec
-
-
-def _after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
-        callback(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, callback))
+from .imports import after_import
 
 
 def _register(subclass: type, rule: Callable[..., Any]) -> None:
@@ -69,8 +33,8 @@ def _refuse_jagged(*_: Any) -> NoReturn:
     )
 
 
-_after_import(DTENSOR_MODULE, lambda module: _register(module.DTensor, _run_sharded))
-_after_import(
+after_import(DTENSOR_MODULE, lambda module: _register(module.DTensor, _run_sharded))
+after_import(
     "torch.nested._internal.nested_tensor",
     lambda module: _register(module.NestedTensor, _refuse_jagged),
 )
