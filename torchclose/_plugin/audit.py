@@ -1,110 +1,87 @@
-"""Measures, for each call site, how much of its tolerance a suite really uses."""
+"""Gathers a suite's comparisons by the line of the test that led to them."""
 
-import contextlib
+import functools
 import inspect
+import math
 import os
-from dataclasses import dataclass, field, replace
+import re
 from pathlib import Path
-from types import FrameType
-from typing import Any
 
-import torch
+import pytest
 
-from .._core.sharding import is_sharded
-from .._core.tolerance import Tolerance
-from .._torch import adapter, host
-from .._torch.context import isolated
-from ..testing import assert_close
-from ..testing._check import Check, comparison
-from ..testing._criteria import Criteria
-from ..testing._leaves import leaves
-from ..testing._request import Request
-from ..testing._tree import hold
+from .flow import flow_of
+from .measure import measure
+from .operands import Operands
+from .sites import Site
+from .stack import Place, Stack, is_installed
 
-_SIGNATURE = inspect.signature(assert_close)
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-
-
-@dataclass
-class Site:
-    """Its fields are those of a site in the JSON report."""
-
-    file: str
-    line: int
-    calls: int = 0
-    tolerances: list[dict[str, float]] = field(default_factory=list)
-    tolerance_used: float = 0.0
-    required_atol: float = 0.0
-    nonfinite_mismatches: int = 0
-    zeros_would_pass: bool = False
-
-    def merge(self, other: "Site") -> None:
-        self.calls += other.calls
-        self.tolerances += [pair for pair in other.tolerances if pair not in self.tolerances]
-        self.tolerance_used = max(self.tolerance_used, other.tolerance_used)
-        self.required_atol = max(self.required_atol, other.required_atol)
-        self.nonfinite_mismatches += other.nonfinite_mismatches
-        self.zeros_would_pass |= other.zeros_would_pass
-
-
-def _atols(tolerance: Tolerance) -> list[float]:
-    """Of a tensor, the least and the greatest that apply."""
-    if tolerance.atol_tensor is None:
-        return [float(tolerance.atol)]
-    atols = tolerance.atol_tensor.double()
-    if tolerance.mask is not None:
-        atols = atols.masked_select(tolerance.mask)
-    return sorted({float(atols.min()), float(atols.max())})
-
-
-def _measure(site: Site, check: Check) -> None:
-    tolerance = check.tolerance
-    # A collective that the suite does not expect could hang it, and a warning could fail it.
-    if is_sharded(check.actual) or not host.has_kernel(check.expected.device):
-        return
-    found = comparison(check.actual, check.expected, tolerance)
-    zeros = replace(check, actual=torch.zeros((), dtype=check.expected.dtype, device="cpu"))
-    exactly = replace(zeros, tolerance=Tolerance(0, 0, mask=tolerance.mask), criteria=Criteria())
-    site.merge(
-        Site(
-            site.file,
-            site.line,
-            tolerances=[{"rtol": float(tolerance.rtol), "atol": x} for x in _atols(tolerance)],
-            tolerance_used=found.tolerance_used,
-            required_atol=found.required_atol,
-            nonfinite_mismatches=found.nonfinite_mismatches,
-            zeros_would_pass=hold([[zeros], [exactly]]) == [True, False],
-        )
-    )
-
-
-def _is_generated(frame: FrameType) -> bool:
-    """Whether the frame runs a graph that torch.compile or torch.fx has written."""
-    return frame.f_code.co_filename.startswith("<eval_with_key>") or str(
-        frame.f_globals.get("__name__")
-    ).startswith("torch._inductor.runtime.compile_tasks")
-
-
-def _is_pytorchs(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_TORCH_FOLDER)
+_HELPER_NAMES = re.compile("test|assert|verify|compare|close|same|match", re.IGNORECASE)
 
 
 class Audit:
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.not_measured = 0
+        self._root = os.path.join(root, "")
         self._sites: dict[tuple[str, int], Site] = {}
+        self._test = self._file = ""
+        self._names: set[str] = set()
+        self._places: dict[Stack, Place] = {}
+
+    def begin(self, node: pytest.Item | pytest.Collector) -> None:
+        self._test, self._file = node.nodeid, str(node.path)
+        self._names, self._places = {node.name}, {}
+        if isinstance(node, pytest.Function):
+            function = inspect.unwrap(node.function)
+            self._names |= {node.originalname, getattr(function, "__name__", "")}
+
+    def is_a_check(self, stack: Stack) -> bool:
+        """The code under test compares too, to take a shortcut or to check its arguments."""
+        place = stack[0]
+        path = place.file.removeprefix(self._root).split(os.sep)[-3:]
+        return (
+            self._is_test_file(place.file)
+            or any("test" in part for part in path)
+            or _HELPER_NAMES.search(place.function) is not None
+            or flow_of(stack).is_asserted
+        )
+
+    def _is_test_file(self, file: str) -> bool:
+        return _real(file) == _real(self._file)
+
+    def _place_of(self, stack: Stack) -> Place:
+        """The test's own line. A fixture or a thread has none, so it gives its own."""
+        own = [place for place in stack if self._is_test_file(place.file)]
+        local = [x for x in stack if x.file.startswith(self._root) and not is_installed(x.file)]
+        named = [place for place in (*own, *stack) if place.function in self._names]
+        return (named or own[::-1] or local[::-1] or stack)[0]
+
+    def site(self, stack: Stack, function: str, compared: list[Operands], passed: bool) -> Site:
+        """A site for this call alone."""
+        place = self._places.get(stack) or self._places.setdefault(stack, self._place_of(stack))
+        site = Site(place.file.removeprefix(self._root), place.line, calls=1, functions={function})
+        measure(site, compared, passed, self._test)
+        used = site.tolerance_used
+        if not passed and (site.nonfinite_mismatches or not used):
+            used = math.inf
+        site.closest = (
+            -used,
+            self._test,
+            f"{stack[0].file.removeprefix(self._root)}:{stack[0].line}",
+        )
+        return site
 
     def add(self, site: Site) -> None:
-        self._sites.setdefault((site.file, site.line), Site(site.file, site.line)).merge(site)
+        known = self._sites.setdefault((site.file, site.line), site)
+        if known is not site:
+            known.merge(site)
 
     def sites(self) -> list[Site]:
-        """Those that zeros would pass, then those closest to failing."""
-        for site in self._sites.values():
-            site.tolerances.sort(key=lambda pair: (pair["rtol"], pair["atol"]))
+        """Those that zeros would pass, those with other warnings, then those closest to failing."""
         return sorted(
             self._sites.values(),
             key=lambda s: (
-                not s.zeros_would_pass,
+                "zeros_would_pass" not in s.warnings,
+                not s.warnings,
                 not s.nonfinite_mismatches,
                 -s.tolerance_used,
                 s.file,
@@ -112,48 +89,7 @@ class Audit:
             ),
         )
 
-    def _site_of(self, caller: FrameType | None) -> Site | None:
-        """None for PyTorch's own comparisons, as in gradcheck: they are not the suite's to tune."""
-        while caller is not None and caller.f_code.co_name == "__torch_function__":
-            caller = caller.f_back
-        # In compiled code the site is the line that called it.
-        graph = caller
-        while graph is not None and _is_pytorchs(graph) and graph.f_code.co_name == "__call__":
-            graph = graph.f_back
-        if graph is not None and _is_generated(graph):
-            while caller is not None and (_is_generated(caller) or _is_pytorchs(caller)):
-                caller = caller.f_back
-        if caller is None or _is_pytorchs(caller):
-            return None
-        path = Path(caller.f_code.co_filename)
-        shown = path.relative_to(self._root) if path.is_relative_to(self._root) else path
-        return Site(str(shown), caller.f_lineno, calls=1)
 
-    # Whatever cannot be measured is left out, since an audit must change no outcome.
-    def note_tensors(
-        self, caller: FrameType | None, a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance
-    ) -> None:
-        if site := self._site_of(caller):
-            with contextlib.suppress(Exception), isolated():
-                _measure(site, Check(a, b, tolerance, Criteria(), a.dtype))
-            if site.tolerances:
-                self.add(site)
-
-    def note_assert_close(
-        self, caller: FrameType | None, args: Any, options: dict[str, Any]
-    ) -> None:
-        if site := self._site_of(caller):
-            with contextlib.suppress(Exception):
-                call = _SIGNATURE.bind(*args, **options)
-                call.apply_defaults()
-                actual, expected, _ = map(call.arguments.pop, ("actual", "expected", "msg"))
-                request = Request(**call.arguments)
-                # Without a tolerance for single elements there is none to report on.
-                for leaf in leaves(actual, expected, request) * request.criteria.elementwise:
-                    with contextlib.suppress(adapter.Rejection):
-                        checks = [check for check in leaf.checks() if not check.of_indices]
-                        with isolated():
-                            for check in checks:
-                                _measure(site, check)
-            if site.tolerances:
-                self.add(site)
+@functools.cache
+def _real(file: str) -> str:
+    return os.path.realpath(file)

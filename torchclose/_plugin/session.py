@@ -1,38 +1,21 @@
-"""The plugin's hooks: setting up, collecting from pytest-xdist's workers, and reporting."""
+"""The plugin's hooks: following tests, collecting from pytest-xdist's workers, and reporting."""
 
+from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 import pytest
 
-from .._core.comparison import round_up
-from .._core.text import counted, printable, strict_json, table
-from .audit import Audit, Site
+from .._core.text import counted, printable, strict_json
+from .audit import Audit
 from .intercept import Interceptor
+from .ledger import Ledger
+from .sites import Site
+from .summary import audit_lines
 
 _FORMAT_VERSION = 1
-
-
-def _span(site: Site, name: str) -> str:
-    values = sorted(pair[name] for pair in site.tolerances)
-    return f"{values[0]:g}" if values[0] == values[-1] else f"{values[0]:g}..{values[-1]:g}"
-
-
-def _audit_lines(sites: list[Site]) -> list[str]:
-    if not sites:
-        return ["No comparison was measured."]
-    rows = [("call site", "calls", "rtol", "atol", "used", "required atol")]
-    notes = [""]
-    for site in sites:
-        place, used = printable(f"{site.file}:{site.line}"), f"{100 * site.tolerance_used:.3g}%"
-        tolerances = _span(site, "rtol"), _span(site, "atol")
-        rows.append((place, str(site.calls), *tolerances, used, round_up(site.required_atol)))
-        notes.append(
-            "  WARNING: all zeros would pass" * site.zeros_would_pass
-            + "  mismatched NaN or infinity" * (site.nonfinite_mismatches > 0)
-        )
-    return [line + note for line, note in zip(table(rows), notes, strict=True)]
+_MISSES_SHOWN = 3
 
 
 class Session:
@@ -47,33 +30,82 @@ class Session:
             raise pytest.UsageError(
                 f"expected --torchclose-audit-json to name a file, but got the folder {json_path!r}"
             )
-        self._interceptor = Interceptor(take_over, self._audit)
+        self._ledger = Ledger(take_over, self._audit)
         undo = ExitStack()
         config.add_cleanup(undo.close)
-        self._interceptor.install(undo)
+        self._interceptor = Interceptor(take_over, self._ledger, undo)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if self._audit:
+            self._audit.begin(collector)
+        report = yield
+        self._explain(report, getattr(report, "call", None))
+        self._ledger.release()
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        if self._audit:
+            self._audit.begin(item)
+        try:
+            return (yield)
+        finally:
+            self._ledger.release()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self) -> None:
+        self._ledger.release()  # before any fixture looks for leaks
+
+    # Outermost, so that xfail has had its say.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        self._explain(report, call)
+        return report
+
+    def _explain(self, report: Any, call: pytest.CallInfo[Any] | None) -> None:
+        if not report.failed or call is None or call.excinfo is None:
+            return
+        with self._ledger.busy:
+            for miss in self._ledger.blame(call.excinfo.value)[:_MISSES_SHOWN]:
+                text = miss.explanation(call.excinfo.value)
+                if text and hasattr(report.longrepr, "addsection"):
+                    place = miss.stack[0]
+                    file = printable(place.file.removeprefix(f"{self._config.rootpath}/"))
+                    title = f"torchclose: {miss.function} at {file}:{place.line}"
+                    report.longrepr.addsection(title, text)
 
     def pytest_sessionfinish(self) -> None:
-        sites = [asdict(site) for site in self._audit.sites()] if self._audit else []
+        sites = self._audit.sites() if self._audit else []
+        not_measured = self._audit.not_measured if self._audit else 0
         if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput["torchclose"] = self._interceptor.taken_over, sites
+            output = self._interceptor.taken_over, not_measured, [asdict(site) for site in sites]
+            self._config.workeroutput["torchclose"] = output
         elif self._json_path:
             self._json_path.parent.mkdir(parents=True, exist_ok=True)
-            report = {"format_version": _FORMAT_VERSION, "sites": sites}
+            report = {
+                "format_version": _FORMAT_VERSION,
+                "not_measured": not_measured,
+                "sites": [site.as_json() for site in sites],
+            }
             self._json_path.write_text(strict_json(report) + "\n")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         # A worker that crashed has no output.
-        taken_over, sites = getattr(node, "workeroutput", {}).pop("torchclose", (0, []))
+        output = getattr(node, "workeroutput", {}).pop("torchclose", (0, 0, []))
+        taken_over, not_measured, sites = output
         self._interceptor.taken_over += taken_over
         if self._audit:
+            self._audit.not_measured += not_measured
             for site in sites:
                 self._audit.add(Site(**site))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._audit:
             terminalreporter.section("torchclose audit")
-            for line in _audit_lines(self._audit.sites()):
+            for line in audit_lines(self._audit.sites(), self._audit.not_measured):
                 terminalreporter.write_line(line)
         if self._take_over:
             count = counted(self._interceptor.taken_over, "comparison")

@@ -163,6 +163,16 @@ def pairs(actual: Any, expected: Any, open_dataclasses: bool, **options: Any) ->
             yield pair
 
 
+def pairs_with_values(actual: Any, expected: Any, **options: Any) -> list[Any]:
+    """Of the pairs that a caller's own `pair_types` give, those of tensors or inexact numbers."""
+    return [
+        pair
+        for pair in _pytorch.originate_pairs(actual, expected, **options)
+        if isinstance(pair, _TensorLikePair | NumberPair)
+        and not (isinstance(pair.actual, int) and isinstance(pair.expected, int))
+    ]
+
+
 def verdict_of_pytorch(pair: Any) -> None:
     """Raises Rejection for a mismatch, and as PyTorch does, RuntimeError for anything else."""
     try:

@@ -82,10 +82,9 @@ def _mismatch_of_subclasses(
     return f"{names[0]} and {names[1]} are not close!\n\n{count}"
 
 
-@uncompiled
-def _failure_text(
-    a: Any, b: Any, rtol: float | None, atol: float | None, names: tuple[str, str], equal_nan: bool
-) -> str | None:
+def prepared(
+    a: Any, b: Any, rtol: float | None, atol: float | None, equal_nan: bool
+) -> tuple[torch.Tensor, torch.Tensor, Tolerance]:
     with isolated():
         a, b = _operand(a, "a"), _operand(b, "b")
     defaults = map(max, _default_tolerances(a.dtype), _default_tolerances(b.dtype))
@@ -93,7 +92,14 @@ def _failure_text(
         default if given is None else given
         for given, default in zip((rtol, atol), defaults, strict=True)
     )
-    tolerance = Tolerance(rtol, atol, equal_nan)
+    return a, b, Tolerance(rtol, atol, equal_nan)
+
+
+@uncompiled
+def _failure_text(
+    a: Any, b: Any, rtol: float | None, atol: float | None, names: tuple[str, str], equal_nan: bool
+) -> str | None:
+    a, b, tolerance = prepared(a, b, rtol, atol, equal_nan)
     if has_own_operators(a) or has_own_operators(b):
         return _mismatch_of_subclasses(a, b, tolerance, names)
     with isolated():

@@ -1,0 +1,185 @@
+"""Follows each comparison of the running test, until it is known whether the test failed on it."""
+
+import contextlib
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+from .._core.text import printable
+from .._torch.context import isolated
+from .._torch.listening import Snapshot, is_profiled, unseen
+from .audit import Audit
+from .flow import Flow, Trail, flow_of, may_call_equal
+from .operands import Compared, failure_text
+from .sites import Site
+from .stack import Stack, function_of, suite_stack
+
+# An assertion's wrapper keeps its Miss in a variable of this name, so that the tensors live exactly
+# as long as the exception does.
+_VARIABLE = "torchclose_miss"
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A comparison that failed."""
+
+    function: str
+    stack: Stack
+    snapshot: Snapshot | str | None  # if it is ours to explain; or why there is none
+    flow: Flow | None = None  # if it returned False
+
+    def explanation(self, error: BaseException) -> str | None:
+        if not isinstance(self.snapshot, Snapshot):
+            return self.snapshot
+        if self.snapshot.is_stale():
+            return "A tensor was changed in place afterwards, so the figures are lost."
+        try:
+            with isolated():
+                text = failure_text(self.snapshot.tree)
+        except Exception as trouble:
+            return _excuse(trouble)
+        if text is None:
+            return "By the rule of torchclose, the values are close."
+        # The report has PyTorch's lines already, unless a `msg` replaced them.
+        said = [x.args[0] for x in _chain(error) if x.args and isinstance(x.args[0], str)]
+        paragraphs = [x for x in text.split("\n\n") if not any(x in each for each in said)]
+        return (text if self.flow else "\n\n".join(paragraphs)) or None
+
+
+def _excuse(trouble: Exception) -> str:
+    return printable(f"It cannot be explained: {trouble!r:.200}")
+
+
+def _snapshot(compared: Compared) -> Snapshot | str | None:
+    try:
+        return Snapshot(operands) if (operands := compared()) else None
+    except Exception as trouble:
+        return _excuse(trouble)
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    for each in chain:
+        members = getattr(each, "exceptions", ())  # of an ExceptionGroup
+        for link in (
+            each.__cause__,
+            each.__context__,
+            *(members if type(members) is tuple else ()),
+        ):
+            if isinstance(link, BaseException) and all(link is not seen for seen in chain):
+                chain.append(link)
+    return chain
+
+
+def _frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    for each in _chain(error):
+        entry = each.__traceback__
+        while entry is not None:
+            yield entry.tb_frame, entry.tb_lineno
+            entry = entry.tb_next
+
+
+class _Busy(threading.local):
+    """Inside it, comparisons are part of another one or of our own work, and not the suite's."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+class Ledger:
+    """Nothing that goes wrong in here may reach the test."""
+
+    def __init__(self, explains: bool, audit: Audit | None) -> None:
+        self.busy = _Busy()
+        self._explains = explains
+        self._audit = audit
+        self._suspects: dict[Stack, Miss] = {}  # each False that the test may yet fail on
+        self._unsettled: dict[Stack, Site] = {}
+
+    def returned(
+        self, function: str, verdict: bool | Callable[[], bool], compared: Compared
+    ) -> None:
+        """Notes a call that leaves it to the caller to fail. `verdict()` may wait for a GPU."""
+        is_idle = verdict is True and not (self._audit or self._suspects)
+        if is_idle or self.busy.depth or is_profiled():
+            return
+        with self.busy, contextlib.suppress(Exception), unseen():
+            stack = suite_stack(sys._getframe())
+            if not stack or (function == "torch.equal" and not may_call_equal(stack[0])):
+                return
+            passed = verdict() if callable(verdict) else verdict
+            if stack in self._suspects and not flow_of(stack).is_collected:
+                del self._suspects[stack]
+                self._settle(stack, failed_the_test=False)
+            if not passed and (flow := flow_of(stack)).sinks:
+                snapshot = _snapshot(compared) if self._explains else None
+                self._suspects[stack] = Miss(function, stack, snapshot, flow)
+            if self._audit and self._audit.is_a_check(stack):
+                self._measure(self._audit, stack, function, compared, passed)
+
+    def asserted(
+        self, function: str, passed: bool, compared: Compared, explains_itself: bool
+    ) -> Miss | None:
+        """Notes an assertion, from inside `busy`."""
+        if self.busy.depth > 1 or (passed and not self._audit) or is_profiled():
+            return None
+        miss = None
+        with contextlib.suppress(Exception), unseen():
+            if not (stack := suite_stack(sys._getframe())):
+                return None
+            if not passed:
+                self._settle(stack, failed_the_test=False)
+                is_ours = self._explains and not explains_itself
+                miss = Miss(function, stack, _snapshot(compared) if is_ours else None)
+            if self._audit:
+                self._measure(self._audit, stack, function, compared, passed)
+        return miss
+
+    def _measure(
+        self, audit: Audit, stack: Stack, function: str, compared: Compared, passed: bool
+    ) -> None:
+        try:
+            if not (operands := compared()):
+                return
+            site = audit.site(stack, function, operands, passed)
+        except Exception:
+            audit.not_measured += 1
+            return
+        if passed:
+            audit.add(site)
+        elif self._unsettled.setdefault(stack, site) is not site:
+            self._unsettled[stack].merge(site)
+
+    def _settle(self, stack: Stack, failed_the_test: bool) -> None:
+        if self._audit and (site := self._unsettled.pop(stack, None)):
+            self._audit.add(site.settled(failed_the_test))
+
+    def blame(self, error: BaseException) -> list[Miss]:
+        """The comparisons that a test failed on with this exception."""
+        trail: Trail = defaultdict(set)
+        raised = []
+        for frame, line in _frames(error):
+            trail[frame.f_code.co_filename, function_of(frame)].add(line)
+            if _VARIABLE in frame.f_code.co_varnames:
+                raised.append(frame.f_locals.get(_VARIABLE))
+        suspects = list(self._suspects.values())
+        misses = [x for x in suspects if x.flow and x.flow.ends_in(trail)]
+        misses += dict.fromkeys(filter(None, raised))
+        for miss in misses:
+            self._suspects.pop(miss.stack, None)
+            self._settle(miss.stack, failed_the_test=True)
+        return misses
+
+    def release(self) -> None:
+        """What the test has not failed on by now, it expected."""
+        self._suspects.clear()
+        for stack in list(self._unsettled):
+            self._settle(stack, failed_the_test=False)

@@ -1,0 +1,151 @@
+"""What each kind of call compared, as the call to our assert_close that would compare the same."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from .._core.arrays import as_tensor
+from .._core.tolerance import Tolerance
+from .._torch import adapter
+from .._torch.adapter import ItemId
+from .._torch.context import is_transformed
+from .._torch.listening import as_the_kernel_saw
+from ..testing import assert_close
+from ..testing._almost_equal import prepared
+from ..testing._check import Check
+from ..testing._criteria import Criteria
+from ..testing._leaves import Leaf, leaves
+from ..testing._operands import readable_dtype
+from ..testing._request import PYTORCH_KEYWORDS, Request
+from ..testing._tree import Finding, findings, report, suspects
+
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(assert_close).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name != "msg"
+}
+_ONLY_VALUES = dict.fromkeys(("check_device", "check_dtype", "check_layout"), False)
+_PLAIN_KEYWORDS = set(PYTORCH_KEYWORDS)
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested or value.is_quantized or is_transformed(value))
+        and readable_dtype(value.dtype) == value.dtype
+    )
+
+
+class Operands(NamedTuple):
+    actual: Any
+    expected: Any
+    keywords: dict[str, Any]
+    id: ItemId = ()
+
+    def leaves(self) -> list[Leaf]:
+        return leaves(self.actual, self.expected, Request(**_DEFAULTS | self.keywords))
+
+    def plain_check(self) -> Check | None:
+        """The commonest call, without the cost of walking a tree. None for any other."""
+        a, b, keywords = self.actual, self.expected, self.keywords
+        if not (_is_plain(a) and _is_plain(b) and keywords.keys() <= _PLAIN_KEYWORDS):
+            return None
+        if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
+            return None
+        rtol, atol = keywords.get("rtol"), keywords.get("atol")
+        if rtol is None and atol is None:
+            rtol, atol = adapter.DEFAULT_TOLERANCES.get(a.dtype, (0.0, 0.0))
+        if not isinstance(rtol, float | int) or not isinstance(atol, float | int):
+            return None
+        tolerance = Tolerance(rtol, atol, bool(keywords.get("equal_nan")))
+        return Check(a, b, tolerance, Criteria(), a.dtype)
+
+
+# Nothing is worked out until it is needed.
+Compared = Callable[[], list[Operands]]
+
+
+def of_assert_close(actual: Any, expected: Any, msg: Any = None, **keywords: Any) -> list[Operands]:
+    return [Operands(actual, expected, keywords)]
+
+
+def of_equal(a: torch.Tensor, b: torch.Tensor) -> list[Operands]:
+    return [Operands(a, b, {**_ONLY_VALUES, "rtol": 0, "atol": 0})]
+
+
+def of_operator(
+    a: torch.Tensor, b: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, *rest: Any
+) -> list[Operands]:
+    """Ours, and torch.allclose."""
+    tolerance = Tolerance(rtol, atol, *rest)
+    keywords: dict[str, Any] = {**_ONLY_VALUES, "rtol": rtol, "atol": atol}
+    keywords["equal_nan"] = tolerance.equal_nan
+    if tolerance.symmetric:
+        keywords["symmetric"] = True
+    if tolerance.mask is not None:
+        keywords["mask"] = tolerance.mask
+    if tolerance.atol_tensor is not None:
+        keywords["atol"] = tolerance.atol_tensor
+    if a.shape != b.shape:
+        with contextlib.suppress(RuntimeError):  # then the shapes are what there is to report
+            a, b = torch.broadcast_tensors(a, b)
+    return [Operands(a, b, keywords)]
+
+
+def of_almost_equal(
+    a: Any, b: Any, rtol: Any = None, atol: Any = None, names: Any = None, equal_nan: bool = False
+) -> list[Operands]:
+    a, b, tolerance = prepared(a, b, rtol, atol, equal_nan)
+    return of_operator(a, b, *tolerance)
+
+
+def of_numpy(
+    actual: Any,
+    desired: Any,
+    rtol: float = 1e-7,
+    atol: float = 0,
+    equal_nan: bool = True,
+    *_: Any,
+    **__: Any,
+) -> list[Operands]:
+    import numpy
+
+    arrays = numpy.asanyarray(actual), numpy.asanyarray(desired)
+    a, b = (as_tensor(numpy.asarray(x)) for x in arrays)
+    if a.dim() and b.dim() and a.shape != b.shape:  # it broadcasts only scalars
+        return of_equal(a, b)
+    mask = None
+    if any(isinstance(x, numpy.ma.MaskedArray) for x in arrays if type(x) is not numpy.ndarray):
+        mask = as_tensor(~numpy.logical_or(*map(numpy.ma.getmaskarray, arrays)))
+    return of_operator(a, b, float(rtol), float(atol), bool(equal_nan), False, mask)
+
+
+def of_pairs(pairs: list[Any]) -> list[Operands]:
+    """Those of PyTorch's TestCase.assertEqual."""
+    return [
+        Operands(
+            pair.actual,
+            pair.expected,
+            {**_ONLY_VALUES, "rtol": pair.rtol, "atol": pair.atol, "equal_nan": pair.equal_nan},
+            pair.id,
+        )
+        for pair in pairs
+    ]
+
+
+def of_kernel(describe: Callable[..., list[Operands]], *args: Any) -> Compared:
+    return lambda: describe(*as_the_kernel_saw(args))
+
+
+def failure_text(compared: list[Operands]) -> str | None:
+    """The message that our assert_close has for them."""
+    found: list[Finding] = []
+    for operands in compared:
+        for finding in findings(suspects(operands.leaves()), explained=not found):
+            found.append(replace(finding, id=(*operands.id, *finding.id)))
+    return report(found).text if found else None

@@ -1,0 +1,113 @@
+"""What the audit knows of one line of a test."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._core.comparison import round_up
+
+# By their names in the JSON report, the gravest first.
+WARNINGS = {
+    "zeros_would_pass": "all zeros would pass",
+    "compared_with_itself": "a tensor is compared with itself",
+    "nothing_compared": "nothing is compared",
+    "all_nan": "both sides are NaN everywhere",
+}
+FLAKY_SHARE = 0.8
+MARGIN = 10
+
+_LOOSE_SHARE = 0.01
+
+Tolerances = tuple[float, float]  # rtol and atol
+
+
+@dataclass
+class Site:
+    """Its fields are plain values, which pytest-xdist's workers can send."""
+
+    file: str
+    line: int
+    calls: int = 0
+    failures: int = 0
+    meant_to_fail: int = 0
+    functions: set[str] = field(default_factory=set)
+    tolerances: set[Tolerances] = field(default_factory=set)
+    tolerance_used: float = 0.0
+    required_atol: float = 0.0
+    nonfinite_mismatches: int = 0
+    # Of the call that came closest to failing: minus its share used, its test, and its own line.
+    closest: tuple[float, str, str] | None = None
+    warnings: dict[str, str] = field(default_factory=dict)  # the first test that drew each
+    near_limit: bool = False
+    sufficient: Tolerances = (0.0, 0.0)  # every call passes under them with the margin
+
+    def merge(self, other: "Site") -> None:
+        """The order of merging does not matter."""
+        self.calls += other.calls
+        self.failures += other.failures
+        self.meant_to_fail += other.meant_to_fail
+        self.functions |= other.functions
+        self.tolerances |= other.tolerances
+        self.tolerance_used = max(self.tolerance_used, other.tolerance_used)
+        self.required_atol = max(self.required_atol, other.required_atol)
+        self.nonfinite_mismatches += other.nonfinite_mismatches
+        self.closest = min(filter(None, (self.closest, other.closest)), default=None)
+        for name, test in other.warnings.items():
+            self.warnings[name] = min(test, self.warnings.get(name, test))
+        self.near_limit |= other.near_limit
+        self.sufficient = loosest([self.sufficient, other.sufficient])
+
+    def settled(self, failed_the_test: bool) -> "Site":
+        """For calls that failed. If they were meant to, their figures say nothing of the test."""
+        if failed_the_test:
+            self.failures = self.calls
+            return self
+        return Site(
+            self.file, self.line, self.calls, 0, self.calls, self.functions, self.tolerances
+        )
+
+    def likely_flaky(self) -> bool:
+        return self.near_limit and not self.failures
+
+    def suggestion(self) -> Tolerances | None:
+        """For a very loose site whose calls show what it needs."""
+        is_telling = (
+            self.closest and self.tolerances and not self.warnings.keys() - {"zeros_would_pass"}
+        )
+        if not is_telling or self.failures or self.tolerance_used >= _LOOSE_SHARE:
+            return None
+        pairs = list(zip(self.sufficient, loosest(list(self.tolerances)), strict=True))
+        if math.inf in self.sufficient or not any(MARGIN * new < old for new, old in pairs):
+            return None
+        rtol, atol = (min(float(round_up(new)), old) for new, old in pairs)
+        return rtol, atol
+
+    def as_json(self) -> dict[str, Any]:
+        def named(pair: Tolerances) -> dict[str, float]:
+            return {"rtol": pair[0], "atol": pair[1]}
+
+        _, test, compared_at = self.closest or (0, None, None)
+        suggestion = self.suggestion()
+        return {
+            "file": self.file,
+            "line": self.line,
+            "calls": self.calls,
+            "tolerances": [named(pair) for pair in sorted(self.tolerances)],
+            "tolerance_used": self.tolerance_used,
+            "required_atol": self.required_atol,
+            "nonfinite_mismatches": self.nonfinite_mismatches,
+            "zeros_would_pass": "zeros_would_pass" in self.warnings,
+            "warnings": {name: self.warnings[name] for name in WARNINGS if name in self.warnings},
+            "functions": sorted(self.functions),
+            "closest_test": test,
+            "compared_at": compared_at,
+            "failures": self.failures,
+            "meant_to_fail": self.meant_to_fail,
+            "likely_flaky": self.likely_flaky(),
+            "suggested_tolerance": suggestion and named(suggestion),
+        }
+
+
+def loosest(pairs: list[Tolerances]) -> Tolerances:
+    rtols, atols = zip(*pairs, strict=True)
+    return max(rtols), max(atols)

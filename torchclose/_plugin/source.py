@@ -1,0 +1,66 @@
+"""Finds a call in the suite's source, and what surrounds it."""
+
+import ast
+import functools
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+
+from .stack import Place
+
+
+class Source:
+    def __init__(self, file: str) -> None:
+        self.parent: dict[ast.AST, ast.AST] = {}
+        self._calls: dict[int, list[ast.Call]] = defaultdict(list)
+        try:
+            with warnings.catch_warnings():  # the suite has had them when it was compiled
+                warnings.simplefilter("ignore")
+                tree = ast.parse("".join(linecache.getlines(file)))
+        except (SyntaxError, ValueError, RecursionError):
+            tree = ast.parse("")
+        self.is_known = bool(tree.body)
+        for node in ast.walk(tree):
+            self.parent.update(dict.fromkeys(ast.iter_child_nodes(node), node))
+            if isinstance(node, ast.Call):
+                # Some versions of pytest move the calls in an assert to its first line.
+                statement = self.statement(node)
+                first = statement if isinstance(statement, ast.Assert) else node
+                for line in range(first.lineno, (node.end_lineno or node.lineno) + 1):
+                    self._calls[line].append(node)
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The node itself first."""
+        while node in self.parent:
+            yield node
+            node = self.parent[node]
+        yield node
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return next(each for each in self.ancestors(node) if isinstance(each, ast.stmt))
+
+    def siblings(self, statement: ast.stmt) -> tuple[list[ast.stmt], list[ast.stmt]]:
+        """Those before it in its block, and those after it."""
+        fields = (value for _, value in ast.iter_fields(self.parent[statement]))
+        block = next(x for x in fields if isinstance(x, list) and statement in x)
+        at = block.index(statement)
+        return block[:at], block[at + 1 :]
+
+    def calls(self, place: Place, names: tuple[str, ...]) -> list[ast.Call]:
+        """The call at that place. If its columns are lost, those on its line with these names."""
+        on_line = self._calls.get(place.line, [])
+        exact = [
+            x
+            for x in on_line
+            if (x.lineno, x.end_lineno, x.col_offset, x.end_col_offset) == place.span
+        ]
+        return exact or [x for x in on_line if callee(x) in names] or on_line
+
+
+def callee(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
+
+
+# A test and its helpers take a few files at a time, and a syntax tree is large.
+source_of = functools.lru_cache(maxsize=32)(Source)

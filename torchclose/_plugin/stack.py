@@ -1,0 +1,106 @@
+"""Who made a comparison: the suite's own frames, without those of PyTorch, pytest and ours."""
+
+import enum
+import itertools
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+
+import pluggy
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RUNNER = os.path.dirname(pluggy.__file__) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_RELAYS = (
+    _TORCH + "testing/_comparison.py",
+    *(_TORCH + name for name in ("_ops.py", "overrides.py", "_compile.py", "_dynamo/eval_frame")),
+    *(_OURS + name for name in ("_core/", "_plugin/", "_torch/listening", "_torch/context")),
+)
+_RESUMED = "torch_dynamo_resume_in_"
+
+# The first and last line, and the first and last column.
+Span = tuple[int | None, ...]
+
+
+class _Role(enum.Enum):
+    SUITE = enum.auto()
+    INSTALLED = enum.auto()  # any other package
+    RELAY = enum.auto()  # it only passes a call on
+    GRAPH = enum.auto()  # torch.compile or torch.fx has written it
+    LIBRARY = enum.auto()
+    RUNNER = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One call in the source. It holds no frame, which would keep the test's tensors alive."""
+
+    file: str
+    line: int
+    function: str
+    span: Span | None
+    role: _Role
+
+
+# The innermost first.
+Stack = tuple[Place, ...]
+
+_places: dict[tuple[str, str, int, int], Place] = {}
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file
+
+
+def _role(frame: FrameType) -> _Role:
+    file, function = frame.f_code.co_filename, frame.f_code.co_name
+    module = str(frame.f_globals.get("__name__"))
+    if file.startswith(_RUNNER):
+        return _Role.RUNNER
+    if file.startswith(_RELAYS) or function in ("__torch_function__", "__torch_dispatch__"):
+        return _Role.RELAY
+    if file.startswith("<eval_with_key>") or module.startswith("torch._inductor.runtime.compile_"):
+        return _Role.GRAPH
+    # The methods of PyTorch's TestCase are wrappers like the suite's own.
+    if file.startswith((_TORCH, _OURS)) and not file.startswith(
+        _TORCH + "testing/_internal/common"
+    ):
+        return _Role.LIBRARY
+    return _Role.INSTALLED if is_installed(file) else _Role.SUITE
+
+
+def function_of(frame: FrameType) -> str:
+    """Its name in the source, also where torch.compile has split it."""
+    name = frame.f_code.co_name
+    return name.removeprefix(_RESUMED).rpartition("_at_")[0] if name.startswith(_RESUMED) else name
+
+
+def _place(frame: FrameType) -> Place:
+    code, line = frame.f_code, frame.f_lineno or 0
+    key = code.co_filename, code.co_name, line, frame.f_lasti
+    if key not in _places:
+        spans: Iterable[Span] = getattr(code, "co_positions", tuple)()  # Python 3.10 has none
+        span = next(itertools.islice(spans, max(frame.f_lasti, 0) // 2, None), None)
+        _places[key] = Place(code.co_filename, line, function_of(frame), span, _role(frame))
+    return _places[key]
+
+
+def suite_stack(frame: FrameType | None) -> Stack:
+    """Empty for a comparison that PyTorch or we make for our own ends, as in gradcheck."""
+    stack, is_compiled, is_in_suite = [], False, False
+    while frame is not None and (place := _place(frame)).role is not _Role.RUNNER:
+        if place.role is _Role.SUITE:
+            stack.append(place)
+            is_in_suite = True
+        elif place.role is _Role.INSTALLED and not is_in_suite:
+            # Those further out, such as asyncio and Hypothesis, reach one test by many paths.
+            stack.append(place)
+        elif place.role is _Role.GRAPH:
+            is_compiled = True
+        elif place.role is _Role.LIBRARY and not stack and not is_compiled:
+            break
+        frame = frame.f_back
+    return tuple(stack)

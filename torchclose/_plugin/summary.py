@@ -1,0 +1,94 @@
+"""The audit on one screen: totals, and the sites that need attention."""
+
+import itertools
+from collections.abc import Callable
+
+from .._core.comparison import round_up
+from .._core.text import counted, printable
+from .sites import WARNINGS, Site, loosest
+
+_SITES_SHOWN = 8
+_TEST_WIDTH = 70
+
+
+def _warned(name: str) -> Callable[[Site], bool]:
+    return lambda site: name in site.warnings
+
+
+_KINDS: dict[str, Callable[[Site], object]] = {
+    "failed": lambda site: site.failures,
+    "zeros would pass": _warned("zeros_would_pass"),
+    "compared with itself": _warned("compared_with_itself"),
+    "nothing compared": _warned("nothing_compared"),
+    "all NaN": _warned("all_nan"),
+    "likely flaky": Site.likely_flaky,
+    "very loose": Site.suggestion,
+}
+
+
+def _looseness(site: Site) -> tuple[float, ...]:
+    return (-max(loosest(list(site.tolerances))), site.tolerance_used)
+
+
+def _findings(site: Site) -> list[str]:
+    findings = []
+    if site.failures:
+        need = f", needs atol={round_up(site.required_atol)}" * (site.required_atol > 0)
+        findings.append(
+            "failed" + (" on a NaN or an infinity" if site.nonfinite_mismatches else need)
+        )
+    findings += [text for name, text in WARNINGS.items() if name in site.warnings]
+    if site.likely_flaky():
+        findings.append("likely flaky")
+    if suggestion := site.suggestion():
+        findings.append(
+            f"very loose, would pass with rtol={suggestion[0]:g}, atol={suggestion[1]:g}"
+        )
+    return findings
+
+
+def _span(values: tuple[float, ...]) -> str:
+    low, high = min(values), max(values)
+    return f"{low:g}" if low == high else f"{low:g}..{high:g}"
+
+
+def _site_lines(site: Site) -> list[str]:
+    facts = counted(site.calls - site.meant_to_fail, "call")
+    if site.tolerances:
+        rtols, atols = map(_span, zip(*site.tolerances, strict=True))
+        facts += f" with rtol={rtols}, atol={atols}"
+        if not site.failures and site.tolerances != {(0, 0)}:
+            facts += f", {100 * site.tolerance_used:.3g}% used"
+    warned = [site.warnings[name] for name in WARNINGS if name in site.warnings]
+    is_about_closest = site.failures or site.likely_flaky() or not warned
+    test = site.closest[1] if site.closest and is_about_closest else warned[0]
+    test = printable(test.removeprefix(f"{site.file}::"))
+    if len(test) > _TEST_WIDTH:
+        test = f"...{test[3 - _TEST_WIDTH :]}"
+    return [
+        f"{printable(site.file)}:{site.line}: {'; '.join(_findings(site))}",
+        f"    {facts}, in {test}",
+    ]
+
+
+def audit_lines(sites: list[Site], not_measured: int) -> list[str]:
+    calls, meant = sum(x.calls for x in sites), sum(x.meant_to_fail for x in sites)
+    totals = f"{counted(calls, 'comparison')} at {counted(len(sites), 'site')}"
+    totals += f", {meant} of them meant to fail" * (meant > 0)
+    totals += f"; {not_measured} more could not be measured" * (not_measured > 0)
+    groups = {name: [x for x in sites if has(x)] for name, has in _KINDS.items()}
+    groups["very loose"].sort(key=_looseness)
+    counts = [f"{len(group)} {name}" for name, group in groups.items() if group]
+    if not counts:
+        return [f"{totals}. None needs attention." if sites else f"{totals}."]
+    # In turns, so that many sites of one kind do not hide the others.
+    in_turns = itertools.chain(*itertools.zip_longest(*groups.values()))
+    flagged = list(dict.fromkeys(id(site) for site in in_turns if site))
+    shown = {
+        id(x): x for group in groups.values() for x in group if id(x) in flagged[:_SITES_SHOWN]
+    }
+    lines = [f"{totals}.", f"Sites: {', '.join(counts)}."]
+    lines += [line for site in shown.values() for line in _site_lines(site)]
+    if more := len(flagged) - len(shown):
+        lines.append(f"and {more} more; --torchclose-audit-json=FILE lists every site")
+    return lines
