@@ -63,6 +63,7 @@ def test_json_is_strict(diff):
                 },
                 "diagnosis": ANY,
                 "by_bytes": False,
+                "dequantized": False,
             }
         ],
         "only_in_a": [],
@@ -71,7 +72,12 @@ def test_json_is_strict(diff):
         "not_compared": [],
         "identical_files": [],
         "values": [],
+        "ignored": [],
+        "deinterleaved": [],
         "suggested_prefixes": [],
+        "suggested_renames": [],
+        "counterparts": [],
+        "relations": [],
     }
 
 

@@ -38,7 +38,7 @@ def test_a_lone_array_meets_a_lone_tensor(diff, tmp_path):
     assert diff(tmp_path / "x.npy", {"logits": torch.ones(5)})[0] == 1
 
 
-@pytest.mark.parametrize("format", ["safetensors", "torch", "npz"])
+@pytest.mark.parametrize("format", ["safetensors", "torch", "legacy torch", "gguf", "npz"])
 @pytest.mark.parametrize("kept", [0.002, 0.5, 0.999])
 def test_a_truncated_file(diff, tmp_path, format, kept):
     path = tmp_path / "cut"
@@ -56,7 +56,7 @@ def test_other_trouble(diff, tmp_path):
         b"": "empty",
         b"1,2,3\n": "not a safetensors",
         b"version https://git-lfs.github.com": "Git LFS",
-        b"GGUF\3\0\0\0": "GGUF",
+        b"GGUF\x63\0\0\0": "version",
         b"<!DOCTYPE html>": "web page",
         gzip.compress(b"weights"): "unpack",
         pickle.dumps([1]): "plain pickle",
@@ -70,10 +70,6 @@ def test_other_trouble(diff, tmp_path):
     ):
         torch.save(content, path)
         assert_trouble(diff(path, weights()), path, cause)
-    torch.save(weights(), path, _use_new_zipfile_serialization=False)
-    assert_trouble(diff(path, weights()), path, "before PyTorch 1.6")
-    torch.save(weights(), path, pickle_protocol=4)
-    assert_trouble(diff(path, weights()), path, "pickle_protocol=4")
     save_zipped_again(
         weights(), path, edit=lambda name, data: data[:-4] if name == "data/1" else data
     )
@@ -93,15 +89,14 @@ def test_other_trouble(diff, tmp_path):
     assert_trouble(diff(tmp_path / "shards", weights()), "part-1.safetensors", "No such file")
 
 
-def test_a_file_never_runs_code(diff, tmp_path):
+def test_an_array_never_runs_code(diff, tmp_path):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    torch.save({"w": MakesAFolder()}, tmp_path / "a.pt")
     np.savez(tmp_path / "a.npz", w=np.array([MakesAFolder()]))
     np.save(tmp_path / "a.npy", np.array([MakesAFolder()]))
-    for name in ("a.pt", "a.npz", "a.npy"):
+    for name in ("a.npz", "a.npy"):
         assert_trouble(diff(tmp_path / name, {"w": torch.ones(1)}), name, "pickle")
     assert not (tmp_path / "ran").exists()
 
@@ -122,8 +117,11 @@ def save_big_endian_npy(tensors, path):
         np.save(file, max(tensors.values(), key=len).numpy().astype(">f4"))
 
 
-@pytest.mark.parametrize("format", ["safetensors", "torch", "npz", "odd npz", "odd npy"])
-def test_memory_stays_within_two_tensors(tmp_path, format):
+@pytest.mark.parametrize(
+    "format",
+    ["safetensors", "torch", "legacy torch", "distributed", "gguf", "npz", "odd npz", "odd npy"],
+)
+def test_memory_stays_within_a_pair_of_tensors(tmp_path, format):
     save = {**SAVERS, "odd npy": save_big_endian_npy}[format]
     # Uneven sizes, so that a tensor does not fit the gap that the one before it leaves.
     sizes = [14, 12, 7, 5, 9, 15, 13, 16]
@@ -140,7 +138,8 @@ def test_memory_stays_within_two_tensors(tmp_path, format):
     env = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])}
     *summaries, memory = run_python(code, env=env, cwd=tmp_path).splitlines()
     assert [line.split(":")[0] for line in summaries] == ["close", "close"]
-    assert int(memory) < (2 * max(sizes) + 6) * MIB
+    copies = 3 if format in ("legacy torch", "distributed") else 2  # these are not aligned
+    assert int(memory) < (copies * max(sizes) + 6) * MIB
 
 
 def test_tied_weights_survive_the_dropping_of_pages(diff):
@@ -184,12 +183,11 @@ def test_tensors_in_attributes_and_bare_storages_are_compared(diff, tmp_path):
 
 
 def test_small_files_that_spell_huge_contents_are_refused(diff, tmp_path):
-    path, loop, doubled = tmp_path / "small", [], [torch.ones(1)]
-    loop.append(loop)
+    path, deep, doubled = tmp_path / "small", [], [torch.ones(1)]
     for _ in range(60):
-        doubled = [doubled, doubled]
+        deep, doubled = [[deep]], [doubled, doubled]
     for content, cause in (
-        (loop, "hold themselves"),
+        (deep, "100 deep"),
         (doubled, "10,000,000 items"),
         (torch.ones(1).expand(10**8, 10**8), "expands"),
         (torch.empty(10**8, 10**8, layout=torch.sparse_coo), "expands"),

@@ -1,8 +1,11 @@
 """Checkpoints in every format, and a fixture that runs `torchclose diff` on them."""
 
 import json
+import shlex
+import warnings
 import zipfile
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,6 +17,53 @@ from torchclose._cli.main import main
 def weights():
     generator = torch.Generator().manual_seed(0)
     return {name: torch.randn(48, 64, generator=generator) for name in ("a.w", "a.b", "c.w", "d")}
+
+
+def model(layers=12):
+    """As just initialized: the gains of its norms are all alike."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"attn.q": 32, "attn.k": 32, "attn.v": 32, "mlp.up": 64, "mlp.down": 64}
+    tensors = {
+        "embed.weight": torch.randn(50, 32, generator=generator),
+        "ln.weight": torch.ones(32),
+    }
+    for layer in range(layers):
+        for name, rows in shapes.items():
+            tensors[f"layers.{layer}.{name}.weight"] = torch.randn(rows, 32, generator=generator)
+        tensors.update({f"layers.{layer}.ln_{at}.weight": torch.ones(32) for at in (1, 2)})
+    return tensors
+
+
+def suggested(report):
+    """The flags that it prints, as a shell would read them."""
+    flags = report.split("To match them, add")[1].split("\n\n")[0]
+    return shlex.split(flags.replace("\\\n", ""))
+
+
+def save_gguf(tensors, path, kind=gguf.GGMLQuantizationType.F32, values=None, architecture="llama"):
+    writer = gguf.GGUFWriter(path, architecture)
+    adders = {int: writer.add_uint32, str: writer.add_string, list: writer.add_array}
+    for key, value in (values or {}).items():
+        adders[type(value)](key, value)
+    for key, tensor in tensors.items():
+        if isinstance(tensor, np.ndarray):
+            writer.add_tensor(key, tensor, raw_dtype=kind)
+        elif tensor.dim() == 1:
+            writer.add_tensor(key, tensor.numpy())
+        else:
+            writer.add_tensor(key, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def save_distributed(tensors, folder):
+    from torch.distributed.checkpoint import save
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that there is only one process
+        save(tensors, checkpoint_id=folder, no_dist=True)
 
 
 def save_shards(tensors, folder):
@@ -58,6 +108,9 @@ SAVERS = {
     "unaligned torch": save_zipped_again,
     "deflated torch": lambda *args: save_zipped_again(*args, zipfile.ZIP_DEFLATED),
     "big-endian torch": lambda *args: save_zipped_again(*args, edit=_big_endian),
+    "legacy torch": lambda *args: torch.save(*args, _use_new_zipfile_serialization=False),
+    "distributed": save_distributed,
+    "gguf": save_gguf,
     "npz": save_npz,
     "odd npz": lambda *args: save_npz(
         *args, np.savez_compressed, lambda x: np.asfortranarray(x.astype(">f4"))

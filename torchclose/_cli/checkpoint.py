@@ -1,13 +1,14 @@
 """One side of a diff, as parts: a model, its optimizer, a copy in another format."""
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from .entries import Entry, Trouble, Unreadable
 from .folders import Source, sources_of
 from .formats import read_file
+from .formats.distributed_files import METADATA
+from .scales import attach_scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,8 +21,6 @@ class Part:
 
     @property
     def may_hold_tensors(self) -> bool:
-        if isinstance(self.trouble, Unreadable):
-            return self.trouble.may_hold_tensors
         return bool(self.entries or self.trouble)
 
     @property
@@ -32,12 +31,12 @@ class Part:
             not self.may_hold_tensors,
             isinstance(self.trouble, Unreadable),
             ".safetensors" not in name,
-            len(self.files) == 1 and not name.endswith(".json"),
+            len(self.files) == 1 and not name.endswith((".json", METADATA)),
             "model" not in name,
         )
 
 
-def _stripped(key: str, prefixes: Sequence[str]) -> str:
+def stripped(key: str, prefixes: Sequence[str]) -> str:
     for prefix in prefixes:
         key = key.removeprefix(prefix)
     return key
@@ -49,13 +48,13 @@ def _fill(part: Part, source: Source, prefixes: Sequence[str]) -> None:
         contents = read_file(path)
         for entry in contents.entries:
             found.add((entry.key, path))
-            key = _stripped(entry.key, prefixes)
+            key = stripped(entry.key, prefixes)
             if (first := part.entries.setdefault(key, entry)) is not entry:
                 where = "" if first.path == path else f"; the other is in {first.path.name}"
                 raise Trouble(path, f"two tensors have the key {key}{where}")
         for key, value in contents.values:
             found.add((key, path))
-            earlier = part.values.setdefault(_stripped(key, prefixes), value)
+            earlier = part.values.setdefault(stripped(key, prefixes), value)
             if earlier is not value and earlier != value:
                 part.values[f"{path.name}/{key}"] = value  # shards that disagree
     for key, path in source.listed.items():
@@ -68,13 +67,9 @@ def _read(name: PurePath, source: Source, prefixes: Sequence[str]) -> Part:
     try:
         if source.trouble is None:
             _fill(part, source, prefixes)
+            attach_scales(part.entries)
     except Trouble as trouble:
         part = Part(name, source.files, trouble=trouble)
-        if not part.may_hold_tensors and len(source.files) > 1:  # the other shards may
-            return replace(part, trouble=Trouble(source.path, trouble))
-        if not part.may_hold_tensors:  # pickled settings, such as a trainer's arguments
-            digest = hashlib.sha256(source.files[0].read_bytes()).hexdigest()
-            part.values[""] = f"a pickle with SHA-256 {digest[:12]}"
     return part
 
 

@@ -1,68 +1,41 @@
 """Compares two checkpoints, a pair of tensors at a time."""
 
 import filecmp
-import os
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from tqdm import tqdm
-
 from .checkpoint import Part, read_checkpoint
-from .entries import Entry, Trouble, Unreadable, one_line
-from .matching import Match, common_prefixes, match_parts
-from .pairs import Pair, Settings, compare_pair
+from .entries import Entry, Trouble, Unreadable
+from .keys import Key, Rule, Side, apply_rules, is_ignored, labelled
+from .matching import Match, match_parts
+from .pairs import Settings
+from .result import Missing, Result, Skipped, Value
+from .tensors import compare_sides
 
 _ABSENT = object()
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 
 
-class Skipped(NamedTuple):
-    key: str
-    cause: str
+class Naming(NamedTuple):
+    """The flags about keys."""
+
+    prefixes: Sequence[str]
+    rules: Sequence[Rule]
+    ignored: Sequence[str]
 
 
-class Value(NamedTuple):
-    """Something other than a tensor that differs, as text. None where a side lacks it."""
-
-    key: str
-    a: str | None
-    b: str | None
-
-
-@dataclass(frozen=True)
-class Result:
-    pairs: list[Pair] = field(default_factory=list)  # worst first
-    only_in_a: list[str] = field(default_factory=list)
-    only_in_b: list[str] = field(default_factory=list)
-    not_compared: list[Skipped] = field(default_factory=list)
-    identical_files: list[str] = field(default_factory=list)  # in formats that are not read
-    values: list[Value] = field(default_factory=list)
-    prefixes: list[str] = field(default_factory=list)  # stripping these would match up keys
-
-    @property
-    def different(self) -> bool:
-        return bool(self.only_in_a or self.only_in_b) or not all(pair.close for pair in self.pairs)
-
-    @property
-    def close(self) -> bool:
-        return not self.different and not self.not_compared
-
-
-def _labelled(label: str, key: str) -> str:
-    return "/".join(filter(None, (label, key)))
-
-
-def _differing_values(match: Match) -> Iterator[Value]:
+def _differing_values(match: Match, globs: Sequence[str]) -> Iterator[Value]:
     a, b = ({} if part is None else part.values for part in (match.a, match.b))
     for key in {**a, **b}:
         x, y = a.get(key, _ABSENT), b.get(key, _ABSENT)
+        if is_ignored((key, labelled(match.label, key)), globs):
+            continue
         if x != y and repr(x) != repr(y):  # the text, for NaN
             shown = (None if value is _ABSENT else _SHORT.repr(value) for value in (x, y))
-            yield Value(_labelled(match.label, key), *shown)
+            yield Value(labelled(match.label, key), *shown)
 
 
 def _have_the_same_bytes(a: Part, b: Part) -> bool:
@@ -82,7 +55,7 @@ def _add_unread(result: Result, match: Match, unread: Part) -> None:
         result.not_compared.append(Skipped(str(unread.name), str(unread.trouble)))
 
 
-def _add_lone_parts(result: Result, only: list[str], own: list[Part], other: list[Part]) -> None:
+def _add_lone_parts(result: Result, only: Missing, own: list[Part], other: list[Part]) -> None:
     """For the parts of each side that found no partner."""
     unread = {part.name.parent: part.name for part in other if part.trouble}
     for part in own:
@@ -90,7 +63,7 @@ def _add_lone_parts(result: Result, only: list[str], own: list[Part], other: lis
             cause = f"its counterpart may be {unread[part.name.parent]}, which was not read"
             result.not_compared.append(Skipped(str(part.name), cause))
         elif part.entries:
-            only.append(str(part.name))
+            only.add_file(str(part.name))
 
 
 def _named_like(own: dict[str, Entry], other: dict[str, Entry]) -> dict[str, Entry]:
@@ -99,43 +72,55 @@ def _named_like(own: dict[str, Entry], other: dict[str, Entry]) -> dict[str, Ent
 
 
 def _add_keys(
-    result: Result, label: str, a: dict[str, Entry], b: dict[str, Entry]
-) -> list[tuple[str, tuple[Entry, Entry]]]:
-    """Returns the entries that both sides have."""
-    a, b = _named_like(a, b), _named_like(b, a)
-    only_in_a, only_in_b = sorted(a.keys() - b), sorted(b.keys() - a)
-    result.only_in_a.extend(_labelled(label, key) for key in only_in_a)
-    result.only_in_b.extend(_labelled(label, key) for key in only_in_b)
-    prefixes = common_prefixes(only_in_a, only_in_b)
-    result.prefixes.extend(prefix for prefix in prefixes if prefix not in result.prefixes)
-    return [(_labelled(label, key), (a[key], b[key])) for key in a if key in b]
+    result: Result, sides: tuple[Side, Side], at: int, match: Match, globs: Sequence[str]
+) -> None:
+    assert match.a and match.b
+    a = _named_like(match.a.entries, match.b.entries)
+    b = _named_like(match.b.entries, match.a.entries)
+    ignored = {
+        name: None
+        for name, entry in (*a.items(), *b.items())
+        for alias in {name, entry.key}
+        if is_ignored((alias, labelled(match.label, alias)), globs)
+    }
+    result.ignored.extend(labelled(match.label, name) for name in ignored)
+    for side, entries in zip(sides, (a, b), strict=True):
+        side.update({Key(at, match.label, x): entries[x] for x in entries if x not in ignored})
 
 
-def diff(a: Path, b: Path, prefixes: Sequence[str], settings: Settings) -> Result:
-    parts = read_checkpoint(a, prefixes), read_checkpoint(b, prefixes)
-    result, shared, lone = Result(), [], []
-    for match in match_parts(*parts, not a.is_dir(), not b.is_dir()):
+def _read(result: Result, path: Path, naming: Naming, dequantize: bool) -> list[Part]:
+    parts = []
+    for part in read_checkpoint(path, naming.prefixes):
+        if path.is_dir() and is_ignored([str(part.name)], naming.ignored):
+            result.ignored.extend({str(part.name)} - set(result.ignored))
+            continue
+        for key in [key for key, entry in part.entries.items() if dequantize and entry.is_scale]:
+            del part.entries[key]
+        parts.append(part)
+    if not any(part.entries for part in parts):
+        raise Trouble(path, "--ignore leaves no file with tensors")
+    return parts
+
+
+def diff(a: Path, b: Path, naming: Naming, settings: Settings) -> Result:
+    result, lone = Result(), []
+    in_a, in_b = (_read(result, path, naming, settings.dequantize) for path in (a, b))
+    apply_rules(in_a, in_b, naming.rules)
+    sides: tuple[Side, Side] = {}, {}
+    for at, match in enumerate(match_parts(in_a, in_b, not a.is_dir(), not b.is_dir())):
         present = [part for part in (match.a, match.b) if part is not None]
-        has_tensors = any(part.may_hold_tensors for part in present)
-        if has_tensors and (unread := [part for part in present if part.trouble]):
+        if unread := [part for part in present if part.trouble]:
             _add_unread(result, match, unread[0])
         else:
-            result.values.extend(_differing_values(match))
+            result.values.extend(_differing_values(match, naming.ignored))
             if match.a and match.b:
-                shared += _add_keys(result, match.label, match.a.entries, match.b.entries)
-        if has_tensors and len(present) == 1:
+                _add_keys(result, sides, at, match, naming.ignored)
+        if len(present) == 1 and present[0].may_hold_tensors:
             lone.append(match)
+    compare_sides(result, *sides, settings)
     lone_in_a, lone_in_b = [m.a for m in lone if m.a], [m.b for m in lone if m.b]
     _add_lone_parts(result, result.only_in_a, lone_in_a, lone_in_b)
     _add_lone_parts(result, result.only_in_b, lone_in_b, lone_in_a)
-
-    for key, entries in tqdm(shared, unit="tensor", leave=False, disable=not os.isatty(2)):
-        try:
-            result.pairs.append(compare_pair(key, entries, settings))
-        except Trouble as trouble:
-            result.not_compared.append(Skipped(key, str(trouble)))
-        except (ValueError, RuntimeError, MemoryError) as error:
-            cause = f"{entries[0].path} and {entries[1].path}: {one_line(error)}"
-            result.not_compared.append(Skipped(key, cause))
-    result.pairs.sort(key=lambda pair: (pair.rank(), pair.key))
+    if result.close and result.ignored and not result.pairs:
+        raise Trouble(a, "--ignore leaves no tensor to compare")
     return result

@@ -6,14 +6,16 @@ import mmap
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from .._core.operators import allclose
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+CPU = torch.device("cpu")
+LEAST_ERROR = 1e-5  # in every quantization's atol, as in assert_close's: tiny scales get clamped
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Trouble(Exception):
@@ -24,9 +26,9 @@ class Trouble(Exception):
 class Unreadable(Trouble):
     """The file may well be sound, but its format is not read, or reading it could run code."""
 
-    def __init__(self, path: Path, cause: object, may_hold_tensors: bool = True) -> None:
-        super().__init__(path, cause)
-        self.may_hold_tensors = may_hold_tensors
+
+class TooLarge(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,41 @@ class Opaque:
 
 
 @dataclass(frozen=True)
+class Dequantized:
+    """Values, and how far their quantization may have moved them."""
+
+    values: torch.Tensor
+    dtype: str  # as stored
+    rtol: float
+    atol: torch.Tensor | None  # broadcasts to the values; None where no bound is known
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Dequantized":
+        """`change` moves or selects elements."""
+        atol = None if self.atol is None else change(self.atol.expand_as(self.values))
+        return replace(self, values=change(self.values), atol=atol)
+
+
+Array = torch.Tensor | Opaque | Dequantized
+
+
+@dataclass(frozen=True, eq=False)
 class Entry:
     key: str  # "" for a file's only, nameless tensor
     path: Path
-    read: Callable[[], torch.Tensor | Opaque]
+    read: Callable[[], Array]
     is_mapped: bool = False  # a view of the file, whose pages can be dropped and read again
+    dequantize: Callable[[], Array] | None = None
+    is_scale: bool = False  # or zero point, of another entry
+    interleaved_heads: int = 0  # if its rows may be in the order of GGUF's queries and keys
+
+    def dequantized(self) -> "Entry":
+        if self.dequantize is None:
+            return self
+        return replace(self, read=self.dequantize, is_mapped=False)
 
 
 @dataclass(frozen=True)
@@ -66,7 +98,28 @@ def dtype_name(dtype: torch.dtype) -> str:
 def check_expansion(nbytes: int) -> None:
     """For what takes more room in memory than in its file."""
     if nbytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
-        raise ValueError(f"it expands to {nbytes / 2**30:.0f} GiB, over half of the memory")
+        raise TooLarge(f"it expands to {nbytes / 2**30:.0f} GiB, over half of the memory")
+
+
+def mapped(path: Path, start: int, nbytes: int) -> torch.Tensor:
+    """Part of a file, as bytes that leave memory with the tensor."""
+    import numpy
+
+    if nbytes == 0:
+        return torch.from_numpy(numpy.empty(0, "u1"))
+    return torch.from_numpy(numpy.memmap(path, "u1", "c", start, nbytes))
+
+
+def values_of(array: Array) -> torch.Tensor | None:
+    if isinstance(array, Opaque):
+        return None
+    return array.values if isinstance(array, Dequantized) else array
+
+
+def rearranged(array: Array, change: Callable[[torch.Tensor], torch.Tensor]) -> Array:
+    if isinstance(array, Opaque):
+        return array
+    return array.map(change) if isinstance(array, Dequantized) else change(array)
 
 
 @functools.cache
@@ -79,9 +132,12 @@ def _operators_read(dtype: torch.dtype) -> bool:
     return True
 
 
-def _comparable(stored: torch.Tensor, device: torch.device) -> torch.Tensor | Opaque:
-    if stored.is_meta:
-        raise ValueError("it was saved from the meta device, without values")
+def _comparable(stored: Array, device: torch.device) -> Array:
+    if isinstance(stored, Opaque):
+        return stored
+    if isinstance(stored, Dequantized):
+        atol = None if stored.atol is None else stored.atol.to(device)
+        return replace(stored, values=stored.values.to(device), atol=atol)
     nbytes = stored.numel() * stored.element_size()
     if stored.layout != torch.strided or nbytes > stored.untyped_storage().nbytes():
         check_expansion(nbytes)
@@ -90,7 +146,7 @@ def _comparable(stored: torch.Tensor, device: torch.device) -> torch.Tensor | Op
         plain = plain.clone()
     if _operators_read(plain.dtype):
         return plain.to(device)
-    data = plain.view(_INTEGERS[plain.element_size()]).contiguous().view(-1).view(torch.uint8)
+    data = plain.view(INTEGERS[plain.element_size()]).contiguous().view(-1).view(torch.uint8)
     return Opaque(dtype_name(plain.dtype), tuple(plain.shape), data)
 
 
@@ -110,15 +166,20 @@ def _drop_pages(tensor: torch.Tensor) -> None:
 
 
 @contextmanager
-def loaded(entry: Entry, device: torch.device) -> Iterator[torch.Tensor | Opaque]:
+def loaded(entry: Entry, device: torch.device) -> Iterator[Array]:
     if not entry.is_mapped:
         # malloc keeps freed blocks of up to 32 MiB, and this tensor may fit none of them.
         ctypes.CDLL(None).malloc_trim(0)
     try:
         stored = entry.read()
-        ready = stored if isinstance(stored, Opaque) else _comparable(stored, device)
+        ready = _comparable(stored, device)
+    except Trouble:
+        raise
     except Exception as error:
         raise Trouble(entry.path, error) from None
+    pages = stored.data if isinstance(stored, Opaque) else values_of(stored)
+    pages = pages if entry.is_mapped else None
+    del stored  # `ready` may be a copy of it
     yield ready
-    if entry.is_mapped:
-        _drop_pages(stored.data if isinstance(stored, Opaque) else stored)
+    if pages is not None:
+        _drop_pages(pages)

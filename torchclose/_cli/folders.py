@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .entries import Trouble
-from .formats import DISTRIBUTED, NPY, SAFETENSORS, ZIP, blamed_on, head_of, starts_as
+from .formats import blamed_on, head_of, is_read, starts_as
+from .formats.distributed_files import METADATA, SHARD, shards_listed_in
 
 _INDEX = re.compile(r"\.(safetensors|bin|pth?)\.index(\.\w+)?\.json$", re.IGNORECASE)
 _NUMBERED = re.compile(r"-\d+-of-(\d+)(?=\.)")
@@ -64,7 +65,7 @@ def _may_hold_weights(path: Path) -> bool:
         head = head_of(path)
     except Trouble:
         return not _NO_WEIGHTS.search(path.name)
-    if starts_as(head, SAFETENSORS, ZIP + rb"\x03\x04", NPY):
+    if is_read(head):
         return True
     is_binary = b"\0" in head or "\ufffd" in head.decode(errors="replace")[:-1]
     return (is_binary or head.startswith(b"version https://git-lfs")) and not _NO_WEIGHTS.search(
@@ -90,18 +91,24 @@ def _numbered(path: Path, files: list[Path]) -> Source:
     return Source(path, files, {}, Trouble(files[0], cause))
 
 
+def _distributed_shards(metadata: Path, files: list[Path]) -> list[Path]:
+    try:
+        return shards_listed_in(metadata)
+    except ValueError:  # reading it says why, once for all of its shards
+        return [path for path in files if path.parent == metadata.parent and path.suffix == SHARD]
+
+
 def _in_folder(folder: Path) -> Iterator[Source]:
     files = list(_files_under(folder))
     indexes = [_indexed(path) for path in files if _INDEX.search(path.name)]
     yield from indexes
     listed = {os.path.normpath(shard) for index in indexes for shard in index.files}
-    distributed = {path.parent for path in files if path.suffix == ".distcp"}
-    for parent in sorted(distributed):
-        yield Source(parent / ".metadata", [], {}, Trouble(parent, DISTRIBUTED))
+    for path in files:
+        if path.name == METADATA and _may_hold_weights(path):
+            listed.update(map(os.path.normpath, _distributed_shards(path, files)))
     numbered: dict[Path, list[Path]] = {}
     for path in files:
-        is_distributed = path.parent in distributed and path.name.endswith((".distcp", ".metadata"))
-        if is_distributed or os.path.normpath(path) in listed or not _may_hold_weights(path):
+        if os.path.normpath(path) in listed or not _may_hold_weights(path):
             continue
         if _NUMBERED.search(path.name):
             numbered.setdefault(path.with_name(_NUMBERED.sub(r"-*-of-\1", path.name)), []).append(
@@ -117,6 +124,4 @@ def sources_of(path: Path) -> list[Source]:
         return list(_in_folder(path))
     head = head_of(path)
     is_json = path.suffix.lower() == ".json" or starts_as(head, rb'(\xef\xbb\xbf)?\s*\{\s*"')
-    return [
-        _indexed(path) if is_json and not starts_as(head, SAFETENSORS, ZIP, NPY) else _single(path)
-    ]
+    return [_indexed(path) if is_json and not is_read(head) else _single(path)]

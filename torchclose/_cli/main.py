@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,22 @@ def _tolerance(text: str) -> float:
     return value
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, zero or more, but got {text}")
+    return int(text)
+
+
+def _check_rule(pattern: str, replacement: str) -> None:
+    try:
+        re.sub(pattern, replacement, "")
+    except (re.error, IndexError) as error:
+        raise ValueError(
+            f"expected --rename to have a regular expression and its replacement, but got "
+            f"'{pattern}' and '{replacement}': {error}"
+        ) from None
+
+
 def _device(text: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     known = ["cpu", *(["cuda", *gpus] if gpus else [])]
@@ -40,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         "diff",
         allow_abbrev=False,
         help="compare two saved sets of tensors",
-        description="Compares two saved sets of tensors: safetensors, torch.save, .npy, .npz "
+        description="Compares two saved sets of tensors: safetensors, torch.save, GGUF, .npy, .npz "
         "or folders of them. Exit status: 0 close, 1 different, 2 trouble.",
     )
     add = diff.add_argument
@@ -60,6 +77,23 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PREFIX",
         help="remove PREFIX from the keys of both sides; may be repeated",
     )
+    add(
+        "--rename",
+        action="append",
+        nargs=2,
+        default=[],
+        metavar=("REGEX", "REPLACEMENT"),
+        help="rewrite the keys of A, or of B if it matches none of A's; may be repeated",
+    )
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave out the keys, or the files of a folder, that match; may be repeated",
+    )
+    add("--dequantize", action="store_true", help="compare quantized weights by their values")
+    add("--top", type=_count, metavar="N", help="show only the first N items of each list")
     add(
         "--device",
         type=_device,
@@ -87,12 +121,16 @@ def _complain(text: str) -> None:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    from .diff import diff
+    from .diff import Naming, diff
+    from .document import as_document
+    from .keys import Rule
     from .pairs import Settings
     from .picture import check_destination, save_picture
-    from .report import as_document, as_lines
+    from .report import as_lines
 
     gc.freeze()  # or the collector would walk all of torch at exit, a tenth of a typical run
+    for rule in options.rename:
+        _check_rule(*rule)
     if options.plot:
         check_destination(options.plot)
     settings = Settings(
@@ -101,18 +139,23 @@ def _diff(options: argparse.Namespace) -> int:
         options.equal_nan,
         options.symmetric,
         options.check_dtype,
+        options.dequantize,
         options.device,
     )
-    result = diff(options.a, options.b, options.strip_prefix, settings)
+    naming = Naming(options.strip_prefix, [Rule(*rule) for rule in options.rename], options.ignore)
+    result = diff(options.a, options.b, naming, settings)
     if result.pairs or result.different:
-        _write(strict_json(as_document(result)) if options.json else "\n".join(as_lines(result)))
+        lines = (
+            [strict_json(as_document(result))] if options.json else as_lines(result, options.top)
+        )
+        _write("\n".join(lines))
     if result.not_compared and not result.different:
         key, cause = result.not_compared[0]
         _complain(f"cannot compare {key or 'the array'}: {cause}")
         return TROUBLE
     if options.plot:
         if worst := next((pair for pair in result.pairs if pair.comparison is not None), None):
-            save_picture(worst, options.device, options.plot)
+            save_picture(worst, settings, options.plot)
         else:
             _complain("no picture was saved, since no mismatch was measured")
     return DIFFERENT if result.different else CLOSE

@@ -1,6 +1,6 @@
-"""Decides which part of A is compared with which of B, and finds prefixes that keep keys apart."""
+"""Decides which part of A is compared with which of B."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
@@ -69,32 +69,3 @@ def match_parts(a: list[Part], b: list[Part], a_is_file: bool, b_is_file: bool) 
         taken = {part for pair in pairs for part in pair}
         yield from (Match(str(part.name), part, None) for part in in_a if part not in taken)
         yield from (Match(str(part.name), None, part) for part in in_b if part not in taken)
-
-
-def common_prefixes(only_in_a: list[str], only_in_b: list[str]) -> list[str]:
-    """The prefix of one side, or one of each, without which most unmatched keys match."""
-
-    def by_rest(keys: list[str]) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for key in keys:
-            cuts = [0, *(at + 1 for at, character in enumerate(key) if character in "./")]
-            for cut in cuts[:4]:
-                found.setdefault(key[cut:], []).append(key[:cut])
-        return found
-
-    a, b = by_rest(only_in_a), by_rest(only_in_b)
-    # A rest that many keys share, such as "weight", says nothing, and pairing them all is slow.
-    votes = Counter(
-        (x, y)
-        for rest in a.keys() & b.keys()
-        if len(a[rest]) * len(b[rest]) <= 4
-        for x in a[rest]
-        for y in b[rest]
-    )
-    best = min(votes, key=lambda pair: (-votes[pair], len("".join(pair)), pair), default=None)
-    if best is None or 2 * votes[best] <= min(len(only_in_a), len(only_in_b)):
-        return []
-    # One renamed layer is no common prefix.
-    return (
-        sorted(filter(None, best), key=len, reverse=True) if "" in best or votes[best] > 2 else []
-    )

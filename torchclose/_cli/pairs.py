@@ -1,17 +1,26 @@
 """Compares one entry of A with one of B."""
 
+import functools
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
+from tqdm import tqdm
 
 from .._core.comparison import Comparison, compare_under
 from .._core.operators import allclose
 from .._core.tolerance import Tolerance, tolerance_for
 from .._explain.diagnosis import diagnose, swap_line
-from .entries import Entry, Opaque, dtype_name, loaded
+from .entries import LEAST_ERROR, Array, Dequantized, Entry, Opaque, dtype_name, loaded, values_of
+from .scales import rounding_of
 
+NEEDS_DEQUANTIZING = "quantized. To compare the values, add --dequantize"
 _NAMES = ("A", "B")
 _EXACT = Tolerance(0.0, 0.0)
+_ARITHMETIC = 1e-6  # the relative error of quantizing and dequantizing in float32
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Settings:
     equal_nan: bool
     symmetric: bool
     check_dtype: bool
+    dequantize: bool
     device: torch.device
 
 
@@ -30,18 +40,73 @@ class Pair:
     entries: tuple[Entry, Entry]
     shapes: tuple[tuple[int, ...], tuple[int, ...]]
     dtypes: tuple[str, str]
-    tolerance: Tolerance
+    tolerance: Tolerance  # of an atol for each element, only the largest
     close: bool
     comparison: Comparison | None  # only where the values differ
     diagnosis: list[str]
     by_bytes: bool = False
     is_numeric: bool = True
+    is_dequantized: bool = False
+    key_in_a: str | None = None  # where `key` is only B's
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether it is quantized, and was compared without --dequantize."""
+        return not self.is_dequantized and any(entry.dequantize for entry in self.entries)
 
     def rank(self) -> tuple[bool, bool, int, float]:
         """Least for the worst: shapes, then NaN and infinity, then the tolerance used."""
         if self.comparison is None:
             return self.close, self.shapes[0] == self.shapes[1], 0, 0
         return False, True, -self.comparison.nonfinite_mismatches, -self.comparison.tolerance_used
+
+
+class NeedsDequantizing(Exception):
+    pass
+
+
+def with_progress(items: Collection[_T], task: str) -> Iterable[_T]:
+    shown: Iterable[_T] = tqdm(
+        items, task, unit="tensor", leave=False, disable=not (items and os.isatty(2))
+    )
+    return shown
+
+
+def _dtype_of(array: Array) -> str:
+    return dtype_name(array.dtype) if isinstance(array, torch.Tensor) else array.dtype
+
+
+def _quantization_atol(a: Array, b: Array) -> torch.Tensor | float:
+    bounds = [side.atol for side in (a, b) if isinstance(side, Dequantized)]
+    known = [bound for bound in bounds if bound is not None]
+    if len(known) < len(bounds) and _dtype_of(a) != _dtype_of(b):
+        dtypes = f"{_dtype_of(a)} against {_dtype_of(b)}"
+        raise ValueError(f"no bound is known for the error of {dtypes}; give --atol")
+    if not known or a.shape != b.shape:  # one may still be the other transposed
+        return sum((float(bound.max()) for bound in known), LEAST_ERROR)
+    return functools.reduce(torch.add, known)
+
+
+def tolerance_of(a: Array, b: Array, settings: Settings) -> Tolerance:
+    x, y = values_of(a), values_of(b)
+    assert x is not None and y is not None
+    rtol = settings.rtol
+    atol: torch.Tensor | float | None = settings.atol
+    if isinstance(a, Dequantized) or isinstance(b, Dequantized):
+        # assert_close's rtol for bfloat16 would hide a scale that is wrong by 2%.
+        relative = _ARITHMETIC + sum(
+            side.rtol if isinstance(side, Dequantized) else rounding_of(values.dtype)
+            for side, values in ((a, x), (b, y))
+        )
+        rtol = relative / max(1 - relative, 0.5) if rtol is None else rtol
+        atol = _quantization_atol(a, b) if atol is None else atol
+    return tolerance_for(x, y, rtol, atol, settings.equal_nan, settings.symmetric)
+
+
+def _without_tensors(tolerance: Tolerance) -> Tolerance:
+    if (each := tolerance.atol_tensor) is None:
+        return tolerance
+    return tolerance._replace(atol=float(each.max()) if each.numel() else 0.0, atol_tensor=None)
 
 
 def _by_values(
@@ -69,22 +134,25 @@ def _by_bytes(a: Opaque, b: Opaque) -> tuple[bool, list[str]]:
     return False, [f"{finding}."]
 
 
-def _dtype_of(array: torch.Tensor | Opaque) -> str:
-    return array.dtype if isinstance(array, Opaque) else dtype_name(array.dtype)
-
-
 def compare_pair(key: str, entries: tuple[Entry, Entry], settings: Settings) -> Pair:
     """Raises where it can reach no verdict."""
+    if settings.dequantize:
+        entries = entries[0].dequantized(), entries[1].dequantized()
     with loaded(entries[0], settings.device) as a, loaded(entries[1], settings.device) as b:
         shapes, dtypes = (tuple(a.shape), tuple(b.shape)), (_dtype_of(a), _dtype_of(b))
         facts = key, entries, shapes, dtypes
         is_dtype_wrong = settings.check_dtype and dtypes[0] != dtypes[1]
-        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-            tolerance = tolerance_for(
-                a, b, settings.rtol, settings.atol, settings.equal_nan, settings.symmetric
-            )
-            close, found, lines = _by_values(a, b, tolerance)
-            return Pair(*facts, tolerance, close and not is_dtype_wrong, found, lines)
+        is_quantized = any(entry.dequantize for entry in entries)
+        if is_quantized and not settings.dequantize and dtypes[0] != dtypes[1]:
+            if is_dtype_wrong or shapes[0] != shapes[1]:
+                return Pair(*facts, _EXACT, False, None, [])
+            raise NeedsDequantizing
+        x, y = values_of(a), values_of(b)
+        if x is not None and y is not None:
+            tolerance = tolerance_of(a, b, settings)
+            close, found, lines = _by_values(x, y, tolerance)
+            verdict = _without_tensors(tolerance), close and not is_dtype_wrong, found, lines
+            return Pair(*facts, *verdict, is_dequantized=is_quantized and settings.dequantize)
 
         opaque = [array for array in (a, b) if isinstance(array, Opaque)]
         # Two elements packed into one halve a shape, so across dtypes it proves nothing.

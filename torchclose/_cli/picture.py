@@ -4,12 +4,10 @@ import os
 import warnings
 from pathlib import Path
 
-import torch
-
 from .._core.text import printable
 from .._explain.plot import plot
-from .entries import Trouble, loaded, one_line
-from .pairs import Pair
+from .entries import Trouble, loaded, one_line, values_of
+from .pairs import Pair, Settings, tolerance_of
 
 
 def check_destination(path: Path) -> None:
@@ -23,16 +21,17 @@ def check_destination(path: Path) -> None:
         raise Trouble(path, "expected --plot to name a file in a folder that can be written")
 
 
-def save_picture(pair: Pair, device: torch.device, path: Path) -> None:
-    tolerance = pair.tolerance
+def save_picture(pair: Pair, settings: Settings, path: Path) -> None:
+    device = settings.device
     try:
         with loaded(pair.entries[0], device) as a, loaded(pair.entries[1], device) as b:
-            assert isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+            x, y, tolerance = values_of(a), values_of(b), tolerance_of(a, b, settings)
+            assert x is not None and y is not None
             figure = plot(
-                a,
-                b,
+                x,
+                y,
                 rtol=tolerance.rtol,
-                atol=tolerance.atol,
+                atol=tolerance.atol if tolerance.atol_tensor is None else tolerance.atol_tensor,
                 equal_nan=tolerance.equal_nan,
                 symmetric=tolerance.symmetric,
             )

@@ -1,45 +1,31 @@
-"""A diff's result, for people and for programs."""
+"""A diff's result, for people."""
 
 import shlex
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterator
 
 from .._core.comparison import round_up
 from .._core.text import counted, printable, table
-from .diff import Result, Value
-from .pairs import Pair
+from .content.relations import Relation
+from .listing import collapsed, flag_lines, limited, literal, shown, some
+from .pairs import NEEDS_DEQUANTIZING, Pair
+from .result import Result, Value
 
-_FORMAT_VERSION = 1
-_KEYS_NAMED = 3
 _VALUES_SHOWN = 20
+_PIECES_NAMED = 4
+_COLUMNS = (
+    *("tensor", "mismatches", "non-finite", "tolerance used"),
+    *("max error", "required atol", "cosine"),
+)
 
 
-def _key(key: str) -> str:
-    return printable(key) or "(no name)"
-
-
-def _keys(keys: list[str], noun: str) -> str:
-    return ", ".join(map(_key, keys)) if len(keys) <= _KEYS_NAMED else counted(len(keys), noun)
-
-
-def _table_lines(pairs: list[Pair]) -> list[str]:
-    rows = [
-        (
-            "tensor",
-            "mismatches",
-            "non-finite",
-            "tolerance used",
-            "max error",
-            "required atol",
-            "cosine",
-        )
-    ]
+def _table_lines(pairs: list[Pair], top: int | None) -> list[str]:
+    rows: list[tuple[str, ...]] = [_COLUMNS]
     below: list[list[str]] = [[]]
     for pair in pairs:
         if (found := pair.comparison) is not None:
             rows.append(
                 (
-                    _key(pair.key),
+                    shown(pair.key),
                     f"{found.mismatches} / {found.numel}",
                     str(found.nonfinite_mismatches),
                     f"{found.tolerance_used:.3g}",
@@ -48,30 +34,37 @@ def _table_lines(pairs: list[Pair]) -> list[str]:
                     f"{found.cosine:.6f}",
                 )
             )
-            below.append([f"  {line}" for line in pair.diagnosis])
-    lines = [line for row, notes in zip(table(rows), below, strict=True) for line in (row, *notes)]
-    return lines if len(rows) > 1 else []
+            alias = [] if pair.key_in_a is None else [f"In A it is {shown(pair.key_in_a)}."]
+            below.append([f"  {line}" for line in (*alias, *pair.diagnosis)])
+    header, *lines = (
+        "\n".join([row, *notes]) for row, notes in zip(table(rows), below, strict=True)
+    )
+    return [header, *limited(lines, top)] if lines else []
 
 
 def _shape_lines(pairs: list[Pair]) -> list[str]:
-    lines = []
-    for pair in pairs:
-        a, b = pair.shapes
-        if a != b:
-            lines.append(f"shape: {_key(pair.key)} is {a} in A and {b} in B")
-            lines += [f"  {line}" for line in pair.diagnosis]
-    return lines
+    return collapsed(
+        (
+            "\n  ".join([f"shape: {{}} is {a} in A and {b} in B", *map(literal, pair.diagnosis)]),
+            [pair.key],
+        )
+        for pair in pairs
+        for a, b in [pair.shapes]
+        if a != b
+    )
 
 
-def _byte_lines(result: Result) -> list[str]:
+def _byte_lines(result: Result, top: int | None) -> list[str]:
     pairs = [pair for pair in result.pairs if pair.by_bytes]
     lines = [
-        f"bytes: {_key(pair.key)} ({printable(pair.dtypes[0])}): {line}"
+        f"bytes: {shown(pair.key)} ({printable(pair.dtypes[0])}): {line}"
         for pair in pairs
         for line in pair.diagnosis
     ]
     same = ([pair.key for pair in pairs if pair.close], "tensor"), (result.identical_files, "file")
-    return lines + [f"the same byte for byte: {_keys(keys, noun)}" for keys, noun in same if keys]
+    return limited(lines, top) + [
+        f"the same byte for byte: {some(keys, noun)}" for keys, noun in same if keys
+    ]
 
 
 def _dtype_lines(pairs: list[Pair]) -> list[str]:
@@ -80,88 +73,100 @@ def _dtype_lines(pairs: list[Pair]) -> list[str]:
         if pair.dtypes[0] != pair.dtypes[1]:
             groups.setdefault(pair.dtypes, []).append(pair.key)
     return [
-        printable(f"dtype: {a} in A and {b} in B for {_keys(keys, 'tensor')}")
+        printable(f"dtype: {a} in A and {b} in B for {some(keys, 'tensor')}")
         for (a, b), keys in groups.items()
     ]
 
 
-def _value_lines(values: list[Value]) -> list[str]:
+def _value_lines(values: list[Value], top: int) -> list[str]:
     both = [value for value in values if value.a is not None and value.b is not None]
     lines = [
-        f"value: {_key(key)} " + ("differs" if a == b else printable(f"is {a} in A and {b} in B"))
-        for key, a, b in both[:_VALUES_SHOWN]
+        f"value: {shown(key)} " + ("differs" if a == b else printable(f"is {a} in A and {b} in B"))
+        for key, a, b in both[:top]
     ]
-    if len(both) > _VALUES_SHOWN:
-        lines.append(f"value: and {len(both) - _VALUES_SHOWN} more, which --json lists")
+    if len(both) > top:
+        lines.append(f"value: and {len(both) - top} more, which --json lists")
     in_a, in_b = [v.key for v in values if v.b is None], [v.key for v in values if v.a is None]
     sides = ("A", in_a), ("B", in_b)
-    return lines + [
-        f"value: only {side} has {_keys(keys, 'value')}" for side, keys in sides if keys
-    ]
+    return lines + [f"value: only {side} has {some(keys, 'value')}" for side, keys in sides if keys]
 
 
-def _key_lines(result: Result) -> list[str]:
-    lines = [f"only in A: {_key(key)}" for key in result.only_in_a]
-    lines += [f"only in B: {_key(key)}" for key in result.only_in_b]
-    lines += [f"not compared: {_key(key)}: {printable(why)}" for key, why in result.not_compared]
+def _order_lines(result: Result) -> list[str]:
+    if not result.deinterleaved:
+        return []
+    keys = some(result.deinterleaved, "tensor")
+    return [f"order: GGUF's interleaving of query and key heads was undone for {keys}"]
+
+
+def _statement(relation: Relation) -> tuple[str, list[str]]:
+    kind, a, b, dim = relation
+    if kind == "swapped":
+        return "swapped: A has {} and {} in each other's place", list(map(str, b[::-1]))
+    if dim is None:
+        verb = "is" if kind == "renamed" else "matches"
+        return f"{kind}: A's {{}} {verb} B's {{}}", [str(a[0]), str(b[0])]
+    (whole,), pieces, own, other = (a, b, "A", "B") if kind == "fused" else (b, a, "B", "A")
+    listed = ", ".join(["{}"] * len(pieces))
+    if len(pieces) > _PIECES_NAMED:
+        listed, pieces = f"{{}}, {len(pieces) - 2} more, {{}}", (pieces[0], pieces[-1])
+    text = f"{kind}: {own}'s {{}} is {other}'s {listed} along dimension {dim}"
+    return text, [str(whole), *map(str, pieces)]
+
+
+def _key_lines(result: Result, top: int | None) -> Iterator[str]:
+    for side, missing in (("A", result.only_in_a), ("B", result.only_in_b)):
+        scales = set(missing.scales)
+        keys = [key for key in missing.unpaired if key not in scales]
+        yield from limited(collapsed((f"only in {side}: {{}}", [key]) for key in keys), top)
+        if scales:
+            yield f"only in {side}: {some(missing.scales, 'scale')}, which --dequantize applies"
+    yield from limited(collapsed(map(_statement, result.relations)), top)
+    others = [skipped for skipped in result.not_compared if skipped.cause != NEEDS_DEQUANTIZING]
+    statements = ((f"not compared: {{}}: {literal(printable(why))}", [key]) for key, why in others)
+    yield from limited(collapsed(statements), top)
+    if quantized := [key for key, why in result.not_compared if why == NEEDS_DEQUANTIZING]:
+        yield f"not compared: {some(quantized, 'tensor')}: {NEEDS_DEQUANTIZING}"
+    elif stored := [pair.key for pair in result.pairs if not pair.close and pair.is_as_stored]:
+        yield f"compared as stored: {some(stored, 'tensor')}: {NEEDS_DEQUANTIZING}"
     if result.prefixes:
         flags = " ".join(f"--strip-prefix {shlex.quote(prefix)}" for prefix in result.prefixes)
-        lines.append(printable(f"Keys differ by a prefix. To match them, add {flags}"))
-    return lines
+        yield printable(f"Keys differ by a prefix. To match them, add {flags}")
+    if result.rules:
+        yield f"A has other names for {counted(len(result.renamed), 'key')}. To match them, add"
+        yield from flag_lines(("--rename", *rule) for rule in result.rules)
 
 
 def _summary(result: Result) -> str:
     compared = counted(len(result.pairs), "tensor")
     if result.close:
-        return f"close: all {compared}"
-    if result.different:
+        verdict = f"close: all {compared}"
+    elif result.different:
         verdict = f"different: {sum(not pair.close for pair in result.pairs)} of {compared}"
     else:
         verdict = f"incomplete: {compared} close"
+    pieces = (x for x in result.relations if x.kind in ("renamed", "fused", "split"))
     counts = {
-        "only in A": len(result.only_in_a),
-        "only in B": len(result.only_in_b),
+        "under another key": len(result.renamed) + sum(max(len(x.a), len(x.b)) for x in pieces),
+        "only in A": len(result.only_in_a.unpaired),
+        "only in B": len(result.only_in_b.unpaired),
         "not compared": len(result.not_compared),
+        "ignored": len(result.ignored),
     }
     return ", ".join([verdict, *(f"{count} {what}" for what, count in counts.items() if count)])
 
 
-def as_lines(result: Result) -> list[str]:
+def as_lines(result: Result, top: int | None) -> list[str]:
+    """`top` limits each list."""
+    # Their own line says all that there is to say.
+    swapped = {str(key) for x in result.relations if x.kind == "swapped" for key in x.b}
+    pairs = [pair for pair in result.pairs if pair.key not in swapped]
     sections = (
-        _table_lines(result.pairs),
-        _shape_lines(result.pairs),
-        _byte_lines(result),
-        _dtype_lines(result.pairs),
-        _value_lines(result.values),
-        _key_lines(result),
+        _table_lines(pairs, top),
+        limited(_shape_lines(pairs), top),
+        _byte_lines(result, top),
+        _dtype_lines(result.pairs)
+        + _order_lines(result)
+        + _value_lines(result.values, _VALUES_SHOWN if top is None else top),
+        list(_key_lines(result, top)),
     )
     return [*(line for section in sections if section for line in (*section, "")), _summary(result)]
-
-
-def as_document(result: Result) -> dict[str, Any]:
-    return {
-        "format_version": _FORMAT_VERSION,
-        "close": result.close,
-        "different": result.different,
-        "tensors": [
-            {
-                "key": pair.key,
-                "close": pair.close,
-                "shapes": pair.shapes,
-                "dtypes": pair.dtypes,
-                "rtol": pair.tolerance.rtol,
-                "atol": pair.tolerance.atol,
-                "comparison": None if pair.comparison is None else asdict(pair.comparison),
-                "diagnosis": pair.diagnosis,
-                "by_bytes": pair.by_bytes,
-            }
-            for pair in result.pairs
-        ],
-        "only_in_a": result.only_in_a,
-        "only_in_b": result.only_in_b,
-        "not_numeric": [pair.key for pair in result.pairs if not pair.is_numeric],
-        "not_compared": [skipped._asdict() for skipped in result.not_compared],
-        "identical_files": result.identical_files,
-        "values": [value._asdict() for value in result.values],
-        "suggested_prefixes": result.prefixes,
-    }

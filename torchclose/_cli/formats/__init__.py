@@ -8,21 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..entries import Contents, Trouble, Unreadable
+from .distributed_files import METADATA, SHARD, read_distributed
 from .numpy_files import read_npy, read_npz
 from .safetensors_files import read_safetensors
-from .torch_files import read_torch
+from .torch_files import read_legacy_torch, read_torch, records_of
 
-DISTRIBUTED = (
-    "a distributed checkpoint (torch.distributed.checkpoint); convert its folder with "
-    "python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE.pt"
-)
+_SHARD = f"a shard of a distributed checkpoint, which is read through the {METADATA} that lists it"
 SAFETENSORS, ZIP, NPY = rb".{5}\0\0\0\{", rb"PK", rb"\x93NUMPY"
+GGUF, LEGACY = rb"GGUF", rb"\x80.{1,10}\x8a\x0al\xfc\x9c"
 _REFUSED = {
-    rb"\x80.{1,10}\x8a\x0al\xfc\x9c": "torch.save's format from before PyTorch 1.6, which cannot "
-    "be streamed; load it and save it again",
-    rb"\x80[\x02-\x05]": "a plain pickle, and loading that could run code",
+    rb"\x80[\x02-\x05]": "a plain pickle, not a torch.save file",
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself; run git lfs pull",
-    rb"GGUF": "a GGUF file, which diff does not read",
     rb"\x89HDF": "an HDF5 file, which diff does not read",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "a compressed file; unpack it first",
     rb".{257}ustar": "a tar archive; unpack it first",
@@ -63,8 +59,8 @@ def _read_zip(path: Path) -> Contents:
         raise ValueError("a truncated or damaged torch.save or .npz file") from None
     with archive:
         if min((record.header_offset for record in archive.infolist()), default=0) > 0:
-            raise Unreadable(path, f"several archives in a row, as in a shard of {DISTRIBUTED}")
-        names = {name.split("/", 1)[-1] for name in archive.namelist()}
+            raise Unreadable(path, f"several archives in a row, as in {_SHARD}")
+        names = records_of(archive)
         if "constants.pkl" in names:
             raise Unreadable(path, "a TorchScript model, which holds code; save its state_dict()")
         if "data.pkl" in names:
@@ -76,15 +72,40 @@ def _read_zip(path: Path) -> Contents:
     raise Unreadable(path, "a zip archive, but neither a torch.save nor an .npz file")
 
 
+def _read_gguf(path: Path) -> Contents:
+    try:
+        from .gguf_files import read_gguf
+    except ModuleNotFoundError:
+        raise Unreadable(
+            path, "a GGUF file, which needs the package gguf: pip install gguf"
+        ) from None
+    return read_gguf(path)
+
+
+_READERS = {
+    SAFETENSORS: read_safetensors,
+    ZIP: _read_zip,
+    NPY: read_npy,
+    GGUF: _read_gguf,
+    LEGACY: read_legacy_torch,
+}
+
+
+def is_read(head: bytes) -> bool:
+    return starts_as(head, SAFETENSORS, ZIP + rb"\x03\x04", NPY, GGUF + rb"[\0-\3]", LEGACY)
+
+
 def read_file(path: Path) -> Contents:
     head = head_of(path)
-    if path.suffix == ".distcp" or path.name == ".metadata":
-        raise Trouble(path, f"part of {DISTRIBUTED}")
+    if path.suffix == SHARD:
+        raise Unreadable(path, _SHARD)
     with blamed_on(path):
-        for signature, read in ((SAFETENSORS, read_safetensors), (ZIP, _read_zip), (NPY, read_npy)):
+        if path.name == METADATA:
+            return read_distributed(path)
+        for signature, read in _READERS.items():
             if starts_as(head, signature):
                 return read(path)
     if not head:
         raise Trouble(path, "an empty file")
     causes = (cause for signature, cause in _REFUSED.items() if starts_as(head, signature))
-    raise Unreadable(path, next(causes, "not a safetensors, torch.save, .npy or .npz file"))
+    raise Unreadable(path, next(causes, "not a safetensors, torch.save, GGUF, .npy or .npz file"))

@@ -18,7 +18,7 @@ def _as_bytes(array: Any) -> torch.Tensor:
     )
 
 
-def _from_array(array: Any) -> torch.Tensor | Opaque:
+def from_array(array: Any) -> torch.Tensor | Opaque:
     import numpy
     from numpy.lib.recfunctions import repack_fields
 
@@ -58,7 +58,7 @@ def _read(file: IO[bytes], load: Callable[[Any], Any]) -> torch.Tensor | Opaque:
         array = load(dtype)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"a truncated or damaged array ({error})") from None
-    return _from_array(array)
+    return from_array(array)
 
 
 def read_npy(path: Path) -> Contents:
@@ -76,7 +76,7 @@ def read_npy(path: Path) -> Contents:
 
 
 @functools.lru_cache(maxsize=2)  # a folder may have more archives than a process may hold open
-def _opened(listing: zipfile.ZipFile) -> zipfile.ZipFile:
+def reopened(listing: zipfile.ZipFile) -> zipfile.ZipFile:
     return zipfile.ZipFile(str(listing.filename))
 
 
@@ -86,7 +86,7 @@ def read_npz(path: Path, listing: zipfile.ZipFile) -> Contents:
     def read(record: zipfile.ZipInfo) -> torch.Tensor | Opaque:
         if record.compress_type != zipfile.ZIP_STORED:
             check_expansion(record.file_size)
-        with _opened(listing).open(record) as file:
+        with reopened(listing).open(record) as file:
             return _read(file, lambda _: read_array(file, allow_pickle=False))
 
     return Contents(

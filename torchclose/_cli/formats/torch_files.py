@@ -1,130 +1,124 @@
-"""torch.save files, through PyTorch's restricted unpickler."""
+"""torch.save files: a pickle, and the storages that it refers to. Each is mapped while in use."""
 
-import pickle
-import re
-import sys
-import warnings
+import functools
+import io
+import mmap
+import struct
 import zipfile
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
-from ..entries import Contents, Entry, Unreadable, check_expansion
+from ..._core.arrays import as_tensor
+from ..entries import Contents, TooLarge, check_expansion, mapped
+from .containers import contents_of
+from .numpy_files import reopened
+from .pickled_arrays import Storage
+from .stand_ins import Named, unpickle
 
-_MAX_DEPTH = 100
-_MAX_ITEMS = 10_000_000
-_STORAGES = torch.TypedStorage | torch.UntypedStorage
-_ARRAYS = torch.Tensor | _STORAGES
-_NESTED = _ARRAYS | Mapping | list | tuple | set
-
-
-def _children(value: Any) -> Iterable[tuple[object, Any]]:
-    if isinstance(value, torch.Tensor):
-        return vars(value).items()  # quantized layers keep their scales there
-    if isinstance(value, Mapping):
-        return value.items()
-    return enumerate(value) if isinstance(value, list | tuple | set) else ()
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip record: the lengths of its name and its padding
 
 
-def _count_items(value: Any, depth: int, known: dict[int, int]) -> int:
-    """A pickle can refer to one list many times, and so be far smaller than what it spells."""
-    if not isinstance(value, _NESTED):
-        return 1
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"its containers nest more than {_MAX_DEPTH} deep, or hold themselves")
-    if id(value) not in known:
-        children = _children(value)
-        known[id(value)] = 1 + sum(_count_items(item, depth + 1, known) for _, item in children)
-    return known[id(value)]
-
-
-def _leaves(value: Any, key: str, is_named: bool = True) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, _ARRAYS) and not is_named:
-        raise ValueError(f"{key} is a tensor in a set, so it has no name to be matched by")
-    children = list(_children(value))
-    is_flat = not isinstance(value, Mapping) and not any(
-        isinstance(x, _NESTED) for _, x in children
-    )
-    if is_flat or isinstance(value, _ARRAYS):
-        yield key, value
-    if not is_flat:
-        for name, item in children:
-            if isinstance(name, _ARRAYS):
-                raise ValueError("it has a tensor as a key, which is no name to be matched by")
-            inner = f"{key}.{name}" if key else str(name)
-            yield from _leaves(item, inner, is_named and not isinstance(value, set))
-
-
-def _refusal(error: pickle.UnpicklingError, pickled: bytes) -> str | None:
-    if "DTensor" in str(error):
-        return "holds one rank's DTensors; save their full_tensor()"
-    if named := re.search(r"GLOBAL (\S+)", str(error)):
-        return (
-            f"holds a pickled {named[1]}, and loading that could run code; "
-            "save plain tensors, such as a state_dict()"
-        )
-    if not pickled.startswith(b"\x80\x02") and pickled.endswith(b"."):
-        protocol = pickled[1] if pickled.startswith(b"\x80") else "0 or 1"
-        return (
-            f"saved with pickle_protocol={protocol}, which PyTorch cannot load without the risk "
-            "of running code; save it with the default protocol"
-        )
-    return None
-
-
-def _load(path: Path, mmap: bool, pickled: bytes, has_storages: bool) -> Any:
+@contextmanager
+def _called_damaged() -> Iterator[None]:
     try:
-        # By its descriptor, because torch.load goes by the suffix.
-        with path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # advice for those who call torch.load themselves
-            return torch.load(f"/dev/fd/{file.fileno()}", "cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        if cause := _refusal(error, pickled):
-            raise Unreadable(path, cause, has_storages or b"ndarray" in pickled) from None
-        detail = str(error).split("WeightsUnpickler error:")[-1].strip().splitlines()[0]
-        raise ValueError(f"PyTorch's restricted loader refuses it ({detail})") from None
+        yield
+    except TooLarge:
+        raise
     except Exception as error:
         raise ValueError(f"a truncated or damaged torch.save file ({error!r})") from None
 
 
-def _as_tensor(array: Any) -> torch.Tensor:
-    if isinstance(array, torch.Tensor):
-        return array
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # TypedStorage is deprecated
-        return torch.empty(0, dtype=getattr(array, "dtype", torch.uint8)).set_(array)
+def _dtype_of(storage_type: Named) -> torch.dtype:
+    name = storage_type.name.rpartition(".")[2]
+    return torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
 
 
-def _is_in_the_file(tensor: torch.Tensor) -> bool:
-    """A tensor that was converted while loading has memory of its own, which can be resized."""
-    return tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
+def _record(path: Path, listing: zipfile.ZipFile, record: zipfile.ZipInfo) -> torch.Tensor:
+    if record.compress_type != zipfile.ZIP_STORED:
+        check_expansion(record.file_size)
+        return as_tensor(numpy.frombuffer(reopened(listing).read(record), "u1"))
+    with path.open("rb") as file:
+        file.seek(record.header_offset)
+        start = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))) + file.tell()
+    return mapped(path, start, record.file_size)
 
 
-def read_torch(path: Path, archive: zipfile.ZipFile) -> Contents:
-    records = {record.filename.split("/", 1)[-1]: record for record in archive.infolist()}
-    storages = [record for name, record in records.items() if re.match("data/.", name)]
-    order = archive.read(records["byteorder"]).decode() if "byteorder" in records else "little"
-    # torch.load would map compressed bytes as they are, and swaps those of the other order in
-    # memory, where dropping a page would undo it.
-    mmap = order == sys.byteorder and all(r.compress_type == zipfile.ZIP_STORED for r in storages)
-    check_expansion(records["data.pkl"].file_size + sum(r.file_size for r in storages if not mmap))
-    content = _load(path, mmap, archive.read(records["data.pkl"]), bool(storages))
-    if _count_items(content, 0, {}) > _MAX_ITEMS:
-        raise ValueError(f"its containers hold more than {_MAX_ITEMS:,} items")
+@functools.lru_cache(maxsize=2)  # many tensors may be views of one storage
+def _decoded(read: Callable[[], torch.Tensor], swapped_size: int) -> torch.Tensor:
+    if swapped_size == 1:
+        return read()
+    return as_tensor(read().numpy().view(f"u{swapped_size}").byteswap().view("u1"))
 
-    contents, mapped = Contents([]), {}
-    for key, value in _leaves(content, ""):
-        if not isinstance(value, _ARRAYS):
-            contents.values.append((key, value))
-            continue
-        tensor = _as_tensor(value)
-        if is_mapped := mmap and _is_in_the_file(tensor):
-            mapped[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        contents.entries.append(Entry(key, path, tensor.detach, is_mapped))
-    # Mapping does not stop at the end of a record.
-    if Counter(filter(None, mapped.values())) - Counter(record.file_size for record in storages):
-        raise ValueError("a damaged torch.save file: a record is not the size of its tensor")
-    return contents
+
+def records_of(listing: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    return {record.filename.split("/", 1)[-1]: record for record in listing.infolist()}
+
+
+def read_torch(path: Path, listing: zipfile.ZipFile, key: str = "") -> Contents:
+    records = records_of(listing)
+
+    def read(name: str) -> bytes:
+        return _record(path, listing, records[name]).numpy().tobytes()
+
+    @functools.cache
+    def storage(name: str, dtype: torch.dtype, numel: int) -> Storage:
+        record = records[name]
+        if numel and record.file_size != numel * dtype.itemsize:
+            raise ValueError("a record is not the size of its tensor")
+        stored = functools.partial(_record, path, listing, record)
+        if record.compress_type == zipfile.ZIP_STORED and not is_big_endian:
+            return Storage(dtype, stored)
+        size = dtype.to_real().itemsize if is_big_endian else 1
+        return Storage(dtype, functools.partial(_decoded, stored, size))
+
+    with _called_damaged():
+        is_big_endian = "byteorder" in records and read("byteorder") == b"big"
+        pickled = unpickle(
+            io.BytesIO(read("data.pkl")),
+            lambda found: storage(f"data/{found[2]}", _dtype_of(found[1]), found[4]),
+        )
+    return contents_of(pickled, path, key)
+
+
+def read_legacy_torch(path: Path) -> Contents:
+    """From before PyTorch 1.6: five pickles, and then each storage after its length."""
+    sizes: dict[str, tuple[int, int]] = {}
+    starts: dict[str, int] = {}
+
+    def storage(found: tuple[Any, ...]) -> Any:
+        if found[0] == "module":  # a class, with its source
+            return found[1]
+        _, storage_type, name, _, numel, view = found
+        dtype = _dtype_of(storage_type)
+        sizes.setdefault(name, (numel, dtype.itemsize))
+        first, count = view[1:] if view else (0, numel)
+        if not 0 <= first * dtype.itemsize <= (first + count) * dtype.itemsize <= nbytes(name):
+            raise ValueError("a view is not within its storage")
+        return Storage(
+            dtype,
+            lambda: mapped(path, starts[name] + first * dtype.itemsize, count * dtype.itemsize),
+        )
+
+    def nbytes(name: str) -> int:
+        return sizes[name][0] * sizes[name][1]
+
+    with (
+        _called_damaged(),
+        path.open("rb") as opened,
+        mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as file,
+    ):
+        *_, pickled, names = [unpickle(file, storage) for _ in range(5)]
+        opened.seek(file.tell())
+        for name in names:
+            if struct.unpack("<q", opened.read(8)) != sizes[name][:1]:
+                raise ValueError("a storage is not the size of its tensor")
+            starts[name] = opened.tell()
+            opened.seek(nbytes(name), io.SEEK_CUR)
+        if opened.tell() > len(file) or starts.keys() != sizes.keys():
+            raise EOFError("a storage is missing")
+    return contents_of(pickled, path)

@@ -1,0 +1,42 @@
+"""GGUF may hold queries and keys with the halves of each head interleaved, for rotary embeddings.
+
+Whether the other side does too depends on where it comes from, so the values decide. They decide
+once for all tensors: a file with some in each order is broken.
+"""
+
+from dataclasses import replace
+
+from ..entries import Array, Entry, rearranged
+from .sketches import Sketches, deinterleaving
+
+_VOTERS = 5
+
+
+def have_other_orders(pairs: list[tuple[Entry, Entry]], sketches: Sketches) -> bool:
+    votes = 0
+    voters = [(a, b) for a, b in pairs if bool(a.interleaved_heads) != bool(b.interleaved_heads)]
+    for a, b in voters[:_VOTERS]:
+        x, y = sketches[a], sketches[b]
+        if x and y:
+            undone = (x.deinterleaved or x.stored).distance(y.deinterleaved or y.stored)
+            stored = x.stored.distance(y.stored)
+            votes += (undone < stored / 2) - (stored < undone / 2)
+    return votes > 0
+
+
+def deinterleaved(entry: Entry) -> Entry:
+    if not entry.interleaved_heads:
+        return entry
+
+    def reordered(array: Array) -> Array:
+        return rearranged(array, lambda x: x[deinterleaving(len(x), entry.interleaved_heads)])
+
+    def dequantize() -> Array:
+        return reordered(entry.dequantized().read())
+
+    return replace(
+        entry,
+        read=lambda: reordered(entry.read()),
+        dequantize=entry.dequantize and dequantize,
+        is_mapped=False,
+    )

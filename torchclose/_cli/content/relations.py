@@ -1,0 +1,192 @@
+"""Tensors that are another key's, or several others put together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..entries import CPU, Array, Entry, loaded, rearranged, values_of
+from ..keys import Key, Side
+from ..pairs import Pair, with_progress
+from .sketches import Catalog, Shape, Sketch, Sketches, sample_of, sketched, squeezed
+
+# Compares an entry of A with one of B, under their keys. None where there is no verdict.
+Compare = Callable[[str, Entry, str, Entry], Pair | None]
+_MOSTLY_WRONG = 0.1
+
+
+class Relation(NamedTuple):
+    kind: str  # renamed, fused, split, tied, swapped or moved
+    a: tuple[Key, ...]
+    b: tuple[Key, ...]
+    dim: int | None = None
+
+
+class _Piece(NamedTuple):
+    key: Key
+    dim: int
+    start: int
+    length: int
+    shape: Shape  # on its own side
+
+    def place(self) -> str:
+        return f"[{':, ' * self.dim}{self.start}:{self.start + self.length}]"
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.narrow(self.dim, self.start, self.length).reshape(self.shape)
+
+
+class _Pieces:
+    """The tensors of one side, as the possible pieces of one of the other."""
+
+    def __init__(self, sketches: dict[Key, Sketch]) -> None:
+        self._catalog, self._sketches = Catalog(sketches), sketches
+        self._taken: set[Key] = set()
+        self._lengths = defaultdict[tuple[int, Shape], set[int]](set)
+        for shape in {sketch.shape for sketch in sketches.values()}:
+            for dim in range(len(shape) + 1):
+                self._lengths[dim, shape].add(1)  # stacked
+                if dim < len(shape):
+                    self._lengths[dim, shape[:dim] + shape[dim + 1 :]].add(shape[dim])
+
+    def lengths(self, shape: Shape, dim: int) -> list[int]:
+        fitting = self._lengths.get((dim, shape[:dim] + shape[dim + 1 :]), ())
+        return sorted((length for length in fitting if length < shape[dim]), reverse=True)
+
+    def _along(self, key: Key, whole: torch.Tensor, dim: int) -> Iterator[_Piece]:
+        """It ends early where nothing fits."""
+        start, lengths = 0, self.lengths(tuple(whole.shape), dim)
+        while start < whole.shape[dim]:
+            for length in (x for x in lengths if start + x <= whole.shape[dim]):
+                sample = sample_of(whole.narrow(dim, start, length))
+                if near := self._catalog.nearest(key, sample, taken=self._taken):
+                    break
+            else:
+                return
+            self._taken.add(near.key)
+            yield _Piece(near.key, dim, start, length, self._sketches[near.key].shape)
+            start += length
+
+    def take(self, key: Key, whole: torch.Tensor) -> list[_Piece]:
+        for dim in range(whole.dim()):
+            pieces = list(self._along(key, whole, dim))
+            if sum(piece.length for piece in pieces) == whole.shape[dim]:
+                return pieces
+            self._taken -= {piece.key for piece in pieces}
+        return []
+
+
+def _cut(entry: Entry, held: list[Array], piece: _Piece) -> Entry:
+    """While `held` has the whole, its pieces do not read it again."""
+
+    def read() -> Array:
+        return rearranged(held[0] if held else entry.dequantized().read(), piece.of)
+
+    return replace(entry, read=read, dequantize=entry.dequantize and read, is_mapped=False)
+
+
+def _joined(
+    own: Side, other: Side, sketches: Sketches, compare: Compare
+) -> Iterator[tuple[Key, list[_Piece], list[Pair]]]:
+    if not own or not other:
+        return
+    stock = _Pieces(sketched(other, sketches))
+    for key, sketch in with_progress(sketched(own, sketches).items(), "matching"):
+        if not any(stock.lengths(sketch.shape, dim) for dim in range(len(sketch.shape))):
+            continue
+        with loaded(own[key].dequantized(), CPU) as whole:
+            values, held = values_of(whole), [whole]
+            assert values is not None
+            pieces = stock.take(key, values)
+            pairs = [
+                compare(f"{key}{x.place()}", _cut(own[key], held, x), str(x.key), other[x.key])
+                for x in pieces
+            ]
+            held.clear()
+        if pieces and all(pairs):
+            yield key, pieces, list(filter(None, pairs))
+
+
+def find_fused(
+    a: Side, b: Side, sketches: Sketches, compare: Compare
+) -> Iterator[tuple[Relation, list[Pair]]]:
+    """Takes what it explains out of `a` and `b`, the entries without a counterpart."""
+
+    def reverse(y: str, in_b: Entry, x: str, in_a: Entry) -> Pair | None:
+        return compare(x, in_a, y, in_b)
+
+    for kind, own, other, oriented in (("fused", a, b, compare), ("split", b, a, reverse)):
+        for key, pieces, pairs in list(_joined(own, other, sketches, oriented)):
+            del own[key]
+            for piece in pieces:
+                del other[piece.key]
+            keys = (key,), tuple(piece.key for piece in pieces)
+            in_a, in_b = keys if own is a else keys[::-1]
+            yield Relation(kind, in_a, in_b, pieces[0].dim), pairs
+
+
+def _is_mostly_wrong(pair: Pair) -> bool:
+    if (found := pair.comparison) is None:
+        return pair.shapes[0] != pair.shapes[1]
+    return found.mismatches >= _MOSTLY_WRONG * found.numel
+
+
+def _copies(
+    seekers: Side,
+    other: Side,
+    shapes: dict[Key, Shape],
+    partners: dict[Key, Key],
+    sketches: Sketches,
+) -> dict[Key, Key]:
+    """The tensor of the other side that each may be, other than its partner."""
+    wanted = {key: x for key, x in sketched(seekers, sketches).items() if not x.is_constant}
+    sought = {sketch.stored.shape for sketch in wanted.values()}
+    fitting = {key: other[key] for key, shape in shapes.items() if squeezed(shape) in sought}
+    catalog = Catalog(sketched(fitting, sketches))
+    return {
+        key: near.key
+        for key, sketch in wanted.items()
+        if (
+            near := catalog.nearest(
+                key, sketch.stored, sketch.deinterleaved, taken={partners.get(key)}
+            )
+        )
+    }
+
+
+def find_copies(
+    sides: tuple[Side, Side],
+    lone: tuple[Side, Side],
+    compared: dict[tuple[Key, Key], Pair],
+    sketches: Sketches,
+    compare: Compare,
+) -> Iterator[Relation]:
+    """For the tensors without a counterpart, and for those that are nothing like theirs."""
+    a, b = sides
+    partners = dict(iter(compared))
+    close = [keys for keys, pair in compared.items() if pair.close]
+    close_in_a, close_in_b = {x for x, _ in close}, {y for _, y in close}
+    wrong = {x: a[x] for (x, _), pair in compared.items() if _is_mostly_wrong(pair)}
+    shapes_in_a = {x: pair.shapes[0] for (x, _), pair in compared.items()}
+    shapes_in_b = {y: pair.shapes[1] for (_, y), pair in compared.items()}
+    if wrong:
+        shapes_in_b.update({key: x.shape for key, x in sketched(lone[1], sketches).items()})
+    proposed = [
+        *_copies({**lone[0], **wrong}, b, shapes_in_b, partners, sketches).items(),
+        *((x, y) for y, x in _copies(lone[1], a, shapes_in_a, {}, sketches).items()),
+    ]
+    found = {
+        (x, y): None
+        for x, y in with_progress(dict.fromkeys(proposed), "matching")
+        if (pair := compare(str(x), a[x], str(y), b[y])) and pair.close
+    }
+    owners = {y: x for x, y in compared}
+    for x, y in found:
+        if x in wrong and (owners.get(y), partners[x]) in found:
+            if x < owners[y]:
+                yield Relation("swapped", (x, owners[y]), (y, partners[x]))
+        else:
+            is_tied = (x in lone[0] and y in close_in_b) or (y in lone[1] and x in close_in_a)
+            yield Relation("tied" if is_tied else "moved", (x,), (y,))

@@ -1,0 +1,117 @@
+"""Pairs up the keys that are on one side only, and finds the flags that would do so."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ..checkpoint import stripped
+from ..keys import Key, Rule, Side
+from .rules import find_rules
+from .sketches import Catalog, Sketch, Sketches, likeness, sketched
+
+_ROUNDS = 4
+_EVIDENCE = 3  # renamed keys, before one that is left over is taken for another
+
+
+class Renames(NamedTuple):
+    by_flags: dict[Key, Key]  # A's key to B's
+    by_content: dict[Key, Key]  # those that follow no rule
+    prefixes: list[str]
+    rules: list[Rule]
+
+
+def _by_content(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
+    catalog, owners, waiting = Catalog(b), dict[Key, Key](), list(a)
+    for _ in range(_ROUNDS):
+        claims = defaultdict(list)
+        for key in waiting:
+            if near := catalog.nearest(key, *a[key][1:], taken=owners):
+                claims[near.key].append((near.distance, key))
+        for goal, rivals in claims.items():
+            limit = 1.5 * min(rivals)[0]
+            ties = [key for distance, key in rivals if distance <= limit]
+            owners[goal] = ties[0] if len(ties) == 1 else max(ties, key=lambda x: likeness(x, goal))
+        waiting = [key for goal in claims for _, key in claims[goal] if owners[goal] != key]
+    return {key: goal for goal, key in owners.items()}
+
+
+def _last_of_their_shape(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
+    """A tensor that is damaged all over has no counterpart by content."""
+    shapes = defaultdict[object, tuple[list[Key], list[Key]]](lambda: ([], []))
+    for at, side in enumerate((a, b)):
+        for key, sketch in side.items():
+            shapes[key.part, sketch.shape][at].append(key)
+    return {x[0]: y[0] for x, y in shapes.values() if len(x) == len(y) == 1}
+
+
+def _common_prefixes(only_in_a: list[str], only_in_b: list[str]) -> list[str]:
+    """The prefix of one side, or one of each, without which most unmatched keys match."""
+
+    def by_rest(keys: list[str]) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for key in keys:
+            cuts = [0, *(at + 1 for at, character in enumerate(key) if character in "./")]
+            for cut in cuts[:4]:
+                found.setdefault(key[cut:], []).append(key[:cut])
+        return found
+
+    a, b = by_rest(only_in_a), by_rest(only_in_b)
+    # A rest that many keys share, such as "weight", says nothing, and pairing them all is slow.
+    votes = Counter(
+        (x, y)
+        for rest in a.keys() & b.keys()
+        if len(a[rest]) * len(b[rest]) <= 4
+        for x in a[rest]
+        for y in b[rest]
+    )
+    best = min(votes, key=lambda pair: (-votes[pair], len("".join(pair)), pair), default=None)
+    if best is None or 2 * votes[best] <= min(len(only_in_a), len(only_in_b)):
+        return []
+    # One renamed layer is no common prefix.
+    return (
+        sorted(filter(None, best), key=len, reverse=True) if "" in best or votes[best] > 2 else []
+    )
+
+
+def _by_prefixes(a: Side, b: Side) -> Renames:
+    prefixes: list[str] = []
+    for part in dict.fromkeys(key.part for key in a):
+        found = _common_prefixes(
+            *([key.name for key in side if key.part == part] for side in (a, b))
+        )
+        prefixes += [prefix for prefix in found if prefix not in prefixes]
+    x, y = (
+        {key._replace(name=stripped(key.name, prefixes)): key for key in side} for side in (a, b)
+    )
+    return Renames({x[key]: y[key] for key in x if key in y}, {}, prefixes, [])
+
+
+def _unpaired(a: dict[Key, Key], sides: list[dict[Key, Sketch]]) -> list[dict[Key, Sketch]]:
+    return [
+        {key: sketch for key, sketch in side.items() if key not in paired}
+        for side, paired in zip(sides, (set(a), set(a.values())), strict=True)
+    ]
+
+
+def _free(targets: dict[Key, Key], taken: dict[Key, Key]) -> dict[Key, Key]:
+    goals = set(taken.values())
+    return {key: goal for key, goal in targets.items() if key not in taken and goal not in goals}
+
+
+def find_renames(a: Side, b: Side, shared: Collection[Key], sketches: Sketches) -> Renames:
+    """`a` and `b` are the entries that have no counterpart by key."""
+    by_prefixes = _by_prefixes(a, b)
+    if len(by_prefixes.by_flags) == min(len(a), len(b)):
+        return by_prefixes
+    sides = [sketched(a, sketches), sketched(b, sketches)]
+    targets = _by_content(*sides)
+    rules, by_rules = find_rules(targets, a, b, shared)
+    paired = {**by_rules, **_free(targets, by_rules)}
+    if len(targets) >= _EVIDENCE and (last := _last_of_their_shape(*_unpaired(paired, sides))):
+        rules, by_rules = find_rules({**paired, **last}, a, b, shared)
+    best = (
+        by_prefixes
+        if len(by_prefixes.by_flags) >= len(by_rules)
+        else Renames(by_rules, {}, [], rules)
+    )
+    return best._replace(by_content=_free(targets, best.by_flags))

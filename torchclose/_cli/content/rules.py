@@ -1,0 +1,210 @@
+"""Finds a few --rename rules that turn A's keys into those of their counterparts.
+
+Greedily: the edit that most keys still need becomes a rule, with the least context that keeps it
+from changing the wrong keys. A key that has reached one of B's is left alone, even if its content
+is another's, so that a rule never hides two tensors that were swapped.
+"""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+from ..keys import NUMBER, Key, Rule
+
+_WORD = re.compile(r"\d+|[^\W\d]+")
+_MAX_RULES = 40
+_MAX_SINGLE_RULES = 12  # with more keys that follow no pattern, a list is clearer
+_MAX_KINDS = 500
+_CONTEXTS = ((0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (0, 2), (2, 2))  # words before and after
+
+
+class _Edit(NamedTuple):
+    start: int
+    end: int
+    new: str
+
+
+class _Kind(NamedTuple):
+    """Keys that differ only in numbers which their counterparts keep."""
+
+    name: str
+    target: str
+    weight: int
+
+
+def _separators(a: str, b: str) -> int:
+    """How many both start with."""
+    ends = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y or _WORD.match(x))
+    return next(ends, min(len(a), len(b)))
+
+
+@functools.lru_cache(maxsize=4 * _MAX_KINDS)
+def _edits(name: str, target: str) -> list[_Edit]:
+    a, b = list(_WORD.finditer(name)), list(_WORD.finditer(target))
+    matcher = SequenceMatcher(None, [x[0] for x in a], [y[0] for y in b], autojunk=False)
+    kept = [
+        (a[i + k].span(), b[j + k].span())
+        for i, j, size in matcher.get_matching_blocks()
+        for k in range(size)
+    ]
+    edits, at, to = [], 0, 0
+    for (start, end), (first, last) in [*kept, ((len(name), 0), (len(target), 0))]:
+        old, new = name[at:start], target[to:first]
+        if old != new:
+            head = _separators(old, new)
+            tail = _separators(old[head:][::-1], new[head:][::-1])
+            edits.append(_Edit(at + head, start - tail, new[head : len(new) - tail]))
+        at, to = end, last
+    return edits
+
+
+def _distance(name: str, target: str) -> int:
+    return sum(edit.end - edit.start + len(edit.new) for edit in _edits(name, target))
+
+
+def _rule(name: str, start: int, end: int, new: str, numbers: Collection[str]) -> Rule:
+    """Replaces name[start:end]. These `numbers` may be any, and are carried over."""
+    groups: list[str] = []
+
+    def capture(number: re.Match[str]) -> str:
+        if number[0] not in numbers:
+            return number[0]
+        groups.append(number[0])
+        return r"(\d+)"
+
+    def refer(number: re.Match[str]) -> str:
+        if number[0] not in groups:
+            return number[0]
+        at = groups.index(number[0])
+        groups[at] = "" if groups.count(number[0]) > 1 else number[0]
+        return f"\\{at + 1}"
+
+    def boundary(at: int) -> str:
+        is_between_words = re.compile(r"\b").match(name, at)
+        return r"\b" if is_between_words and _WORD.search(name, start, end) else ""
+
+    pattern = NUMBER.sub(capture, re.escape(name[start:end]))
+    return Rule(
+        ("^" if start == 0 else boundary(start))
+        + pattern
+        + ("$" if end == len(name) else boundary(end)),
+        NUMBER.sub(refer, new.replace("\\", "\\\\")),
+    )
+
+
+def _candidates(kind: _Kind, edit: _Edit) -> Iterator[Rule]:
+    """From the most general to one for this key alone."""
+    name, words = kind.name, list(_WORD.finditer(kind.name))
+    starts = [edit.start, *(x.start() for x in reversed(words) if x.end() <= edit.start), 0, 0]
+    ends = [edit.end, *(x.end() for x in words if x.start() >= edit.end), len(name), len(name)]
+    kept = set(NUMBER.findall(name)) & set(NUMBER.findall(kind.target))
+    fixed = set(NUMBER.findall(name[edit.start : edit.end]))
+    for before, after in _CONTEXTS:
+        start, end = starts[before], ends[after]
+        if start < end or start in (0, len(name)):
+            new = name[start : edit.start] + edit.new + name[edit.end : end]
+            yield _rule(name, start, end, new, kept - fixed)
+    yield _rule(name, 0, len(name), kind.target, kept)
+    yield _rule(name, 0, len(name), kind.target, ())
+
+
+def _pattern_of(name: str, target: str) -> tuple[str, ...]:
+    kept = set(NUMBER.findall(name)) & set(NUMBER.findall(target))
+    return tuple(NUMBER.sub(lambda x: "#" if x[0] in kept else x[0], y) for y in (name, target))
+
+
+class _Search:
+    def __init__(
+        self, lone: Collection[Key], goals: Collection[Key], shared: Collection[Key]
+    ) -> None:
+        self.moving = {key: key for key in lone}  # to what the rules have made of them
+        self.arrived: dict[Key, Key] = {}
+        self._goals, self._settled = goals, set(shared)
+        self._pattern_of = functools.cache(_pattern_of)
+
+    def kinds(self, targets: Mapping[Key, Key]) -> list[_Kind]:
+        groups: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+        for key in targets:
+            if key in self.moving and targets[key] not in self._settled:
+                names = self.moving[key].name, targets[key].name
+                groups.setdefault(self._pattern_of(*names), []).append(names)
+        # The last, because the low numbers of the first may be mistaken for those in `fc1`.
+        kinds = [
+            _Kind(*max(pairs, key=lambda x: (len(x[0]), x)), len(pairs))
+            for pairs in groups.values()
+        ]
+        return sorted(kinds, key=lambda kind: -kind.weight)[:_MAX_KINDS]
+
+    def apply(self, rule: Rule, kinds: list[_Kind]) -> set[Key]:
+        """Returns the keys that it changed: none, unless it helps and harms no others."""
+        gains = Counter[bool]()
+        for name, target, weight in kinds:
+            if (changed := rule(name)) != name:
+                gains[_distance(changed, target) < _distance(name, target)] += weight
+        matches = re.compile(rule.pattern).search
+        if gains[True] <= 4 * gains[False] or any(matches(key.name) for key in self._settled):
+            return set()
+        moved = {
+            key: now._replace(name=rule(now.name))
+            for key, now in self.moving.items()
+            if matches(now.name)
+        }
+        after = {*{**self.moving, **moved}.values(), *self._settled}
+        if len(after) < len(self.moving) + len(self._settled):
+            return set()
+        self.moving.update(moved)
+        for key, now in moved.items():
+            if now in self._goals:
+                self.arrived[key] = self.moving.pop(key)
+                self._settled.add(now)
+        return set(moved)
+
+
+def find_rules(
+    targets: Mapping[Key, Key],
+    lone: Collection[Key],
+    goals: Collection[Key],
+    shared: Collection[Key],
+) -> tuple[list[Rule], dict[Key, Key]]:
+    """Returns rules, and which of A's `lone` keys they turn into which `goals`.
+
+    `targets` are the counterparts that are known, and `shared` are the keys that must stay.
+    """
+    search, tried = _Search(lone, goals, shared), set()
+    found: list[tuple[Rule, set[Key]]] = []
+    for _ in range(2 * _MAX_RULES):
+        kinds, needs = search.kinds(targets), Counter[tuple[str, str]]()
+        examples: dict[tuple[str, str], tuple[_Kind, _Edit]] = {}
+        for kind in kinds:
+            for edit in _edits(kind.name, kind.target):
+                change = kind.name[edit.start : edit.end], edit.new
+                if (change, kind) not in tried:
+                    needs[change] += kind.weight
+                    examples.setdefault(change, (kind, edit))
+        if not needs or len(found) == _MAX_RULES:
+            break
+        [(change, need)] = needs.most_common(1)
+        if need < 3 and len(kinds) > max(
+            _MAX_SINGLE_RULES, (_MAX_RULES // 2) * bool(search.arrived)
+        ):
+            break
+        tried.add((change, examples[change][0]))
+        for rule in dict.fromkeys(_candidates(*examples[change])):
+            if moved := search.apply(rule, kinds):
+                found.append((rule, moved))
+                break
+    rules = [rule for rule, moved in found if not moved.isdisjoint(search.arrived)]
+    if len(rules) < len(found) and _collide(rules, [*lone, *shared]):
+        rules = [rule for rule, _ in found]
+    return rules, search.arrived
+
+
+def _collide(rules: list[Rule], keys: list[Key]) -> bool:
+    for rule in rules:
+        keys = [key._replace(name=rule(key.name)) for key in keys]
+        if len(set(keys)) < len(keys):
+            return True
+    return False

@@ -1,0 +1,60 @@
+"""Keys, and the flags that change which of them meet."""
+
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from .checkpoint import Part
+from .entries import Entry, Trouble
+
+NUMBER = re.compile(r"\d+")
+
+
+def labelled(label: str, name: str) -> str:
+    return "/".join(filter(None, (label, name)))
+
+
+class Key(NamedTuple):
+    part: int  # tensors meet only within one pair of parts
+    label: str
+    name: str
+
+    def __str__(self) -> str:
+        return labelled(self.label, self.name)
+
+
+Side = dict[Key, Entry]
+
+
+class Rule(NamedTuple):
+    """The two arguments of --rename."""
+
+    pattern: str
+    replacement: str
+
+    def __call__(self, name: str) -> str:
+        return re.sub(self.pattern, self.replacement, name)
+
+
+def _rename(part: Part, rule: Rule) -> None:
+    renamed: dict[str, Entry] = {}
+    for name, entry in part.entries.items():
+        if (first := renamed.setdefault(rule(name), entry)) is not entry:
+            raise Trouble(
+                entry.path, f"--rename gives {first.key} and {entry.key} the key {rule(name)}"
+            )
+    part.entries.clear()
+    part.entries.update(renamed)
+
+
+def apply_rules(a: list[Part], b: list[Part], rules: Sequence[Rule]) -> None:
+    """To one side only: `attn` to `self_attn` would otherwise change the keys that it aims at."""
+    for rule in rules:
+        is_for_a = any(re.search(rule.pattern, name) for part in a for name in part.entries)
+        for part in a if is_for_a else b:
+            _rename(part, rule)
+
+
+def is_ignored(names: Iterable[str], globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, glob) for name in names for glob in globs)

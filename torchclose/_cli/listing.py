@@ -1,0 +1,69 @@
+"""Lists of keys in few lines."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from .._core.text import counted, printable
+from .keys import NUMBER
+
+_KEYS_NAMED = 3
+_WIDTH = 100
+
+
+def shown(key: str) -> str:
+    return printable(key) or "(no name)"
+
+
+def some(keys: Sequence[str], noun: str) -> str:
+    return ", ".join(map(shown, keys)) if len(keys) <= _KEYS_NAMED else counted(len(keys), noun)
+
+
+def _glob(keys: Sequence[str]) -> str:
+    columns = zip(*(re.split(f"({NUMBER.pattern})", key) for key in keys), strict=True)
+    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+
+
+def literal(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def collapsed(statements: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
+    """Fills keys into formats. What holds for every layer is said once, with * for its number."""
+    groups = defaultdict(list)
+    for text, keys in statements:
+        groups[text, tuple(tuple(NUMBER.split(key)) for key in keys)].append(keys)
+    lines = []
+    for (text, _), group in groups.items():
+        if len(group) <= _KEYS_NAMED:
+            lines += [text.format(*map(shown, keys)) for keys in group]
+        else:
+            first, *notes = text.format(*map(shown, map(_glob, zip(*group, strict=True)))).split(
+                "\n"
+            )
+            lines.append("\n".join([f"{first} ({len(group)} times)", *notes]))
+    return lines
+
+
+def limited(lines: list[str], top: int | None) -> list[str]:
+    if top is None or len(lines) <= top:
+        return lines
+    return [*lines[:top], f"and {len(lines) - top} more"]
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
+
+
+def flag_lines(flags: Iterable[Sequence[str]]) -> list[str]:
+    """To be pasted into a shell."""
+    lines: list[str] = []
+    for text in (" ".join(map(_quoted, flag)) for flag in flags):
+        if lines and len(lines[-1]) + len(text) < _WIDTH - 2:
+            lines[-1] += f" {text}"
+        else:
+            lines.append(f"  {text}")
+    return [f"{line} \\" for line in lines[:-1]] + lines[-1:]

@@ -1,0 +1,59 @@
+"""What a diff found."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .content.relations import Relation
+from .keys import Rule
+from .pairs import Pair
+
+
+class Skipped(NamedTuple):
+    key: str
+    cause: str
+
+
+class Value(NamedTuple):
+    """Something other than a tensor that differs, as text. None where a side lacks it."""
+
+    key: str
+    a: str | None
+    b: str | None
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Keys, and files of a folder, that the other side lacks."""
+
+    every: list[str] = field(default_factory=list)
+    unpaired: list[str] = field(default_factory=list)  # those of them that no content matches
+    scales: list[str] = field(default_factory=list)  # those of these that --dequantize would apply
+
+    def add_file(self, name: str) -> None:
+        self.every.append(name)
+        self.unpaired.append(name)
+
+
+@dataclass(frozen=True)
+class Result:
+    pairs: list[Pair] = field(default_factory=list)  # worst first; also those under two keys
+    only_in_a: Missing = field(default_factory=Missing)
+    only_in_b: Missing = field(default_factory=Missing)
+    not_compared: list[Skipped] = field(default_factory=list)
+    identical_files: list[str] = field(default_factory=list)  # in formats that are not read
+    values: list[Value] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    deinterleaved: list[str] = field(default_factory=list)
+    relations: list[Relation] = field(default_factory=list)
+    prefixes: list[str] = field(default_factory=list)  # stripping these would match up keys
+    rules: list[Rule] = field(default_factory=list)  # and so would these
+    renamed: list[tuple[str, str]] = field(default_factory=list)  # those keys: A's, then B's
+
+    @property
+    def different(self) -> bool:
+        is_missing = bool(self.only_in_a.every or self.only_in_b.every)
+        return is_missing or not all(pair.close for pair in self.pairs)
+
+    @property
+    def close(self) -> bool:
+        return not self.different and not self.not_compared
