@@ -160,6 +160,26 @@ def test_a_lane_of_a_dimension_too_long_for_a_bin_each():
     assert explain(actual, expected).regions == ((slice(3, 2_999_904, 100),),)
 
 
+def test_an_edge_within_a_bin_is_exact():
+    expected = torch.rand(100_000) + 1
+    actual = torch.cat([expected[:1001], -expected[1001:]])
+    assert explain(actual, expected).regions == ((slice(1001, 100_000),),)
+
+
+def test_pairs_swapped_along_a_long_dimension():
+    expected = torch.randn(64, 1000)
+    (cause,) = explain(expected.view(64, 500, 2).flip(2).flatten(1), expected).causes
+    assert (cause.kind, cause.dims) == ("permutation", (1,))
+    assert cause.text.endswith("(later ones were not looked up)")
+
+
+def test_integers_that_wrap_around_are_exceptions_to_an_offset():
+    expected = torch.arange(4096).byte()
+    assert findings(expected + 1, expected, rtol=0, atol=0)[-1] == (
+        "What: actual is expected plus 1, but for 16 elements."
+    )
+
+
 def test_masked_elements_are_in_no_finding():
     actual, expected = matmul()
     actual[:, 200:] = math.nan

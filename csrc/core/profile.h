@@ -26,7 +26,8 @@ enum Term {
   kTerms
 };
 
-TORCHCLOSE_INLINE double pooled(Term term, double cell, double value) {
+template <class T>
+TORCHCLOSE_INLINE T pooled(Term term, T cell, T value) {
   return term == kMostUsed ? larger(value, cell) : cell + value;
 }
 
@@ -120,7 +121,7 @@ TORCHCLOSE_INLINE Direction<Real<Value>> direction(Value a, Value b, Real<Value>
   }
 }
 
-// Calls put(term, value) for each term but kMostUsed. It has no branch, so that loops vectorize.
+// Calls put(term, value) for each term but kMostUsed.
 template <class Value, class Put>
 TORCHCLOSE_INLINE void assess(Value a, Value b, bool selected, bool missed, Levels levels,
                               Put put) {

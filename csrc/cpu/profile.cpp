@@ -58,10 +58,17 @@ class TileFolder {
     for (int input = 0; input < kInputs; ++input) {
       load(static_cast<Input>(input), rows);
     }
+    pile_.present = 0;
     for (int64_t row = 0; row < rows; ++row, ++position_[1]) {
       kernels_.assess(run_at(row), problem_, terms_, target_);
       if (terms_.present != 0) {
         pool_run();
+      }
+    }
+    spread(pile_, 0, kFlat, kFlat);
+    for (int d = 0; d < problem_.ndim; ++d) {
+      if (d != 1) {
+        spread_along(pile_, d);
       }
     }
   }
@@ -141,13 +148,20 @@ class TileFolder {
             problem_.dims[0].index_stride};
   }
 
+  void spread_along(const RunTerms& terms, int d) {
+    const ProfileDim& dim = problem_.dims[d];
+    if (dim.width > 0) {
+      spread(terms, dim.first_cell, {dim.origin + position_[d], d == 0 ? 1 : 0, dim.width, 1},
+             kFlat);
+    }
+  }
+
+  // Into the cells that differ between a tile's rows. The others get the pile of all its runs.
   void pool_run() {
-    spread(0, kFlat, kFlat);
-    for (int d = 0; d < problem_.ndim; ++d) {
-      const ProfileDim& dim = problem_.dims[d];
-      if (dim.width > 0) {
-        spread(dim.first_cell, {dim.origin + position_[d], d == 0 ? 1 : 0, dim.width, 1}, kFlat);
-      }
+    const bool needs_pairs = problem_.dims[0].width > 0;
+    kernels_.stack(terms_, needs_pairs ? count_ : 0, pile_);
+    if (problem_.ndim > 1) {
+      spread_along(terms_, 1);
     }
     if (problem_.first_tile > 0) {
       const auto ramp = [&](int axis, int64_t cell_stride) {
@@ -156,24 +170,24 @@ class TileFolder {
         return Ramp{problem_.grid[axis].base + moved, problem_.dims[0].weights[axis],
                     problem_.grid[axis].width, cell_stride};
       };
-      spread(problem_.first_tile, ramp(0, problem_.grid[1].count), ramp(1, 1));
+      spread(terms_, problem_.first_tile, ramp(0, problem_.grid[1].count), ramp(1, 1));
     }
   }
 
-  void spread(int64_t first_cell, Ramp x, Ramp y) {
+  void spread(const RunTerms& terms, int64_t first_cell, Ramp x, Ramp y) {
     const bool one_each = (x.counts_cells() && y.slope == 0) || (y.counts_cells() && x.slope == 0);
     for (int64_t i = 0, length = 0; i < count_; i += length) {
       length = one_each ? count_ : std::min({x.stay(i), y.stay(i), count_ - i});
       double* cells = target_.cells + first_cell + x.cell_at(i) + y.cell_at(i);
-      for (uint32_t rest = terms_.present; rest != 0; rest &= rest - 1) {
+      for (uint32_t rest = terms.present; rest != 0; rest &= rest - 1) {
         const auto term = static_cast<Term>(std::countr_zero(rest));
         double& cell = cells[term * problem_.cell_count];
         if (one_each) {
-          kernels_.pool_each(terms_, term, count_, &cell);
+          kernels_.pool_each(terms, term, count_, &cell);
         } else if (length < count_) {
-          kernels_.pool(terms_, term, i, length, cell);
+          kernels_.pool(terms, term, i, length, cell);
         } else {
-          cell = pooled(term, cell, terms_.totals[term]);
+          cell = pooled(term, cell, terms.totals[term]);
         }
       }
     }
@@ -184,7 +198,7 @@ class TileFolder {
   ProfileTarget target_{};
   int64_t position_[kMaxProfileDims] = {};
   int64_t count_ = 0;
-  RunTerms terms_;
+  RunTerms terms_, pile_;
   Side sides_[kInputs];
 };
 

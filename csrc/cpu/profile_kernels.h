@@ -1,6 +1,8 @@
 // The boundary between the profile's walk and its vector code.
 #pragma once
 
+#include <array>
+
 #include "core/profile.h"
 #include "cpu/kernels.h"
 
@@ -32,6 +34,8 @@ struct ProfileKernels {
   Kernels::Widen widen[kInputs];  // null where an input has its type already
   void (*assess)(const Run& run, const ProfileProblem& problem, RunTerms& terms,
                  const ProfileTarget& target);
+  // Pools a run into the runs above it, pair by pair.
+  void (*stack)(const RunTerms& terms, int64_t count, RunTerms& pile);
   // Pools a term of the pairs from `begin` on: into one cell, or each into the next.
   void (*pool)(const RunTerms& terms, Term term, int64_t begin, int64_t count, double& cell);
   void (*pool_each)(const RunTerms& terms, Term term, int64_t count, double* cells);

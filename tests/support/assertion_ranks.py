@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from torchclose import explain
 from torchclose._plugin.audit import Audit
 from torchclose._plugin.intercept import Interceptor
 from torchclose._plugin.ledger import Ledger
@@ -101,6 +102,23 @@ def dtypes_that_gloo_lacks(mesh):
             fails({"w": wrong}, {"w": expected}, "1 / 24", "(0, 3)")
 
 
+def regions_and_causes(mesh):
+    torch.manual_seed(0)
+    expected = torch.rand(50, 43) + 1
+    numbers = torch.rand(43) + 1
+    bugs = {"zero": lambda x: x * 0, "factor": lambda x: x * 3, "offset_along": numbers[10:40].add}
+    for kind, bug in bugs.items():
+        actual = expected.clone()
+        actual[8:41, 10:40] = bug(expected[8:41, 10:40])
+        actual[0, 0] = 9
+        for placements in ((), [Replicate()] * (mesh.ndim - 1) + [Shard(1)]):
+            a, b = (spread(x, mesh, *placements) for x in (actual, expected))
+            explanation = explain(a, b)
+            assert explanation.regions == ((slice(8, 41), slice(10, 40)),)
+            assert [cause.kind for cause in explanation.causes] == [kind]
+            fails(a, b, str(explanation))
+
+
 def submeshes(mesh):
     tree = {name: spread(ONES, mesh[name]) for name in mesh.mesh_dim_names}
     assert agreed(tree, tree) == (None, "")
@@ -136,6 +154,7 @@ def run(store, rank):
     for mesh in (line, grid):
         one_rank_differs(mesh)
         other_criteria(mesh)
+        regions_and_causes(mesh)
         a_passing_state_dict_needs_one_collective(mesh)
     submeshes(grid)
     dtypes_that_gloo_lacks(line)

@@ -14,6 +14,10 @@ def volume(box: Box) -> int:
     return math.prod(map(len, box))
 
 
+def row_major_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
 def along(box: Box, dim: int, positions: range) -> Box:
     return (*box[:dim], positions, *box[dim + 1 :])
 

@@ -2,6 +2,7 @@
 
 import cmath
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from .._core.operators import allclose
 from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
 from .._torch.host import has_kernel
-from .boxes import as_slices
+from .boxes import as_slices, volume
 from .causes.layouts import orders
 from .causes.search import finite_causes
 from .causes.values import nonfinite
@@ -81,6 +82,9 @@ def _zeros_would_fail(survey: Survey, rtol: float, atol: float) -> bool:
     """At a finite value: an infinity that must match does not make a tolerance a fair one."""
     if any(abs(p.expected) * (1 - rtol) > atol * 1.001 for p in survey.sample.points):
         return True
+    # Advice that only the rarest values could justify is not worth a pass over a large tensor.
+    if survey.sample.typical and volume(survey.operands.box) > 1 << 22:
+        return False
     zeros = survey.operands.with_actual_zero()
     zeros.tolerance = zeros.tolerance._replace(atol=atol, atol_tensor=None)
     profile = zeros.profile(zeros.box)
@@ -119,7 +123,8 @@ def _where_lines(survey: Survey, geography: Geography) -> list[str]:
 def _causes(survey: Survey, notable: Notable, geography: Geography, names: Names) -> list[Cause]:
     causes = []
     if worst := notable.by_tolerance_used:
-        causes = finite_causes(survey, geography, names, worst[0].actual)
+        example = statistics.mode([0, *(element.actual for element in worst)])
+        causes = finite_causes(survey, geography, names, example)
     if count := survey.root.total(*NONFINITE):
         leaders = notable.first + notable.by_absolute + notable.by_relative
         examples = [

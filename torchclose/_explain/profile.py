@@ -71,6 +71,7 @@ class Request(NamedTuple):
     picture: bool = False
     grid: tuple[Axis, Axis] | None = None
     levels: Levels = Levels()
+    max_bins: int = MAX_BINS
 
 
 class Outputs(NamedTuple):
@@ -81,7 +82,8 @@ class Outputs(NamedTuple):
 
 def bin_widths(box: Box, request: Request) -> list[int]:
     """0 for a dimension that gets no profile."""
-    return [-(-len(run) // MAX_BINS) if request.along_dims and len(run) > 1 else 0 for run in box]
+    most = request.max_bins
+    return [-(-len(run) // most) if request.along_dims and len(run) > 1 else 0 for run in box]
 
 
 class Profile:

@@ -105,7 +105,9 @@ class _Search:
                 next(i for i, count in enumerate(hits) if 2 * count >= max(hits))
                 * profile.widths[dim]
             )
-            stretch = self._profile(along(part.box, dim, positions[first : first + MAX_BINS]))
+            stretch = self._profile(
+                along(part.box, dim, positions[first:][: self._request.max_bins])
+            )
             found = self._divide(stretch, dim) if dim in stretch.dims else None
             if found and (step := found.runs[0].step) > 1:
                 starts = sorted((first + run.start) % step for run in found.runs)
@@ -202,11 +204,14 @@ class _Search:
         leaves: list[Part] = []
         while pending:
             part = pending.pop(0)
+            is_early = len(pending) + len(leaves) < 12
+            is_weighty = part.hits >= self.root.hits / 500 or (is_early and part.density > 0.1)
             is_worth_it = (
-                max(3, self.root.hits / 500) <= part.hits < part.compared
+                3 <= part.hits < part.compared
+                and is_weighty
                 and part.diagonals is None
                 and len(self._profiles) < _MAX_PROFILES
-                and (part.density < 0.6 or len(pending) + len(leaves) < 12)
+                and (part.density < 0.6 or is_early)
             )
             if is_worth_it and (children := self._refined(part)):
                 pending += [child for child in children if child.hits]
@@ -250,6 +255,11 @@ def steps(band: Part, count: int) -> list[Box]:
     ]
 
 
+def _are_slices(boxes: Sequence[Box]) -> bool:
+    """Whether they differ along one dimension at most."""
+    return sum(len(set(runs)) > 1 for runs in zip(*boxes, strict=True)) <= 1
+
+
 def locate(operands: Operands, request: Request, kind: Kind, root: Profile) -> Place | None:
     """`root` is the whole tensor's profile under `request`."""
     search = _Search(operands, request, kind, root)
@@ -272,7 +282,8 @@ def locate(operands: Operands, request: Request, kind: Kind, root: Profile) -> P
     around, are_lanes = hull(boxes), any(run.step > 1 for run in boxes[0])
     # Where whole rows go wrong or stay right by luck, the box around them says as much.
     is_luck = hits < 0.75 * compared or (compared > 0.75 * whole.compared and not are_lanes)
-    if len(boxes) > 4 and is_luck and sum(map(volume, boxes)) > 0.6 * volume(around):
+    is_ragged = len(boxes) > 4 or (compared > 0.99 * whole.compared and not _are_slices(boxes))
+    if is_ragged and is_luck and sum(map(volume, boxes)) > 0.6 * volume(around):
         (_, hits, compared, _), boxes = search.measure(around), [around]
     outside = whole.compared - compared
     if not outside or hits * outside < 4 * (whole.hits - hits) * compared:

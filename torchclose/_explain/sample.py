@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core.dtypes import is_integer
-from .._core.indexing import Index, ravel, unravel
-from .boxes import Box, volume
+from .._core.indexing import Index, unravel
+from .boxes import Box, row_major_strides, volume
 from .operands import Operands
 
 _SIZE = 96
@@ -97,7 +97,7 @@ class Sample:
     """Spread evenly over some boxes."""
 
     def __init__(self, operands: Operands, boxes: Sequence[Box]) -> None:
-        self._shape = operands.shape
+        self._shape, self._strides = operands.shape, row_major_strides(operands.shape)
         total = sum(map(volume, boxes))
         count = _SIZE if operands.tolerance.mask is None else 4 * _SIZE
         places = [
@@ -126,7 +126,7 @@ class Sample:
 
     def beside(self, point: Point, dim: int, turn: int) -> int:
         """Another position in the point's box, which differs only along `dim`."""
-        index, run = list(self.index(point)), point.box[dim]
-        steps = draws(16, len(run) - 1)
-        index[dim] = run[(run.index(index[dim]) + 1 + steps[turn % len(steps)]) % len(run)]
-        return ravel(index, self._shape)
+        run, stride = point.box[dim], self._strides[dim]
+        at, steps = point.position // stride % self._shape[dim], draws(16, len(run) - 1)
+        other = run[(run.index(at) + 1 + steps[turn % len(steps)]) % len(run)]
+        return point.position + (other - at) * stride

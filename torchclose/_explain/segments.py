@@ -111,6 +111,13 @@ def _lanes(
     return Division(_evidence(hits, totals, lanes) - cost, lanes)
 
 
+def _chi_square(hits: Sequence[float], totals: Sequence[float]) -> float:
+    """No division can gain more."""
+    share = sum(hits) / (sum(totals) or 1)
+    squares = sum((x - n * share) ** 2 / n for x, n in zip(hits, totals, strict=True) if n)
+    return squares / (share * (1 - share) or 1)
+
+
 def _crowding(hits: Sequence[float], totals: Sequence[float], width: int) -> Division | None:
     scores = _scores(hits, totals)
     if scores is None or min(scores) >= 0:
@@ -127,6 +134,8 @@ def _crowding(hits: Sequence[float], totals: Sequence[float], width: int) -> Div
 
 def divide(hits: Sequence[float], totals: Sequence[float], width: int = 1) -> Division | None:
     """For bins of `width` positions. Lanes are looked for only in bins of one."""
+    if len(hits) <= 8 and _chi_square(hits, totals) < MIN_GAIN:
+        return None
     found = _crowding(hits, totals, width)
     if found or 2 * sum(hits) < sum(totals):
         return found

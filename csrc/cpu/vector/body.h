@@ -86,5 +86,8 @@ Kernels kernels_for(DType a, DType b) {
   return kernels;
 }
 
-// It needs the wideners.
+// These need the wideners.
+// clang-format off
+#include "cpu/vector/profile_lanes.h"
 #include "cpu/vector/profile.h"
+// clang-format on

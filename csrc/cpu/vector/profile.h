@@ -1,5 +1,18 @@
-// The profile's work on one run. The loops are core/profile.h's, for the compiler to vectorize.
+// The profile's work on one run: in vectors, and for its tail and complex pairs one at a time.
 #pragma once
+
+// A run has a dozen totals, and adding their lanes in turn would take as long as finding them.
+template <class T, size_t kBytes, class Lanes>
+[[gnu::always_inline]] inline T total_by_halves(Lanes lanes) {
+  if constexpr (kBytes == 2 * sizeof(T)) {
+    return lanes[0] + lanes[1];
+  } else {
+    using Part [[gnu::vector_size(kBytes / 2)]] = T;
+    Part halves[2];
+    memcpy(halves, &lanes, kBytes);
+    return total_by_halves<T, kBytes / 2>(halves[0] + halves[1]);
+  }
+}
 
 template <class T>
 T total_of(const T* from, int64_t count) {
@@ -10,7 +23,7 @@ T total_of(const T* from, int64_t count) {
     even += read_register<T>(from + i);
     odd += read_register<T>(from + i + kLanes<T>);
   }
-  T total = lane_total<T>(even + odd);
+  T total = total_by_halves<T, sizeof(Floats)>(even + odd);
   for (; i < count; ++i) {
     total += from[i];
   }
@@ -33,8 +46,35 @@ template <class T>
 void pool_each(const RunTerms& terms, Term term, int64_t count, double* __restrict cells) {
   const T* __restrict from = reinterpret_cast<const T*>(terms.each[term]);
   for (int64_t i = 0; i < count; ++i) {
-    cells[i] = pooled(term, cells[i], from[i]);
+    cells[i] = pooled<double>(term, cells[i], from[i]);
   }
+}
+
+template <class T>
+void stack(const RunTerms& terms, int64_t count, RunTerms& pile) {
+  for (uint32_t rest = terms.present; rest != 0; rest &= rest - 1) {
+    const auto term = static_cast<Term>(__builtin_ctz(rest));
+    const T* __restrict from = reinterpret_cast<const T*>(terms.each[term]);
+    T* __restrict to = reinterpret_cast<T*>(pile.each[term]);
+    if ((pile.present >> term & 1U) == 0) {
+      memset(to, 0, count * sizeof(T));
+      pile.totals[term] = 0;
+    }
+    pile.totals[term] = pooled(term, pile.totals[term], terms.totals[term]);
+    for (int64_t i = 0; i < count; ++i) {
+      to[i] = pooled(term, to[i], from[i]);
+    }
+  }
+  pile.present |= terms.present;
+}
+
+// Sets of terms, a bit for each.
+inline constexpr uint32_t kAllCounts = (1U << kUnsummed) - 1;
+inline constexpr uint32_t kAllSums = (1U << kMostUsed) - (1U << kError);
+
+template <class Lanes>
+[[gnu::always_inline]] inline void store(void* to, Lanes lanes) {
+  memcpy(to, &lanes, sizeof(lanes));
 }
 
 template <class Value>
@@ -58,34 +98,20 @@ class RunAssessor {
   void write_terms(RunTerms& terms) const {
     terms.present = 0;
     if (problem_.detail.sums) {
-      write_terms_before<kMostUsed>(terms);
+      write_terms_among<kAllCounts | 1U << kUnsummed | kAllSums>(terms);
     } else if (any_missed_ || run_.mask != nullptr) {
-      write_terms_before<kUnsummed>(terms);
+      write_terms_among<kAllCounts>(terms);
     }
   }
 
-  // Ranks the run in vectors, and shows `notable` only the pairs that could lead.
+  // Ranks the run, and shows `notable` only the pairs that could lead.
   void note(Notable& notable) const {
     if (!any_missed_) {
       return;
     }
-    Rank<T> ranks[3][kMaxRun];
-    Rank<T> highest[3] = {-1, -1, -1};
-    const Tolerance tolerance = problem_.tolerance;
+    Ranks ranks;
+    const auto highest = write_ranks(ranks);
     const Rounding rounding = problem_.rounding;
-    for (int64_t i = 0; i < run_.count; ++i) {
-      const Differences<T> found = differences(a_[i], b_[i], rounding);
-      const Gap<T> gap = measure(a_[i], b_[i], tolerance.symmetric);
-      const Rank<T> unless_missed = missed_[i] - 1;
-      const Rank<T> unless_finite = static_cast<Rank<T>>(is_finite(a_[i]) & is_finite(b_[i])) - 1;
-      ranks[0][i] = rank_of(found.absolute) | unless_missed;
-      ranks[1][i] = rank_of(found.relative) | unless_missed;
-      ranks[2][i] =
-          rank_of(gap.error / bound(gap.scale, tolerance)) | unless_missed | unless_finite;
-      highest[0] = larger(ranks[0][i], highest[0]);
-      highest[1] = larger(ranks[1][i], highest[1]);
-      highest[2] = larger(ranks[2][i], highest[2]);
-    }
     const auto could_lead = [&](Rank<T> rank, Leader leader) {
       return rank >= 0 &&
              Leader{rank_of<double>(bit_cast<T>(rank)), run_.first_index}.beats(leader);
@@ -125,6 +151,50 @@ class RunAssessor {
 
  private:
   using T = Real<Value>;
+  // By absolute difference, relative difference and tolerance used; -1 for a pair that has none.
+  using Ranks = Rank<T>[3][kMaxRun];
+
+  int64_t in_vectors() const { return kIsComplex<Value> ? 0 : run_.count / kLanes<T> * kLanes<T>; }
+
+  // Returns the highest of each kind.
+  std::array<Rank<T>, 3> write_ranks(Ranks& ranks) const {
+    const Tolerance tolerance = problem_.tolerance;
+    const Rounding rounding = problem_.rounding;
+    const int64_t whole = in_vectors();
+    if constexpr (!kIsComplex<Value>) {
+      const ToleranceLanes<T> lanes(tolerance);
+      const Vector<T> atol = splat(static_cast<T>(tolerance.atol));
+      for (int64_t i = 0; i < whole; i += kLanes<T>) {
+        const auto a = load<Value>(a_ + i);
+        const auto b = load<Value>(b_ + i);
+        const GapLanes<T> gap = measure_lanes<Value>(a, b, false);
+        const Vector<T> absolute = rounded_lanes<T>(gap.error, rounding);
+        const Vector<T> relative = absolute / rounded_lanes<T>(gap.scale, rounding);
+        const Vector<T> limit =
+            lanes.bound(measure_lanes<Value>(a, b, tolerance.symmetric).scale, atol);
+        const Mask<T> close = ~read_register<Rank<T>>(missed_ + i);
+        const Mask<T> finite = finite_lanes<Value>(a) & finite_lanes<Value>(b);
+        store(ranks[0] + i, rank_lanes<T>(rounding.both_integers ? gap.error : absolute) | close);
+        store(ranks[1] + i, rank_lanes<T>(rounded_lanes<T>(relative, rounding)) | close);
+        store(ranks[2] + i, rank_lanes<T>(gap.error / limit) | close | ~finite);
+      }
+    }
+    for (int64_t i = whole; i < run_.count; ++i) {
+      const Differences<T> found = differences(a_[i], b_[i], rounding);
+      const Gap<T> gap = measure(a_[i], b_[i], tolerance.symmetric);
+      const Rank<T> unless_finite = is_finite(a_[i]) && is_finite(b_[i]) ? 0 : -1;
+      ranks[0][i] = rank_of(found.absolute) | ~missed_[i];
+      ranks[1][i] = rank_of(found.relative) | ~missed_[i];
+      ranks[2][i] = rank_of(gap.error / bound(gap.scale, tolerance)) | ~missed_[i] | unless_finite;
+    }
+    std::array<Rank<T>, 3> highest{-1, -1, -1};
+    for (int64_t i = 0; i < run_.count; ++i) {
+      for (int kind = 0; kind < 3; ++kind) {
+        highest[kind] = larger(ranks[kind][i], highest[kind]);
+      }
+    }
+    return highest;
+  }
 
   Tolerance tolerance_at(int64_t i) const {
     return run_.atol != nullptr ? for_ratios(problem_.tolerance, run_.atol[i]) : problem_.tolerance;
@@ -146,29 +216,56 @@ class RunAssessor {
     const Bool* mask = run_.mask;
     Rank<T> any = 0;
     for (int64_t i = 0; i < count; ++i) {
-      selected_[i] = mask == nullptr ? 1 : value_of(mask[i]);
-      missed_[i] = selected_[i] & ~verdicts[i];
+      selected_[i] = mask == nullptr ? -1 : -static_cast<Rank<T>>(value_of(mask[i]));
+      missed_[i] = selected_[i] & (verdicts[i] - 1);
       any |= missed_[i];
     }
     any_missed_ = any != 0;
   }
 
-  template <Term kEnd>
-  void write_terms_before(RunTerms& __restrict terms) const {
+  // Writes `kWritten` for the whole vectors. Returns whether any pair has a term of `kWatched`.
+  template <uint32_t kWritten, uint32_t kWatched>
+  bool write_lanes(RunTerms& terms) const {
     const Levels levels = problem_.levels;
-    const Value* __restrict a = a_;
-    const Value* __restrict b = b_;
-    const int64_t count = run_.count;
-#pragma GCC ivdep
-    for (int64_t i = 0; i < count; ++i) {
-      assess(a[i], b[i], selected_[i] != 0, missed_[i] != 0, levels, [&](Term term, T value) {
-        if (term < kEnd) {
-          reinterpret_cast<T*>(terms.each[term])[i] = value;
+    const int64_t whole = in_vectors();
+    const Value* a = a_;
+    const Value* b = b_;
+    Mask<T> seen{};
+    for (int64_t i = 0; i < whole; i += kLanes<T>) {
+      const auto sum = [&](Term term, Vector<T> values) {
+        if ((kWritten >> term & 1U) != 0) {
+          store(reinterpret_cast<T*>(terms.each[term]) + i, values);
         }
-      });
+      };
+      const auto count = [&](Term term, Mask<T> holds) {
+        sum(term, kept<T>(holds, splat<T>(1)));
+        seen |= (kWatched >> term & 1U) != 0 ? holds : Mask<T>{};
+      };
+      assess_lanes<Value>(load<Value>(a + i), load<Value>(b + i),
+                          read_register<Rank<T>>(selected_ + i),
+                          read_register<Rank<T>>(missed_ + i), levels, count, sum);
     }
-    for (int term = 0; term < kEnd; ++term) {
-      terms.totals[term] = total_of(reinterpret_cast<const T*>(terms.each[term]), count);
+    return lane_bits((Vector<T>)seen) != 0;
+  }
+
+  template <uint32_t kWanted>
+  void write_terms_among(RunTerms& terms) const {
+    constexpr uint32_t kUsual = kWanted & (1U << kMismatches | 1U << kMarginal | kAllSums);
+    uint32_t written = kWanted;
+    if constexpr (!kIsComplex<Value>) {
+      if (write_lanes<kUsual, kWanted & ~kUsual>(terms) || in_vectors() < run_.count) {
+        write_lanes<kWanted & ~kUsual, 0>(terms);
+      } else {
+        written = kUsual;
+      }
+    }
+    for (int64_t i = in_vectors(); i < run_.count; ++i) {
+      assess(a_[i], b_[i], selected_[i] != 0, missed_[i] != 0, problem_.levels,
+             [&](Term term, T value) { reinterpret_cast<T*>(terms.each[term])[i] = value; });
+    }
+    for (; written != 0; written &= written - 1) {
+      const int term = __builtin_ctz(written);
+      terms.totals[term] = total_of(reinterpret_cast<const T*>(terms.each[term]), run_.count);
       // Signed terms can cancel.
       terms.present |= terms.totals[term] != 0 || term > kUnsummed ? 1U << term : 0U;
     }
@@ -179,7 +276,7 @@ class RunAssessor {
   const Value* a_;
   const Value* b_;
   Value reference_[kMaxRun];
-  Rank<T> selected_[kMaxRun], missed_[kMaxRun];  // 0 or 1, as wide as the values
+  Rank<T> selected_[kMaxRun], missed_[kMaxRun];  // all bits or none, as wide as the values
   bool any_missed_ = false;
 };
 
@@ -200,7 +297,8 @@ void assess_run(const Run& run, const ProfileProblem& problem, RunTerms& terms,
 ProfileKernels profile_kernels_for(const ProfileProblem& problem) {
   const Operand* inputs = problem.inputs;
   return visit_arithmetic(inputs[kA].dtype, inputs[kB].dtype, [&]<class Value>(Value) {
-    ProfileKernels kernels{{}, assess_run<Value>, pool<Real<Value>>, pool_each<Real<Value>>};
+    ProfileKernels kernels{
+        {}, assess_run<Value>, stack<Real<Value>>, pool<Real<Value>>, pool_each<Real<Value>>};
     kernels.widen[kA] = widener<Value>(inputs[kA].dtype);
     kernels.widen[kB] = widener<Value>(inputs[kB].dtype);
     kernels.widen[kAtol] = problem.has(kAtol) ? widener<double>(inputs[kAtol].dtype) : nullptr;

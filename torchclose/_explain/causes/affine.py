@@ -32,7 +32,7 @@ class _Fit(NamedTuple):
 def _mean_of_most(values: Sequence[float]) -> float:
     """Without the largest eighth, which may be strays."""
     kept = sorted(values)[: len(values) - len(values) // 8]
-    return sum(value / len(kept) for value in kept)
+    return sum(kept) / len(kept) if kept else 0.0
 
 
 def _residuals(points: Sequence[Point], is_factor: bool, value: float) -> list[float]:
@@ -55,8 +55,15 @@ def _estimate(points: Sequence[Point], is_factor: bool) -> float:
     return middle + sum(near) / len(near) if near else math.nan
 
 
+def _is_hopeless(points: Sequence[Point], is_factor: bool) -> bool:
+    residuals = _residuals(points, is_factor, _estimate(points, is_factor))
+    return _mean_of_most(residuals) > 3 * _LEFT_OVER * _mean_of_most([p.error for p in points])
+
+
 def _uniform_fit(scene: Scene, is_factor: bool) -> _Fit | None:
     points = scene.sample.points
+    if len(points) > 64 and _is_hopeless(points[::4], is_factor):
+        return None
     value, error = _estimate(points, is_factor), _mean_of_most([p.error for p in points])
     if not (error and value and math.isfinite(value)):
         return None
@@ -72,9 +79,10 @@ def _uniform_fit(scene: Scene, is_factor: bool) -> _Fit | None:
     rounding = scene.precision.eps * _mean_of_most([abs(p.actual) for p in points])
     if residual > max(_LEFT_OVER * variety, rounding / 2):
         return None
+    allowed = max(1.1 * residual, min(rounding / 2, error / 50))
     for digits in range(1, 17):
         short = float(f"{value:.{digits}g}")
-        if _mean_of_most(candidate := _residuals(points, is_factor, short)) <= 1.1 * residual:
+        if _mean_of_most(candidate := _residuals(points, is_factor, short)) <= allowed:
             return _Fit(is_factor, short, candidate, residual / error)
     return _Fit(is_factor, value, residuals, residual / error)
 
@@ -246,7 +254,9 @@ def _varying(scene: Scene, fit: _Fit | None) -> Cause | None:
 
 
 def _can_fit(scene: Scene) -> bool:
-    return len(scene.sample.points) >= MIN_MISMATCHES and scene.operands.actual.dtype != torch.bool
+    erring = sum(point.error > 0 for point in scene.sample.points)
+    is_common = erring >= max(MIN_MISMATCHES, len(scene.sample.points) / 8)
+    return is_common and scene.operands.actual.dtype != torch.bool
 
 
 def _best_fit(scene: Scene) -> _Fit | None:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 
 from ..._core.indexing import unravel
-from ..boxes import as_slices, volume
+from ..boxes import as_slices, row_major_strides, volume
 from ..explanation import Cause
 from ..sample import draws
-from .matching import PROBES, Matcher, reshaped, row_major_strides
+from .matching import PROBES, Matcher, reshaped
 
 Order = tuple[int, ...]
 

@@ -79,7 +79,3 @@ def reshaped(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
     """None if that would copy too much."""
     is_free = tensor.is_contiguous() or tuple(shape) == tensor.shape
     return tensor.reshape(shape) if is_free or tensor.numel() <= COPY_LIMIT else None
-
-
-def row_major_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]

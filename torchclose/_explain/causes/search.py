@@ -63,7 +63,7 @@ def _band_causes(
 def finite_causes(
     survey: Survey, geography: Geography, names: Names, example: complex
 ) -> list[Cause]:
-    """`example` is actual's value at the worst finite mismatch."""
+    """`example` is a value that actual has at two of the worst mismatches, or 0."""
     place, whole = survey.place, [survey.operands.box]
     if place and place.band:
         return _band_causes(survey, place.band, geography, names, example)

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 
 import torch
 
-from ..boxes import Box, along, as_slices, corner, volume
+from ..boxes import Box, along, as_slices, corner, row_major_strides, volume
 from ..explanation import Cause
 from ..operands import take
 from ..sample import draws
 from ..wording import but_for
-from .matching import COPY_LIMIT, PROBES, Matcher, row_major_strides
+from .matching import COPY_LIMIT, PROBES, Matcher
 
 # How far along a dimension a slice's source is looked for, and how many slices are looked up.
 _REACH = 2048
 _MAX_SLICES = 256
 _MAX_RUNS = 12
+_SLICE_PROBES = PROBES + 4
 
 
 @functools.lru_cache(8)
@@ -81,7 +82,7 @@ def _sources(matcher: Matcher, dim: int, targets: Sequence[int]) -> list[int] | 
     box, shape = matcher.scene.hull, matcher.actual.shape
     strides, section = row_major_strides(shape), along(box, dim, range(1))
     bases = []
-    for rest in draws(PROBES + 4, volume(section)):
+    for rest in draws(_SLICE_PROBES, volume(section)):
         bases.append(0)
         for run, stride in zip(reversed(section), reversed(strides), strict=True):
             rest, at = divmod(rest, len(run))
@@ -102,7 +103,10 @@ def _sources(matcher: Matcher, dim: int, targets: Sequence[int]) -> list[int] | 
 
 def _permutation(matcher: Matcher, dim: int) -> list[Cause]:
     scene, box = matcher.scene, matcher.scene.hull
-    targets = sorted({at for part in scene.boxes for at in part[dim][:_MAX_SLICES]})[:_MAX_SLICES]
+    # As many as can each be held against every slice of expected.
+    most = min(max(COPY_LIMIT // _SLICE_PROBES // matcher.actual.shape[dim], 8), _MAX_SLICES)
+    targets = sorted({at for part in scene.boxes for at in part[dim][: most + 1]})
+    is_partial, targets = len(targets) > most, targets[:most]
     if volume(box) < 4 * len(box[dim]) or not (sources := _sources(matcher, dim, targets)):
         return []
     pairs = [
@@ -131,7 +135,7 @@ def _permutation(matcher: Matcher, dim: int) -> list[Cause]:
         mask = None if mask is None else _slices(mask, dim, held)
         exceptions = matcher.misses(_slices(actual, dim, held), _slices(expected, dim, taken), mask)
     checked = volume(along(box, dim, range(len(pairs))))
-    if not pairs or not matcher.explains(exceptions, checked):
+    if not pairs or not matcher.explains(exceptions, checked, 0 if is_partial else 0.5):
         return []
     label = scene.geography.label
     shown = [", ".join(str(pair[side]) for pair in pairs[:6]) for side in (0, 1)]
@@ -141,6 +145,7 @@ def _permutation(matcher: Matcher, dim: int) -> list[Cause]:
             for side in (0, 1)
         ]
     more = f", and likewise {len(pairs) - 6} more" * (len(pairs) > 6 and len(runs) > 3)
+    more += " (later ones were not looked up)" * is_partial
     section = along(box, dim, scene.operands.box[dim])
     text = (
         f"at {label(dim, shown[0], len(pairs) > 1)}, {scene.actual_name} holds "

@@ -62,38 +62,32 @@ def _bias(scene: Scene, profiles: Sequence[Profile]) -> Cause | None:
     return Cause("bias", (), None, text)
 
 
+def _within_reach(scene: Scene) -> int:
+    """The mismatches that rounding could have made."""
+    survey = scene.survey
+    if survey.levels.gross >= scene.precision.reach and not survey.root.total(Term.MARGINAL):
+        return 0
+    typical = scene.sample.typical + scene.precision.tiny
+    request = Request(levels=scene.levels._replace(typical=typical, gross=scene.precision.reach))
+    profiles = [scene.operands.profile(box, request) for box in scene.boxes]
+    return int(_totals(profiles, Term.MARGINAL)[0])
+
+
 def rounding_or_bias(scene: Scene) -> list[Cause]:
     precision, sample = scene.precision, scene.sample
     if not sample.points or quantile(sample.levels, 0.85) > precision.reach or not precision.eps:
         return []
     # Rounding does not explain a few gross errors amid pairs that are close.
-    survey = scene.survey
-    if (
-        scene.is_everywhere
-        and survey.levels.gross >= precision.reach
-        and 2 * scene.total(Term.MARGINAL) < scene.mismatches
-    ):
+    rounded = _within_reach(scene)
+    if 2 * rounded <= scene.mismatches:
         return []
     profiles = _box_sums(scene)
     if bias := _bias(scene, profiles):
         return [bias]
     summed = max(_summed(profiles), 1)
-    roundings = precision.roundings(
-        *(x / summed for x in _totals(profiles, Term.ABS_ERROR, Term.SIZE))
-    )
-    is_within_a_step = max(sample.levels) <= precision.eps * 0.6
-    if not (
-        is_within_a_step
-        or roundings <= (_SUMMED_ROUNDINGS if precision.sums_in_itself else _FEW_ROUNDINGS)
-    ):
-        return []
-    request = Request(
-        levels=scene.levels._replace(typical=sample.typical + precision.tiny, gross=precision.reach)
-    )
-    rounded = int(
-        _totals([scene.operands.profile(box, request) for box in scene.boxes], Term.MARGINAL)[0]
-    )
-    if 2 * rounded <= scene.mismatches:
+    error, size = (x / summed for x in _totals(profiles, Term.ABS_ERROR, Term.SIZE))
+    most = _SUMMED_ROUNDINGS if precision.sums_in_itself else _FEW_ROUNDINGS
+    if max(sample.levels) > 0.6 * precision.eps and precision.roundings(error, size) > most:
         return []
     exceptions = scene.mismatches - rounded
     text = (
@@ -145,6 +139,8 @@ def trend(scene: Scene) -> list[Cause]:
     whole = scene.operands.box
     # Mismatches begin only where the error has grown, so the trend is sought beyond them.
     box = whole if 20 * volume(scene.hull) > volume(whole) else scene.hull
+    if box == whole and not scene.survey.has_sums and not quantile(scene.survey.sample.levels, 0.8):
+        return []
     profile = scene.sums(box)
     found = [(growth, dim) for dim in profile.dims if (growth := _growth(profile, dim))]
     if not found:
@@ -197,8 +193,7 @@ def noise(scene: Scene) -> list[Cause]:
         for x in _totals(profiles, Term.ERROR, Term.OUTWARD_ERROR, Term.ABS_ERROR, Term.SIZE)
     )
     # Mismatches that the even error is too small to have caused are not explained by it.
-    given = scene.operands.tolerance
-    is_enough = 6 * error > given.atol or scene.mismatches > scene.compared / 50
+    is_enough = scene.compared - summed < scene.mismatches / 2
     if not (math.isfinite(error + size) and error and is_enough):
         return []
     # Unrelated values lean inwards only because expected's own part of the error does.

@@ -46,7 +46,7 @@ def nonfinite(survey: Survey, geography: Geography, names: Names, example: str) 
 
 
 def constant(scene: Scene, example: complex) -> list[Cause]:
-    """`example` is actual's value at one mismatch, since the sample may have met none."""
+    """`example` is a candidate from the worst mismatches, since the sample may have met none."""
     common = Counter(point.actual for point in scene.sample.points if point.error)
     value, count = common.most_common(1)[0] if common else (0, 0)
     is_usual = 2 * count > common.total() >= MIN_MISMATCHES
@@ -62,7 +62,9 @@ def constant(scene: Scene, example: complex) -> list[Cause]:
             profiles = [scene.operands.profile(box, request) for box in scene.boxes]
         count = int(sum(profile.total(Term.CONSTANT) for profile in profiles))
         # Under too tight a tolerance, the marginal mismatches are not the bug's.
-        gross = scene.mismatches - int(scene.survey.root.total(Term.MARGINAL)) * scene.is_everywhere
+        gross = scene.mismatches
+        if scene.is_everywhere and quantile(scene.sample.levels, 0.5) <= scene.precision.reach:
+            gross -= scene.total(Term.MARGINAL)
         if (
             count >= MIN_MISMATCHES
             and count >= 0.8 * gross
