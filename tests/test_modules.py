@@ -37,7 +37,7 @@ def test_correct_port_has_no_wrong_layer(dtypes, device):
     assert len(result.layers) == len(list(model.modules())) - 1  # a ModuleList is never called
     assert 0 < max(layer.roundings for layer in result.layers) < 4
     assert "blocks.1.attn output[1]" in str(result)
-    assert "Sensitive" not in str(result)
+    assert "amplify" not in str(result)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -267,8 +267,35 @@ def test_layer_that_amplifies_rounding_is_not_blamed_for_it(dtype):
     result = compare_modules(port, model, X)
     assert result, result
     assert result.layers[1].comparison.relative_l2 > 8 * torch.finfo(dtype).eps
-    assert "in the reference too: norm." in str(result)
+    assert "amplify rounding: norm." in str(result)
     assert blamed(compare_modules(scaled(twin(model, dtype), "norm"), model, X)) == ["norm"]
+
+
+def test_long_sum_may_be_added_in_another_order():
+    def one_by_one(m, x):
+        return sum(map(torch.mul, x.T[:, :, None], m.weight.T))
+
+    model, x = chain(fc=nn.Linear(8192, 16, bias=False)), torch.randn(4, 8192)
+    port = chain(fc=Apply(one_by_one, weight=model.fc.weight))
+    result = compare_modules(port, model, x)
+    assert result, result
+    assert result.layers[0].comparison.relative_l2 > 8 * 2**-23
+    assert blamed(compare_modules(scaled(port, "fc", by=1.00001), model, x)) == ["fc"]
+
+
+def test_router_may_break_near_ties_otherwise():
+    def router(shift=0, alone=False):
+        def forward(m, x):
+            values, indices = (x + m.bias).topk(2)
+            return indices if alone else (values, indices + shift)
+
+        return chain(gate=Apply(forward, bias=nn.Parameter(torch.ones(()))))
+
+    x = X.bfloat16().float().flatten(0, 1)
+    x[0] = torch.arange(16) * 2.0**-14  # equal in bfloat16, once the bias is added
+    assert compare_modules(router().bfloat16(), router(), x)
+    assert not compare_modules(router(shift=1).bfloat16(), router(), x)
+    assert not compare_modules(router(alone=True).bfloat16(), router(alone=True), x)
 
 
 def test_mixed_precision():

@@ -19,7 +19,7 @@ from .tracer import Call, Key, own_weights
 from .tree import Leaf, paired
 
 MAX_DIAGNOSED = 10
-# A rounding is this share of what rounding does to the reference, where that is above epsilon.
+# A rounding is this share of what rounding does to the reference, if epsilon is too little.
 _NOISE_SHARE = 0.4
 # However coarse the dtype or sensitive the layer, 8 roundings are an error of at most a half.
 _MAX_UNIT = 1 / 16
@@ -31,9 +31,12 @@ class Rules:
     noise: Noise = field(default_factory=dict)
     ignored: set[int] = field(default_factory=set)  # groups whose calls cannot be paired
 
-    def unit(self, key: Key, path: str, step: float) -> float:
-        """The error of an output that counts as one rounding."""
-        return min(max(step, _NOISE_SHARE * self.noise.get((key, path), 0.0)), _MAX_UNIT)
+    def noise_unit(self, key: Key, path: str) -> float:
+        return min(_NOISE_SHARE * self.noise.get((key, path), 0.0), _MAX_UNIT)
+
+    def allows(self, key: Key, path: str, size: float) -> bool:
+        """Whether rounding explains an error of that size."""
+        return in_units(size, self.noise_unit(key, path)) <= self.max_roundings
 
 
 def _aligned(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
@@ -56,13 +59,13 @@ class Replay(Substitution):
         self.dtypes: dict[tuple[Key, str, str], torch.dtype] = {}
         self.amplifying: list[str] = []  # right, but only by the noise
         self.uncompared: dict[str, list[str]] = defaultdict(list)  # names, by the reason
-        self._units: dict[tuple[Key, str], float] = {}  # of the wrong outputs
+        self._sizes: dict[tuple[Key, str], float] = {}  # of the wrong outputs' errors
         self._inherited: dict[Key, Finding] = {}
         self._blamed: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def is_outdated(self) -> bool:
-        """Whether the rules now allow a wrong output more than they did in this run."""
-        return any(self.rules.unit(*output, unit) > unit for output, unit in self._units.items())
+        """Whether the rules now allow an error that was wrong in this run."""
+        return any(self.rules.allows(*output, size) for output, size in self._sizes.items())
 
     def _record(self, call: Call) -> Record | None:
         if call.site.is_matched and call.site.group not in self.rules.ignored:
@@ -122,17 +125,19 @@ class Replay(Substitution):
         finding = Finding(call.site.name, call.key, call.number, math.inf, None, mine.path)
         if actual.shape != expected.shape:
             return replace(finding, lines=[f"What: {shape_line(actual, expected)}."])
-        step = self._epsilon(call, record, actual, expected)
-        unit = self.rules.unit(call.key, theirs.path, step)
+        unit = min(self._epsilon(call, record, actual, expected), _MAX_UNIT)
         error = measure(actual, expected, limit * unit)
-        finding.roundings, finding.comparison = in_units(error.size, unit), error.comparison
-        if finding.roundings > limit:
-            self._units[call.key, theirs.path] = unit
-            if len(self.wrong) < MAX_DIAGNOSED and not error.comparison:
-                finding.lines = diagnosis(actual, expected, error).pattern
-        elif in_units(error.size, step) > limit:
-            self.amplifying.append(call.site.name)
-        return finding
+        if in_units(error.size, unit) > limit:
+            if self.rules.allows(call.key, theirs.path, error.size):
+                unit = self.rules.noise_unit(call.key, theirs.path)
+                error = measure(actual, expected, limit * unit)
+                self.amplifying.append(call.site.name)
+            else:
+                self._sizes[call.key, theirs.path] = error.size
+                if len(self.wrong) < MAX_DIAGNOSED and not error.comparison:
+                    count = f"{error.comparison.mismatches} of {actual.numel()} elements mismatch."
+                    finding.lines = diagnosis(actual, expected, error).pattern or [count]
+        return replace(finding, roundings=in_units(error.size, unit), comparison=error.comparison)
 
     def _epsilon(self, call: Call, record: Record, a: torch.Tensor, b: torch.Tensor) -> float:
         if both_integer(a, b):

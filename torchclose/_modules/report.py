@@ -122,7 +122,7 @@ class Report:
     def _notes(self) -> Iterator[str]:
         replay, recording = self._replay, self._replay.recording
         if replay.amplifying:
-            yield f"Sensitive to rounding, in the reference too: {listed(replay.amplifying)}."
+            yield f"Allowed more, since they amplify rounding: {listed(replay.amplifying)}."
         ran = [self._sites[name] for name in replay.numbers]
         recorded = [record.site for record in recording.records.values()]
         groups = {

@@ -4,12 +4,14 @@ A softmax of large scores, or a norm of values far from zero, multiplies the rou
 No port can avoid that error, so it must not count against one.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._core.dtypes import is_integer
 from .error import cast, epsilon, measure
 from .recording import Recording
 from .substitution import Substitution
@@ -21,11 +23,19 @@ Dtypes = Mapping[tuple[Key, str, str], torch.dtype]
 Noise = dict[tuple[Key, str], float]
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A sum of n terms, added one by one, is off by about 0.17 sqrt(n) epsilons. This admits twice that.
+_SUM_NOISE = 0.1
+# In bfloat16, this lets a quarter of a top-k's indices change places with near ties.
+_TIE_NOISE = 10
 
 
 def _is_coarser(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
     is_real = dtype.is_floating_point and tensor.is_floating_point()
     return is_real and epsilon(dtype) > epsilon(tensor.dtype)
+
+
+def _stored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return cast(tensor, dtype) if _is_coarser(dtype, tensor) else tensor
 
 
 def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -35,6 +45,14 @@ def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if tensor.is_floating_point() and tensor.itemsize in _BITS:
         return (tensor.view(_BITS[tensor.itemsize]) & -2).view(tensor.dtype)
     return tensor
+
+
+def _terms(call: Call) -> int:
+    """The length of the longest sum that its weights can stand for."""
+    widths = {leaf.tensor.shape[-1:] for leaf in call.inputs}
+    weights = [x for x in own_weights(call.site.module).values() if x.dim() > 1 and x.numel()]
+    # A matrix may be stored either way round.
+    return max((len(x) if x.shape[:-1] in widths else x[0].numel() for x in weights), default=1)
 
 
 class Sensitivity(Substitution):
@@ -78,12 +96,25 @@ class Sensitivity(Substitution):
             dtype = self._dtypes.get((call.key, "output", before.path))
             if dtype and now.tensor.shape == before.tensor.shape:
                 if call.key in self._suspects:
-                    moved = (
-                        cast(now.tensor, dtype) if _is_coarser(dtype, now.tensor) else now.tensor
+                    self.noise[call.key, before.path] = max(
+                        measure(_stored(now.tensor, dtype), before.tensor).size,
+                        self._inner_noise(call, now.tensor, dtype, leaves),
                     )
-                    self.noise[call.key, before.path] = measure(moved, before.tensor).size
                 changes.append((now, _rounded(before.tensor, dtype), False))
         return self.substituted(call, output, changes) if changes else output
+
+    def _inner_noise(
+        self, call: Call, output: torch.Tensor, dtype: torch.dtype, leaves: list[Leaf]
+    ) -> float:
+        """What rounding inside a module adds, which no change to its inputs reliably shows."""
+        if not is_integer(output.dtype):
+            step = max(epsilon(dtype), epsilon(output.dtype))
+            return _SUM_NOISE * math.sqrt(_terms(call)) * min(step, epsilon(torch.float32))
+        values = [x for x in leaves if x.tensor.is_floating_point()]
+        if output.dtype == torch.bool or all(x.tensor.shape != output.shape for x in values):
+            return 0.0
+        dtypes = [self._dtypes.get((call.key, "output", x.path), x.tensor.dtype) for x in values]
+        return _TIE_NOISE * max(map(epsilon, dtypes))
 
     def close(self) -> None:
         self._restore_parameters(None)
