@@ -49,11 +49,9 @@ class Source:
 
     def calls(self, place: Place, names: tuple[str, ...]) -> list[ast.Call]:
         """The call at that place. If its columns are lost, those on its line with these names."""
-        on_line = self._calls.get(place.line, [])
+        on_line, span = self._calls.get(place.line, []), place.span()
         exact = [
-            x
-            for x in on_line
-            if (x.lineno, x.end_lineno, x.col_offset, x.end_col_offset) == place.span
+            x for x in on_line if (x.lineno, x.end_lineno, x.col_offset, x.end_col_offset) == span
         ]
         return exact or [x for x in on_line if callee(x) in names] or on_line
 

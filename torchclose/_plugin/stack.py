@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 
 import pluggy
 import torch
@@ -41,8 +41,13 @@ class Place:
     file: str
     line: int
     function: str
-    span: Span | None
     role: _Role
+    code: CodeType
+    offset: int
+
+    def span(self) -> Span | None:
+        spans: Iterable[Span] = getattr(self.code, "co_positions", tuple)()  # not in Python 3.10
+        return next(itertools.islice(spans, max(self.offset, 0) // 2, None), None)
 
 
 # The innermost first.
@@ -82,9 +87,7 @@ def _place(frame: FrameType) -> Place:
     code, line = frame.f_code, frame.f_lineno or 0
     key = code.co_filename, code.co_name, line, frame.f_lasti
     if key not in _places:
-        spans: Iterable[Span] = getattr(code, "co_positions", tuple)()  # Python 3.10 has none
-        span = next(itertools.islice(spans, max(frame.f_lasti, 0) // 2, None), None)
-        _places[key] = Place(code.co_filename, line, function_of(frame), span, _role(frame))
+        _places[key] = Place(key[0], line, function_of(frame), _role(frame), code, frame.f_lasti)
     return _places[key]
 
 
