@@ -53,7 +53,8 @@ class Source:
         exact = [
             x for x in on_line if (x.lineno, x.end_lineno, x.col_offset, x.end_col_offset) == span
         ]
-        return exact or [x for x in on_line if callee(x) in names] or on_line
+        named = [x for x in on_line if callee(x) in names] or on_line
+        return exact or [x for x in named if x.lineno <= place.line] or named
 
 
 def callee(call: ast.Call) -> str:
