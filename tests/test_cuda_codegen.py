@@ -94,6 +94,7 @@ def test_instructions_for_each_pair(kernel, dtype, size, budget):
     assert loads == 8
     # A path that skipped the screen would not compare once for each pair.
     assert sum("FSETP" in instruction for instruction in path) >= pairs
+    print(f"{len(path) / pairs:.1f} instructions for each pair")
     assert len(path) / pairs <= budget
 
 

@@ -6,7 +6,9 @@ from contextlib import closing
 
 import pytest
 import torch
+from support.agreement import noisy_pair, permuted
 from support.cuda_host import NATIVE, ROOT, Crashed, CudaOnHost, Gpu, Memory, make
+from support.reference import DTYPES
 
 from torchclose._core.tolerance import Tolerance
 
@@ -45,6 +47,31 @@ def test_a_miss_at_any_step_survives_the_early_exit(host):
         a = torch.ones(1300)
         a[bad] = 2
         assert not host.allclose(a, torch.ones(1300), EXACT)
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed", "masked"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_screens_take_nearly_every_pack(host, dtype, layout):
+    """Or the instructions of the common path would say nothing."""
+    host.gpu = Gpu(1, 1, 2**31 - 1)
+    a, b = noisy_pair((64, 128), dtype, dtype)
+    b = permuted(b, (1, 0)) if layout == "transposed" else b
+    extras = (torch.rand(128) < 0.9, torch.full((64, 1), 70.0)) if layout == "masked" else ()
+    tolerance = Tolerance(0.1, 70, False, False, *extras)
+    assert host.allclose(a, b, tolerance)
+    assert host.declined_pairs == 0
+    host.isclose(a, b, tolerance)
+    assert host.declined_pairs == 0
+    host.compare(a, b, tolerance)
+    assert 0 < host.declined_pairs < a.numel() / 8
+
+
+def test_the_screen_takes_integers_that_tie(host):
+    host.gpu = Gpu(1, 1, 2**31 - 1)
+    for least, tolerance in [(3, Tolerance(0.1, 0.45)), (0, Tolerance(0.1, 3)), (3, EXACT)]:
+        b = torch.randint(least, 9, (8192,))
+        host.compare(b + 1, b, tolerance)
+        assert host.declined_pairs < 200
 
 
 def finds_the_last_of_five_billion(host, fold, strides):

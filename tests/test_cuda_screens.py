@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from support import generate, reference
-from support.agreement import CPU, assert_same_as_cpu
+from support.agreement import CPU, assert_same_figures, noisy_pair
 from support.cuda_host import Gpu
 
 from torchclose._core.tolerance import Tolerance
@@ -64,15 +64,46 @@ def test_verdicts_at_the_boundary(cuda_kernels, seed):
 
 @given(seed=generate.seeds)
 def test_maxima_that_rise_by_the_least_step(cuda_kernels, seed):
-    """The ceilings settle on one pair, and then meet its neighbours in either operand."""
+    """The ceilings settle on a few pairs, and then meet a neighbour of each in turn.
+
+    The pairs share the maxima among them, so that one can rise alone.
+    """
     cuda_kernels.gpu = ONE_THREAD
     rng = random.Random(seed)
+    torch.manual_seed(seed)
     dtypes = [rng.choice(reference.DTYPES[1:] + [torch.float32, torch.bfloat16] * 3)] * 2
     dtypes[rng.randrange(2)] = rng.choice([dtypes[0], dtypes[0], torch.float32])
-    wild = rng.random() < 0.3
     tolerance = generate.random_tolerance(rng, extreme=False)
-    a, b = (filling_packs(x, 160) for x in generate.boundary_pair(rng, *dtypes, 1, tolerance, wild))
-    for tensor in (a, b):
-        bits = tensor.view(generate.BITS[tensor.dtype.to_real().itemsize]).view(160, -1)
-        bits[-32:] += torch.tensor([rng.randint(-1, 1) for _ in bits[0]], dtype=bits.dtype)
-    assert_same_as_cpu(cuda_kernels, a, b, dense_or_strided(rng, tolerance))
+    if rng.random() < 0.4:
+        pairs = generate.boundary_pair(rng, *dtypes, 4, tolerance, rng.random() < 0.5)
+    else:
+        pairs = noisy_pair(4, *dtypes, noise=8)
+    for last in range(4):
+        positions = torch.tensor([0, 1, 2, 3, 0, 1, 2, 3, last, last]).repeat_interleave(8)
+        a, b = (generate.take(x, positions) for x in pairs)
+        for tensor in (a, b):
+            bits = tensor.view(generate.BITS[tensor.dtype.to_real().itemsize]).view(80, -1)
+            bits[-16:] += torch.tensor([rng.randint(-1, 1) for _ in bits[0]], dtype=bits.dtype)
+        assert_same_figures(cuda_kernels, a, b, dense_or_strided(rng, tolerance))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "complex64", "int32"])
+def test_each_maximum_rises_alone(cuda_kernels, dtype):
+    cuda_kernels.gpu = ONE_THREAD
+    leaders = {
+        "max_abs_error": (110_000, 100_000),
+        "max_rel_error": (10, 1),
+        "tolerance_used": (1200, 400),
+        "required_atol": (7000, 4000),
+        "max_ulp": (5, -5),
+    }
+    pairs = torch.tensor([*leaders.values()]).T.to(getattr(torch, dtype))
+    tolerance = Tolerance(0.25, 100)
+    for last, name in enumerate([*leaders][: 4 if dtype == "int32" else 5]):
+        positions = torch.tensor([*range(5), 0, 0, 0, last, last, last, last]).repeat_interleave(8)
+        a, b = (generate.take(x, positions) for x in pairs)
+        before = CPU.compare(a, b, tolerance)
+        a.view(generate.BITS[a.dtype.to_real().itemsize]).view(96, -1)[-8:, 0] += 1
+        assert getattr(CPU.compare(a, b, tolerance), name) > getattr(before, name)
+        assert_same_figures(cuda_kernels, a, b, tolerance)
+        assert_same_figures(cuda_kernels, a, b, tolerance._replace(mask=torch.tensor(True)))

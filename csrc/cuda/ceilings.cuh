@@ -48,6 +48,26 @@ struct RatioCeiling {
   }
 };
 
+// Integers often tie at a ratio that no float holds, such as 1 / 3. A pair cannot exceed the ratio
+// if its error is no greater than this one's, and its size no smaller.
+struct WholePair {
+  float error, size;
+
+  // The nearest to a guess, if `ratio_of` it is within `most`.
+  template <class RatioOf>
+  __device__ static WholePair near(double error, double size, double most, RatioOf ratio_of) {
+    const auto whole = [](double x) { return std::floor(smaller(larger(x, 0.0), 0x1p24) + 0.5); };
+    error = whole(error);
+    size = whole(size);
+    return {ratio_of(error, size) <= most ? static_cast<float>(error) : 0,
+            static_cast<float>(size)};
+  }
+
+  __device__ __forceinline__ bool covers(float other_error, float other_size) const {
+    return (other_error <= error) & (other_size >= size);
+  }
+};
+
 template <class Lane>
 struct Ceilings {
   using T = Scalar<Lane>;
@@ -57,7 +77,7 @@ struct Ceilings {
   Ratio relative, used;
   T less_used;  // the `most` for pairs that would win a tie with the worst; 0 admits none
   int64_t worst_index;
-  T tying_error;       // an integer's error up to this cannot exceed the worst
+  WholePair relative_tie, used_tie, required_tie;
   T to_lattice;        // makes the lattice's subnormals those of T
   Bits<T> steps;       // between two lanes that are multiplied by it
   Bits<T> sign;        // as a constant, the sign bit would cost an instruction more to test
@@ -70,8 +90,8 @@ struct Ceilings {
     return ceilings;
   }
 
-  // `atol` is the least that any pair has.
-  __device__ static Ceilings of(const Record& record, const Lattice& lattice, double atol) {
+  // The atol of `least` is the least that any pair has.
+  __device__ static Ceilings of(const Record& record, const Lattice& lattice, Tolerance least) {
     Ceilings ceilings{};
     const T error = rounded_down<T>(record.max_abs_error);
     // The square of the greatest error has to dwarf those that underflow.
@@ -83,9 +103,10 @@ struct Ceilings {
     ceilings.less_used *= 1 - kEpsilon<T>;
     ceilings.worst_index = record.worst_index < 0 ? INT64_MAX : record.worst_index;
     if constexpr (kIsWhole<Lane>) {
-      // For ties that no float holds, such as an error of 1 against an atol of 3.
-      const double tying = std::floor(smaller(record.tolerance_used * atol, 0x1p24) + 0.5);
-      ceilings.tying_error = tying / atol <= record.tolerance_used ? static_cast<T>(tying) : 0;
+      ceilings.relative_tie = relative_tie_of(record);
+      ceilings.used_tie = tie_at(record.tolerance_used, least, record.max_abs_error);
+      ceilings.required_tie =
+          tie_at(1, with_atol(least, record.required_atol), record.max_abs_error);
     } else {
       ceilings.to_lattice =
           static_cast<T>((sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022) / lattice.min_normal);
@@ -107,6 +128,22 @@ struct Ceilings {
   }
 
  private:
+  __device__ static WholePair relative_tie_of(const Record& record) {
+    return WholePair::near(record.max_abs_error, record.max_abs_error / record.max_rel_error,
+                           record.max_rel_error, [](double x, double size) { return x / size; });
+  }
+
+  // Ties are likeliest at a size of 0 and, if there are none there, at the greatest error.
+  __device__ static WholePair tie_at(double used, Tolerance tolerance, double greatest_error) {
+    const auto ratio_of = [&](double x, double size) { return x / bound(size, tolerance); };
+    const WholePair at_zero = WholePair::near(used * tolerance.atol, 0, used, ratio_of);
+    if (ratio_of(at_zero.error, 0) == used) {
+      return at_zero;
+    }
+    const double relative = greatest_error / used - (tolerance.symmetric ? 0 : tolerance.atol);
+    return WholePair::near(greatest_error, relative / tolerance.rtol, used, ratio_of);
+  }
+
   // Any sum will do once the record's own dwarfs what can underflow.
   __device__ static T least_beside(Sum total) {
     return total.exponent >= 0 && total.value >= kLeastSum<T> ? 0 : kLeastSum<T>;

@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(kThreads, Fold::kDenseResidentBlocks)
     return fold.try_add(pairs);
   };
   const auto add = [&](int64_t i) {
+    note_declined_pair();
     fold.add(widen<Value>(dense.a[i]), widen<Value>(dense.b[i]), arguments.tolerance.exact.atol, i);
   };
   const auto add_pack = [&](int64_t at) {

@@ -21,6 +21,9 @@ void launch(void (*kernel)(Arguments...), int blocks, int threads, void* stream,
   }
 }
 
+// The stand-in counts these, so that a test can show how rare they are.
+__device__ inline void note_declined_pair() {}
+
 __device__ inline uint4 load_16_bytes(const uint4* address) { return __ldg(address); }
 
 __device__ inline int count_bits(uint32_t bits) { return __popc(bits); }

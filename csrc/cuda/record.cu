@@ -22,9 +22,10 @@ void make_record(const Problem& problem, const Gpu& gpu, Record* scratch, Summar
     return launch(merge_records, 1, gpu.threads, gpu.stream, scratch, 0, 0, summary);
   }
   const Lattice lattice = coarser_lattice(problem.a.dtype, problem.b.dtype);
-  const double least_atol = problem.atol.is_given() ? 0 : problem.tolerance.atol;
+  const Tolerance least =
+      problem.atol.is_given() ? with_atol(problem.tolerance, 0) : problem.tolerance;
   for_each_launch<RecordFold>(problem, gpu, [&](Launch shape, const auto& start) {
-    start({ScreenTolerance::of(problem.tolerance), lattice, least_atol, scratch + 1});
+    start({ScreenTolerance::of(problem.tolerance), lattice, least, scratch + 1});
     // From the second piece on, scratch[0] holds the total so far.
     launch(merge_records, 1, gpu.threads, gpu.stream, scratch, shape.is_first ? 1 : 0,
            1 + shape.blocks, summary);

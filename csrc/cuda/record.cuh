@@ -10,7 +10,7 @@ namespace torchclose::cuda {
 struct RecordArguments {
   ScreenTolerance tolerance;
   Lattice lattice;
-  double least_atol;  // of any pair
+  Tolerance least;  // with the least atol of any pair
   Record* per_block;
 };
 
@@ -93,10 +93,15 @@ class RecordFold {
         admitted &= !misses | (gap.error.low > limit.high);
       }
       admitted &= error <= ceilings_.error;
-      admitted &= error <= screen.limit(gap.scale, ceilings_.required_atol).low;
-      admitted &= used.admits(error, limit.low) |
-                  (kIsWhole<Lane> & may_tie & (error <= ceilings_.tying_error));
-      admitted &= ceilings_.relative.admits(error, gap.scale.low);
+      bool spares_required = error <= screen.limit(gap.scale, ceilings_.required_atol).low;
+      bool spares_used = used.admits(error, limit.low);
+      bool spares_relative = ceilings_.relative.admits(error, gap.scale.low);
+      if constexpr (kIsWhole<Lane>) {
+        spares_required |= ceilings_.required_tie.covers(error, gap.scale.low);
+        spares_used |= may_tie & ceilings_.used_tie.covers(error, gap.scale.low);
+        spares_relative |= ceilings_.relative_tie.covers(error, gap.scale.low);
+      }
+      admitted &= spares_required & spares_used & spares_relative;
       sums.mismatches += misses ? T{1} : T{0};
       sums.error_squares = std::fma(gap.error.value, gap.error.value, sums.error_squares);
       visit_lane_parts(pairs.a[i], pairs.b[i], [&](T x, T y) {
@@ -161,7 +166,7 @@ class RecordFold {
     __shared__ Ceilings<Lane> raised;
     merge_block_slots<Record>();
     if (threadIdx.x == 0) {
-      raised = Ceilings<Lane>::of(*own(), arguments_.lattice, arguments_.least_atol);
+      raised = Ceilings<Lane>::of(*own(), arguments_.lattice, arguments_.least);
     }
     __syncthreads();
     ceilings_ = raised;

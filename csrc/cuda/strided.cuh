@@ -124,6 +124,7 @@ struct Strided {
 #pragma unroll 1
     for (uint32_t i = 0; selected != 0; ++i, selected >>= 1) {
       if ((selected & 1) != 0) {
+        note_declined_pair();
         fold.add(a.any.decode<ValueOf<Lane>>(a.any.fetch(place.a + i * dim.a_stride)),
                  b.any.decode<ValueOf<Lane>>(b.any.fetch(place.b + i * dim.b_stride)),
                  has_atol ? atol.decode<double>(atol.fetch(place.atol + i * dim.atol_stride))

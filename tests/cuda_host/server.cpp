@@ -62,7 +62,7 @@ std::shared_ptr<char> next_optional_operand(Operand& operand) {
 }
 
 void reply(const void* data, int64_t size) {
-  std::cout << stand_in::launches << ' ' << size << '\n';
+  std::cout << stand_in::launches << ' ' << stand_in::declined_pairs << ' ' << size << '\n';
   std::cout.write(static_cast<const char*>(data), size).flush();
 }
 
@@ -108,6 +108,7 @@ void serve(const std::string& fold) {
   const Gpu gpu{nullptr, next<int>(), next<int>(), next()};
   stand_in::last_blocks_only = next<int>();
   stand_in::launches = 0;
+  stand_in::declined_pairs = 0;
   Problem problem{};
   problem.tolerance = {next_double(), next_double(), next<bool>(), next<bool>()};
   if (fold == "profile") {

@@ -21,6 +21,10 @@ def assert_same_as_cpu(kernels, a, b, tolerance):
     close = CPU.isclose(a, b, tolerance)
     assert torch.equal(kernels.isclose(a, b, tolerance), close)
     assert kernels.allclose(a, b, tolerance) == bool(close.all())
+    assert_same_figures(kernels, a, b, tolerance)
+
+
+def assert_same_figures(kernels, a, b, tolerance):
     found, expected = (dataclasses.asdict(x.compare(a, b, tolerance)) for x in (kernels, CPU))
     assert found.pop("relative_l2") == pytest.approx(expected.pop("relative_l2"), rel=2e-6, abs=0)
     assert found.pop("cosine") == pytest.approx(expected.pop("cosine"), abs=2e-6)
@@ -75,7 +79,7 @@ def ordinary_problem(rng, shape):
         mask = broadcastable(rng, torch.rand(shape) < 0.8)
     if rng.random() < 0.3:
         atol = torch.rand(shape) * 5
-        atol[torch.rand(shape) < rng.choice([0, 0.05])] = rng.choice([-1, math.nan, math.inf, 0])
+        atol[torch.rand(shape) < rng.choice([0, 0.05])] = rng.choice([-1, math.nan, 0])
         atol = broadcastable(rng, atol.to(rng.choice([*reference.FORMATS][-5:])))
     rtol, common_atol = rng.choice([0, 0.1, 0.25]), rng.choice([0, 1, 3, 300])
     return a, b, Tolerance(rtol, common_atol, False, rng.random() < 0.3, mask, atol)

@@ -99,7 +99,7 @@ class Crashed(Exception):
 class CudaOnHost:
     def __init__(self, program):
         self.gpu = None  # None takes the small ones in turn
-        self.launches = 0
+        self.launches = self.declined_pairs = 0  # of the last call
         self._calls = 0
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         # ThreadSanitizer needs the address space that randomization may take.
@@ -133,7 +133,7 @@ class CudaOnHost:
             self._server.wait()
             self._errors.seek(0)
             raise Crashed(self._errors.read().decode())
-        self.launches, size = map(int, header)
+        self.launches, self.declined_pairs, size = map(int, header)
         return self._server.stdout.read(size)
 
     def _run(self, fold, a, b, tolerance):

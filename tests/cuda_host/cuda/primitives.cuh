@@ -66,6 +66,7 @@ class Barrier {
 
 inline Barrier barrier;
 inline int launches = 0;
+inline std::atomic<int64_t> declined_pairs = 0;
 // If not 0, only so many of a grid's last blocks run: enough to reach the end of a huge input.
 inline int last_blocks_only = 0;
 
@@ -106,6 +107,10 @@ void launch(void (*kernel)(Arguments...), int blocks, int threads, void* /*strea
       }
     });
   }
+}
+
+inline void note_declined_pair() {
+  stand_in::declined_pairs.fetch_add(1, std::memory_order_relaxed);
 }
 
 inline uint4 load_16_bytes(const uint4* address) {
