@@ -6,7 +6,7 @@ from unittest.mock import ANY
 
 import pytest
 import torch
-from support.checkpoints import assert_trouble, diff_fixture, weights  # noqa: F401
+from support.checkpoints import assert_trouble, diff_fixture, suggested, weights  # noqa: F401
 
 from torchclose._cli.main import main
 
@@ -116,7 +116,8 @@ def test_the_suggested_flag_matches_up_prefixed_keys(diff, prefixes):
     a, b = ({prefix + key: value for key, value in weights().items()} for prefix in prefixes)
     status, out, _ = diff(a, b)
     assert status == 1
-    assert diff(a, b, *out.split("To match them, add ")[1].splitlines()[0].split())[0] == 0
+    assert diff(a, b, *suggested(out))[0] == 0
+    assert ("--strip-prefix" in out) == ("" in prefixes)
 
 
 def test_names_stay_text(diff, tmp_path):

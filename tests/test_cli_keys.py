@@ -1,6 +1,7 @@
 """Keys that differ: matching by content, the flags that the report suggests, --ignore and --top."""
 
 import json
+import re
 import shlex
 from collections import Counter
 
@@ -25,6 +26,7 @@ RENAMES = {
     "numbers for words": ([("mlp.up", "mlp.0"), ("mlp.down", "mlp.2")], 2),
     "a prefix for most": ([("layers", "net.layers"), ("embed", "wte")], 2),
     "constant tensors": ([("ln_1", "attn_norm"), ("ln_2", "mlp_norm"), ("layers", "blk")], 3),
+    "a dash": ([("attn", "-a")], 1),
     "hard characters": ([("attn", "it's \\1 (a)+"), ("mlp", "模")], 2),
 }
 
@@ -58,6 +60,26 @@ def test_rules_do_not_hide_a_swap(diff):
     for text in (out, diff(a, model(), *suggested(out))[1]):
         assert f"swapped: A has {y} and {x} in each other's place" in text.replace("self_", "")
         assert "different: 2 of 86 tensors" in text
+
+
+def shifted(word):
+    return {
+        re.sub(r"layers\.(\d+)", lambda x: f"{word}.{int(x[1]) + 1}", key): value
+        for key, value in model().items()
+    }
+
+
+def test_content_overrules_a_prefix(diff):
+    both = {"model": model(), "ema": {key: value + 0.01 for key, value in model().items()}}
+    assert suggested(diff(both, model(), saver=torch.save)[1]) == ["--rename", r"^model\.", ""]
+    assert diff(shifted("h"), model(), *suggested(diff(shifted("h"), model())[1]))[0] == 0
+
+
+def test_layers_that_are_off_by_one(diff):
+    out = diff(shifted("layers"), model(), "--top", 1)[1]
+    line = r"moved: A's layers\.(\d+)\S* matches B's layers\.(\d+)\S* \(and \d+ more like it\)"
+    first, second = re.search(line, out).groups()
+    assert int(first) == int(second) + 1 and "--strip-prefix" not in out
 
 
 def test_names_without_a_pattern_are_listed(diff):

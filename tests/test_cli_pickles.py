@@ -58,6 +58,7 @@ def training_state(x):
         "ema": Average(0.5, [torch.full((2,), x)]),
         "moments": Moments(torch.ones(2), torch.full((2,), x)),
         "state": collections.defaultdict(list, seen=torch.tensor(x)),
+        "none": np.zeros((0, 2)),
         "counts": np.asfortranarray(np.array([[1, 2, 3], [4, x, 6]], ">i4")),
     }
 
@@ -81,10 +82,11 @@ def test_tensors_and_values_are_found_within_objects(diff, tmp_path, way):
         "moments.0": torch.ones(2),
         "moments.1": torch.full((2,), 2),
         "state.seen": torch.tensor(2),
+        "none": torch.zeros(0, 2),
         "counts": torch.tensor([[1, 2, 3], [4, 2, 6]]),
     }
     assert diff(tmp_path / "2", tensors)[0] == 0
-    assert diff(tmp_path / "1", tensors)[1].endswith("different: 5 of 6 tensors\n")
+    assert diff(tmp_path / "1", tensors)[1].endswith("different: 5 of 7 tensors\n")
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .entries import Trouble
 from .formats import blamed_on, head_of, is_read, starts_as
-from .formats.distributed_files import METADATA, SHARD, shards_listed_in
+from .formats.distributed_files import SHARD, is_metadata, shards_listed_in
 
 _INDEX = re.compile(r"\.(safetensors|bin|pth?)\.index(\.\w+)?\.json$", re.IGNORECASE)
 _NUMBERED = re.compile(r"-\d+-of-(\d+)(?=\.)")
@@ -104,7 +104,7 @@ def _in_folder(folder: Path) -> Iterator[Source]:
     yield from indexes
     listed = {os.path.normpath(shard) for index in indexes for shard in index.files}
     for path in files:
-        if path.name == METADATA and _may_hold_weights(path):
+        if is_metadata(path) and _may_hold_weights(path):
             listed.update(map(os.path.normpath, _distributed_shards(path, files)))
     numbered: dict[Path, list[Path]] = {}
     for path in files:

@@ -20,9 +20,11 @@ def some(keys: Sequence[str], noun: str) -> str:
     return ", ".join(map(shown, keys)) if len(keys) <= _KEYS_NAMED else counted(len(keys), noun)
 
 
-def _glob(keys: Sequence[str]) -> str:
-    columns = zip(*(re.split(f"({NUMBER.pattern})", key) for key in keys), strict=True)
-    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+def _glob(keys: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """Also the numbers that its first * stands for."""
+    columns = list(zip(*(re.split(f"({NUMBER.pattern})", key) for key in keys), strict=True))
+    glob = "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+    return glob, next((column for column in columns if len(set(column)) > 1), ())
 
 
 def literal(text: str) -> str:
@@ -38,11 +40,13 @@ def collapsed(statements: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
     for (text, _), group in groups.items():
         if len(group) <= _KEYS_NAMED:
             lines += [text.format(*map(shown, keys)) for keys in group]
-        else:
-            first, *notes = text.format(*map(shown, map(_glob, zip(*group, strict=True)))).split(
-                "\n"
-            )
-            lines.append("\n".join([f"{first} ({len(group)} times)", *notes]))
+            continue
+        globs, numbers = zip(*map(_glob, zip(*group, strict=True)), strict=True)
+        names, count = globs, f"{len(group)} times"
+        if len(set(numbers)) > 1:  # a * would hide that layer 3 has become layer 4
+            names, count = tuple(group[0]), f"and {len(group) - 1} more like it"
+        first, *notes = text.format(*map(shown, names)).split("\n")
+        lines.append("\n".join([f"{first} ({count})", *notes]))
     return lines
 
 

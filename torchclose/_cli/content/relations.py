@@ -141,7 +141,7 @@ def _copies(
     sketches: Sketches,
 ) -> dict[Key, Key]:
     """The tensor of the other side that each may be, other than its partner."""
-    wanted = {key: x for key, x in sketched(seekers, sketches).items() if not x.is_constant}
+    wanted = {key: x for key, x in sketched(seekers, sketches).items() if not x.stored.is_constant}
     sought = {sketch.stored.shape for sketch in wanted.values()}
     fitting = {key: other[key] for key, shape in shapes.items() if squeezed(shape) in sought}
     catalog = Catalog(sketched(fitting, sketches))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..checkpoint import stripped
-from ..keys import Key, Rule, Side
+from ..keys import NUMBER, Key, Rule, Side
 from .rules import find_rules
 from .sketches import Catalog, Sketch, Sketches, likeness, sketched
 
@@ -67,23 +67,36 @@ def _common_prefixes(only_in_a: list[str], only_in_b: list[str]) -> list[str]:
     best = min(votes, key=lambda pair: (-votes[pair], len("".join(pair)), pair), default=None)
     if best is None or 2 * votes[best] <= min(len(only_in_a), len(only_in_b)):
         return []
+    if NUMBER.split(best[0]) == NUMBER.split(best[1]):  # two different layers
+        return []
     # One renamed layer is no common prefix.
     return (
         sorted(filter(None, best), key=len, reverse=True) if "" in best or votes[best] > 2 else []
     )
 
 
-def _by_prefixes(a: Side, b: Side) -> Renames:
-    prefixes: list[str] = []
-    for part in dict.fromkeys(key.part for key in a):
-        found = _common_prefixes(
-            *([key.name for key in side if key.part == part] for side in (a, b))
-        )
-        prefixes += [prefix for prefix in found if prefix not in prefixes]
+def _by_prefixes(a: Side, b: Side, shared: Collection[Key]) -> Renames:
+    names = defaultdict[int, tuple[list[str], list[str]]](lambda: ([], []))
+    for at, side in enumerate((a, b)):
+        for key in side:
+            names[key.part][at].append(key.name)
+    prefixes = list(dict.fromkeys(x for lists in names.values() for x in _common_prefixes(*lists)))
     x, y = (
-        {key._replace(name=stripped(key.name, prefixes)): key for key in side} for side in (a, b)
+        {key._replace(name=stripped(key.name, prefixes)): key for key in (*side, *shared)}
+        for side in (a, b)
     )
-    return Renames({x[key]: y[key] for key in x if key in y}, {}, prefixes, [])
+    if len(x) + len(y) < len(a) + len(b) + 2 * len(shared):  # two keys would become one
+        return Renames({}, {}, [], [])
+    return Renames({x[key]: y[key] for key in x if key in y and x[key] in a}, {}, prefixes, [])
+
+
+def _merit(renames: Renames, targets: dict[Key, Key]) -> tuple[int, bool]:
+    """A pair counts against the flags where content says otherwise."""
+    owners = {goal: key for key, goal in targets.items()}
+    pairs = renames.by_flags.items()
+    agreed = sum(targets.get(x, y) == y and owners.get(y, x) == x for x, y in pairs)
+    # One prefix was added to keys. One on each side is a rename.
+    return 2 * agreed - len(pairs), len(renames.prefixes) == 1
 
 
 def _unpaired(a: dict[Key, Key], sides: list[dict[Key, Sketch]]) -> list[dict[Key, Sketch]]:
@@ -100,18 +113,18 @@ def _free(targets: dict[Key, Key], taken: dict[Key, Key]) -> dict[Key, Key]:
 
 def find_renames(a: Side, b: Side, shared: Collection[Key], sketches: Sketches) -> Renames:
     """`a` and `b` are the entries that have no counterpart by key."""
-    by_prefixes = _by_prefixes(a, b)
-    if len(by_prefixes.by_flags) == min(len(a), len(b)):
-        return by_prefixes
+    if not a or not b:
+        return Renames({}, {}, [], [])
     sides = [sketched(a, sketches), sketched(b, sketches)]
     targets = _by_content(*sides)
-    rules, by_rules = find_rules(targets, a, b, shared)
+    # A tensor of all ones fits many others, so it has a say only where no rule has placed it.
+    telling = {key: goal for key, goal in targets.items() if not sides[0][key].stored.is_constant}
+    rules, by_rules = find_rules(telling, a, b, shared)
     paired = {**by_rules, **_free(targets, by_rules)}
-    if len(targets) >= _EVIDENCE and (last := _last_of_their_shape(*_unpaired(paired, sides))):
-        rules, by_rules = find_rules({**paired, **last}, a, b, shared)
-    best = (
-        by_prefixes
-        if len(by_prefixes.by_flags) >= len(by_rules)
-        else Renames(by_rules, {}, [], rules)
-    )
+    if len(targets) >= _EVIDENCE:
+        paired |= _last_of_their_shape(*_unpaired(paired, sides))
+    if paired.keys() - by_rules - telling.keys():
+        rules, by_rules = find_rules(paired, a, b, shared)
+    options = Renames(by_rules, {}, [], rules), _by_prefixes(a, b, shared)
+    best = max(options, key=lambda renames: _merit(renames, telling))
     return best._replace(by_content=_free(targets, best.by_flags))

@@ -82,16 +82,14 @@ def _rule(name: str, start: int, end: int, new: str, numbers: Collection[str]) -
         groups[at] = "" if groups.count(number[0]) > 1 else number[0]
         return f"\\{at + 1}"
 
-    def boundary(at: int) -> str:
-        is_between_words = re.compile(r"\b").match(name, at)
-        return r"\b" if is_between_words and _WORD.search(name, start, end) else ""
-
-    pattern = NUMBER.sub(capture, re.escape(name[start:end]))
+    old, edge = name[start:end], re.compile(r"\b")
+    before = r"\b" if _WORD.match(old) and edge.match(name, start) else ""
+    after = r"\b" if _WORD.match(old[-1:]) and edge.match(name, end) else ""
+    pattern = NUMBER.sub(capture, re.escape(old))
+    replacement = NUMBER.sub(refer, new.replace("\\", "\\\\"))
     return Rule(
-        ("^" if start == 0 else boundary(start))
-        + pattern
-        + ("$" if end == len(name) else boundary(end)),
-        NUMBER.sub(refer, new.replace("\\", "\\\\")),
+        ("^" if start == 0 else before) + pattern + ("$" if end == len(name) else after),
+        re.sub("^-", r"\\055", replacement),  # or it would be taken for a flag
     )
 
 
@@ -118,18 +116,22 @@ def _pattern_of(name: str, target: str) -> tuple[str, ...]:
 
 class _Search:
     def __init__(
-        self, lone: Collection[Key], goals: Collection[Key], shared: Collection[Key]
+        self,
+        targets: Mapping[Key, Key],
+        lone: Collection[Key],
+        goals: Collection[Key],
+        shared: Collection[Key],
     ) -> None:
         self.moving = {key: key for key in lone}  # to what the rules have made of them
         self.arrived: dict[Key, Key] = {}
-        self._goals, self._settled = goals, set(shared)
+        self._targets, self._goals, self._settled = targets, goals, set(shared)
         self._pattern_of = functools.cache(_pattern_of)
 
-    def kinds(self, targets: Mapping[Key, Key]) -> list[_Kind]:
+    def kinds(self) -> list[_Kind]:
         groups: dict[tuple[str, ...], list[tuple[str, str]]] = {}
-        for key in targets:
-            if key in self.moving and targets[key] not in self._settled:
-                names = self.moving[key].name, targets[key].name
+        for key, target in self._targets.items():
+            if key in self.moving and target not in self._settled:
+                names = self.moving[key].name, target.name
                 groups.setdefault(self._pattern_of(*names), []).append(names)
         # The last, because the low numbers of the first may be mistaken for those in `fc1`.
         kinds = [
@@ -137,6 +139,15 @@ class _Search:
             for pairs in groups.values()
         ]
         return sorted(kinds, key=lambda kind: -kind.weight)[:_MAX_KINDS]
+
+    def _renumbers_wrongly(self, moved: dict[Key, Key]) -> bool:
+        """Whether most keys would reach the right name in the wrong layer."""
+        wrong = Counter(
+            now != target and NUMBER.split(now.name) == NUMBER.split(target.name)
+            for key, now in moved.items()
+            if now in self._goals and (target := self._targets.get(key))
+        )
+        return wrong[True] > wrong[False]
 
     def apply(self, rule: Rule, kinds: list[_Kind]) -> set[Key]:
         """Returns the keys that it changed: none, unless it helps and harms no others."""
@@ -154,6 +165,8 @@ class _Search:
         }
         after = {*{**self.moving, **moved}.values(), *self._settled}
         if len(after) < len(self.moving) + len(self._settled):
+            return set()
+        if self._renumbers_wrongly(moved):
             return set()
         self.moving.update(moved)
         for key, now in moved.items():
@@ -173,10 +186,10 @@ def find_rules(
 
     `targets` are the counterparts that are known, and `shared` are the keys that must stay.
     """
-    search, tried = _Search(lone, goals, shared), set()
+    search, tried = _Search(targets, lone, goals, shared), set()
     found: list[tuple[Rule, set[Key]]] = []
     for _ in range(2 * _MAX_RULES):
-        kinds, needs = search.kinds(targets), Counter[tuple[str, str]]()
+        kinds, needs = search.kinds(), Counter[tuple[str, str]]()
         examples: dict[tuple[str, str], tuple[_Kind, _Edit]] = {}
         for kind in kinds:
             for edit in _edits(kind.name, kind.target):

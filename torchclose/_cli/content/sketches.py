@@ -28,6 +28,10 @@ class Sample(NamedTuple):
     shape: Shape  # without dimensions of size 1
     values: torch.Tensor
 
+    @property
+    def is_constant(self) -> bool:
+        return bool((self.values == self.values[0]).all())
+
     def reach(self) -> float:
         """How far a copy may be. An unrelated tensor is 1.4 times its spread away."""
         trust = min(1.0, len(self.values) / 16)
@@ -43,10 +47,6 @@ class Sketch(NamedTuple):
     stored: Sample
     deinterleaved: Sample | None = None
     transposed: Sample | None = None
-
-    @property
-    def is_constant(self) -> bool:
-        return bool(self.stored.values.min() == self.stored.values.max())
 
 
 class Near(NamedTuple):
@@ -151,7 +151,9 @@ class Catalog:
         self, key: Key, *samples: Sample | None, taken: Container[object] = ()
     ) -> Near | None:
         found, queries = [], [(sample, sample.reach()) for sample in samples if sample]
-        shelves = [_shelves(key, sample.shape) for sample, _ in queries]
+        # That two layers are both all ones does not make them the same layer.
+        end = -1 if queries[0][0].is_constant else None
+        shelves = [_shelves(key, sample.shape)[:end] for sample, _ in queries]
         for level in zip(*shelves, strict=True):
             for shelf, (sample, reach) in zip(level, queries, strict=True):
                 if shelf in self._shelves and (

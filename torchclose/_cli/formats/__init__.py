@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..entries import Contents, Trouble, Unreadable
-from .distributed_files import METADATA, SHARD, read_distributed
+from .distributed_files import METADATA, SHARD, is_metadata, read_distributed
 from .numpy_files import read_npy, read_npz
 from .safetensors_files import read_safetensors
 from .torch_files import read_legacy_torch, read_torch, records_of
@@ -100,7 +100,7 @@ def read_file(path: Path) -> Contents:
     if path.suffix == SHARD:
         raise Unreadable(path, _SHARD)
     with blamed_on(path):
-        if path.name == METADATA:
+        if is_metadata(path):
             return read_distributed(path)
         for signature, read in _READERS.items():
             if starts_as(head, signature):

@@ -7,6 +7,7 @@ import functools
 import io
 import math
 import mmap
+import re
 import zipfile
 from collections import defaultdict
 from pathlib import Path
@@ -19,6 +20,11 @@ from .stand_ins import unpickle
 from .torch_files import read_torch
 
 METADATA, SHARD = ".metadata", ".distcp"
+
+
+def is_metadata(path: Path) -> bool:
+    """Ranks that saved without collectives have one each."""
+    return re.fullmatch(r"(__\d+)?\.metadata", path.name) is not None
 
 
 class _Chunk(NamedTuple):

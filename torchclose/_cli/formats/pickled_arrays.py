@@ -31,7 +31,9 @@ def _numpy_function(value: Any) -> str:
     return value.name.rpartition(".")[2] if is_numpy else ""
 
 
-def _raw(data: str | bytes) -> bytes:
+def _raw(data: Any) -> Any:
+    if isinstance(data, StandIn) and data.name.endswith(".bytes") and not data.args:
+        return b""
     return data.encode("latin1") if isinstance(data, str) else data
 
 
@@ -54,7 +56,7 @@ def unwrapped(value: Any) -> tuple[Any, Any]:
         if isinstance(rebuild, Named):
             return rebuild(*args), attributes
     if _numpy_function(value) == "scalar" and (dtype := _numpy_dtype(value.args[0])) is not None:
-        data = _raw(value.args[1]) if dtype.itemsize else b""
+        data = _raw(value.args[1])
         return numpy.frombuffer(data, dtype).item() if data else "", None
     if _numpy_function(value) == "_reconstruct" and isinstance(value.state[-1], list):
         return value.state[-1], None  # an array of objects
