@@ -29,6 +29,18 @@ void Reader::Source::move_to(const Tile& tile, int64_t Offsets::*member) {
   resolve_all(operand, gathered, tile.count());
 }
 
+// With one entry for each row, the stream is too slow for the hardware's prefetcher to follow.
+void Reader::Source::prefetch_beyond(const Tile& tile, int64_t Offsets::*member) const {
+  if (tile.columns == 1) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(operand.data) + tile.origin.*member * size;
+    const int64_t extent = tile.rows * tile.row_stride.*member * size;
+    for (int64_t byte = 0; byte <= smaller(extent, tile.rows * 64); byte += 64) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the operand
+      __builtin_prefetch(reinterpret_cast<const void*>(start + extent + 64 + byte));
+    }
+  }
+}
+
 const void* Reader::Side::values(int64_t start, int64_t count) {
   if (widen == nullptr) {
     return elements + start * size;
@@ -64,9 +76,11 @@ void Reader::read_atols() {
   atols_tile_ = tile;
   if (mask_.operand.is_given()) {
     mask_.move_to(tile, &Offsets::mask);
+    mask_.prefetch_beyond(tile, &Offsets::mask);
   }
   if (atol_.operand.is_given()) {
     atol_.move_to(tile, &Offsets::atol);
+    atol_.prefetch_beyond(tile, &Offsets::atol);
     kernels_.widen_atols(atol_.elements, atol_.operand.dtype, tile.count(), atols_);
   }
   survey_ = kernels_.mark_atols(reinterpret_cast<const Bool*>(mask_.elements),
@@ -83,6 +97,10 @@ Batch Reader::whole_tile() {
     return under_scalar_atol();
   }
   read_atols();
+  // Most tiles under a padding mask are selected whole, and need not be taken a row at a time.
+  if (!per_pair_ && !atol_.operand.is_given() && survey_.selected == tile_.rows) {
+    return under_scalar_atol();
+  }
   const int64_t rows = per_pair_ ? 1 : tile_.rows;
   return {a_.elements, b_.elements, per_pair_ ? tile_.count() : tile_.columns,
           rows,        atols_,      survey_.has_rare_atol};

@@ -66,6 +66,7 @@ class Reader {
     explicit Source(const Operand& operand) : operand(operand), size(element_size(operand.dtype)) {}
 
     void move_to(const Tile& tile, int64_t Offsets::*member);
+    void prefetch_beyond(const Tile& tile, int64_t Offsets::*member) const;
 
     const Operand& operand;
     const int64_t size;

@@ -14,6 +14,7 @@
 #include "cpu/vector/row.h"
 #include "cpu/vector/screen.h"
 #include "cpu/vector/verdicts.h"
+#include "cpu/vector/pieces.h"
 #include "cpu/vector/scan.h"
 #include "cpu/vector/statistics.h"
 // clang-format on

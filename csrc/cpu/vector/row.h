@@ -36,6 +36,8 @@ struct Row {
   int64_t count;
   Vector<T> shared_atol;
 
+  Row() = default;
+
   [[gnu::always_inline]] Row(const Batch& batch, int64_t row)
       : a(static_cast<const A*>(batch.a) + row * batch.columns),
         b(static_cast<const B*>(batch.b) + row * batch.columns),

@@ -151,27 +151,6 @@ struct Scan {
   bool needs_more_atol;
 };
 
-// A scan takes whole registers of the narrower operand.
-template <class Row>
-inline constexpr int64_t kScanStep = kLanes<typename Row::Value>*(
-    sizeof(typename Row::A) == 2 || sizeof(typename Row::B) == 2 ? 2 : 1);
-
-// Copies a step, with zeros for its first `blank` elements.
-template <class Stored, size_t kCount>
-[[gnu::always_inline]] inline const Stored* blank_start(const Stored* from, int64_t blank,
-                                                        Stored (&to)[kCount]) {
-  Vector<int16_t> byte{};
-  for (int lane = 0; lane < kPerRegister<int16_t>; ++lane) {
-    byte[lane] = static_cast<int16_t>(2 * lane);
-  }
-  for (size_t i = 0; i < kCount; i += kPerRegister<Stored>) {
-    const auto kept = read_register<int16_t>(from + i) &
-                      (byte >= static_cast<int16_t>((blank - i) * sizeof(Stored)));
-    memcpy(to + i, &kept, sizeof(kept));
-  }
-  return to;
-}
-
 // Rows must be at least a step long. The caller checks from the sums that nothing overflowed or
 // underflowed. Without kMayBeSymmetric the tolerance is not; with it, only kernels that have an
 // atol for each pair still ask, which saves compiling them twice.
@@ -196,46 +175,30 @@ template <class Row, bool kCareful, bool kMayBeSymmetric>
   typename Row::B last_b[kWhole];
 
   int64_t in_run = 0;
-  for (int64_t r = 0; r < batch.rows; ++r) {
-    Row row(batch, r);
-    if (row.is_left_out()) {
-      row.pass_over();
-      continue;
+  for (Pieces<Row> pieces{batch}; pieces.advance(kRun, last_a, last_b);) {
+    const Row& row = pieces.rest;
+    if ((in_run += pieces.length) > kRun) {
+      totals.end_run();
+      in_run = pieces.length;
     }
-    while (row.count > 0) {
-      if (row.count < kWhole) [[unlikely]] {
-        // The last step reaches back over pairs that are counted already.
-        const int64_t counted = kWhole - row.count;
-        row = row.from(-counted);
-        row.a = blank_start(row.a, counted, last_a);
-        row.b = blank_start(row.b, counted, last_b);
-      }
-      const int64_t end = smaller(row.count & -kWhole, kRun);
-      if ((in_run += end) > kRun) {
-        totals.end_run();
-        in_run = end;
-      }
-      for (int64_t i = 0; i < end; i += kPacked ? kWhole : kLanes<Value>) {
-        row.prefetch(i, 1);
-        if constexpr (kPacked) {
-          const auto x = unpack(row.a + i);
-          const auto y = unpack(row.b + i);
-          totals.add(x.parts[0], y.parts[0], row.shared_atol);
-          totals.add(x.parts[1], y.parts[1], row.shared_atol);
-          packed_ulp.add_bits(read_register<uint16_t>(row.a + i),
-                              read_register<uint16_t>(row.b + i));
-        } else {
-          auto x = row.values(row.a, i);
-          auto y = row.values(row.b, i);
-          if constexpr (kCareful) {
-            totals.drop_nonfinite(x, y);
-          }
-          // The zeros of a pair that is left out would exceed a negative bound.
-          totals.add(x, y, Row::kPerPair ? vabs(row.atol_lanes(i)) : row.shared_atol);
-          add_each_part(x, y, ulp);
+    for (int64_t i = 0; i < pieces.length; i += kPacked ? kWhole : kLanes<Value>) {
+      row.prefetch(i, 1);
+      if constexpr (kPacked) {
+        const auto x = unpack(row.a + i);
+        const auto y = unpack(row.b + i);
+        totals.add(x.parts[0], y.parts[0], row.shared_atol);
+        totals.add(x.parts[1], y.parts[1], row.shared_atol);
+        packed_ulp.add_bits(read_register<uint16_t>(row.a + i), read_register<uint16_t>(row.b + i));
+      } else {
+        auto x = row.values(row.a, i);
+        auto y = row.values(row.b, i);
+        if constexpr (kCareful) {
+          totals.drop_nonfinite(x, y);
         }
+        // The zeros of a pair that is left out would exceed a negative bound.
+        totals.add(x, y, Row::kPerPair ? vabs(row.atol_lanes(i)) : row.shared_atol);
+        add_each_part(x, y, ulp);
       }
-      row = row.from(end);
     }
   }
   totals.end_run();

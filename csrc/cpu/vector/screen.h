@@ -7,26 +7,33 @@
 //
 // For complex64 every term is squared, since two roots would cost more than all the rest. A double
 // holds the square of any float, and a sum of squares is at most the square of the sum.
-template <class Value>
+template <class Value, bool kIntegers>
 struct Screen {
   using T = Real<Value>;
-  Vector<T> floor, addend, factor;
+  // For every rounding, here and in the rule. That bounds integers in double, and a float must stay
+  // below it whichever way it rounds.
+  static constexpr double kMargin = kIsComplex<Value>                       ? 1 - 0x1p-19
+                                    : kIntegers && std::is_same_v<T, float> ? 1 - 0x1p-20
+                                                                            : 1;
 
-  [[gnu::always_inline]] Screen(const Tolerance& tolerance, double given_atol, bool integers) {
+  const Vector<T> factor;
+  const Mask<T> adds_atol;
+  Vector<T> floor{}, addend{};
+
+  [[gnu::always_inline]] explicit Screen(const Tolerance& tolerance)
+      : factor(term(smaller(tolerance.rtol, 1.0))),
+        adds_atol(tolerance.symmetric ? Mask<T>{} : ~Mask<T>{}) {}
+
+  [[gnu::always_inline]] static Vector<T> term(double tolerance) {
+    return splat(static_cast<T>((kIsComplex<Value> ? tolerance * tolerance : tolerance) * kMargin));
+  }
+
+  [[gnu::always_inline]] void set_atol(double given) {
     // Clamped so that nothing overflows, and so that integers' errors are exact up to the floor.
-    double atol = smaller(given_atol, integers ? 0x1p52 : 0x1p100);
-    double rtol = smaller(tolerance.rtol, 1.0);
-    if constexpr (kIsComplex<Value>) {
-      constexpr double kMargin = 1 - 0x1p-19;  // for every rounding, here and in the rule
-      atol *= atol * kMargin;
-      rtol *= rtol * kMargin;
-    }
-    // The rule bounds integers in double; a float must stay below that whichever way it rounds.
-    const double margin = integers && std::is_same_v<T, float> ? 1 - 0x1p-20 : 1;
-    const Vector<T> passing = vabs(splat(static_cast<T>(integers ? std::floor(atol) : atol)));
-    floor = (Vector<T>)((Mask<T>)passing + 1);
-    addend = tolerance.symmetric ? Vector<T>{} : splat(static_cast<T>(atol * margin));
-    factor = splat(static_cast<T>(rtol * margin));
+    const double atol = smaller(given, kIntegers ? 0x1p52 : 0x1p100);
+    const Vector<T> passing = kIntegers ? splat(static_cast<T>(std::floor(atol))) : term(atol);
+    floor = (Vector<T>)((Mask<T>)vabs(passing) + 1);
+    addend = (Vector<T>)((Mask<T>)term(atol) & adds_atol);
   }
 
   template <class Lanes>
@@ -47,9 +54,9 @@ inline constexpr bool kCanScreen = requires(const Stored* from) {
   unpack(from);
 };
 
-template <int64_t kCount, class Value, class A, class B>
-[[gnu::always_inline]] inline Mask<Real<Value>> screen_line(const Screen<Value>& test, const A* a,
-                                                            const B* b) {
+template <int64_t kCount, class Value, bool kIntegers, class A, class B>
+[[gnu::always_inline]] inline Mask<Real<Value>> screen_line(const Screen<Value, kIntegers>& test,
+                                                            const A* a, const B* b) {
   auto passed = ~Mask<Real<Value>>{};
   if constexpr (std::is_same_v<A, B>) {
 #pragma GCC unroll 4
@@ -80,6 +87,7 @@ bool screen(const Batch& batch, const Tolerance& tolerance) {
   if (batch.columns < kLine) {
     return false;
   }
+  Screen<Value, std::is_integral_v<A>> test(tolerance);
   auto passed = ~Mask<Real<Value>>{};
   for (int64_t r = 0; r < batch.rows; ++r) {
     const Row<Value, A, B, false> row(batch, r);
@@ -87,7 +95,7 @@ bool screen(const Batch& batch, const Tolerance& tolerance) {
       row.pass_over();
       continue;
     }
-    const Screen<Value> test(tolerance, *row.atols, std::is_integral_v<A>);
+    test.set_atol(*row.atols);
     for (int64_t start = 0; start < row.count; start += kLine) {
       // The last line overlaps the one before it, so there is no tail.
       const int64_t i = smaller(start, row.count - kLine);

@@ -5,6 +5,7 @@ template <class T>
 struct VerdictLanes {
   Mask<T> close;    // surely close
   Mask<T> decided;  // surely not close, unless in `close`
+  Mask<T> ordinary;  // most of `decided`, and cheaper to find
 };
 
 template <class T>
@@ -30,7 +31,8 @@ struct Judge {
     VerdictLanes<T> verdicts{((gap.error <= vmin(ceiling, limit)) & ~gap.inexact) |
                                  same_lanes<Value>(a, b, tolerance.equal_nan),
                              ((gap.error > limit) & (gap.error < kInfinity<T>)&~gap.inexact) |
-                                 ~(finite_lanes<Value>(a) & finite_lanes<Value>(b))};
+                                 ~(finite_lanes<Value>(a) & finite_lanes<Value>(b)),
+ (gap.error + limit <= ceiling) & ~gap.inexact};
     if constexpr (Row::kPerPair) {
       verdicts.close = (verdicts.close & row.selected(i)) | (atol < 0);
       verdicts.decided |= ~row.selected(i);
@@ -113,20 +115,26 @@ template <class Row, class T>
                                               bool* verdicts) {
   constexpr uint32_t kWholeStep = ~0U >> (32 - kStep<T>);
   uint32_t close = 0;
+  auto ordinary = ~Mask<T>{};
 #pragma GCC unroll 8
   for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
-    close |= lane_bits((Vector<T>)judge(step, j).close) << j;
+    const VerdictLanes<T> lanes = judge(step, j);
+    close |= lane_bits((Vector<T>)lanes.close) << j;
+    ordinary &= lanes.ordinary;
   }
   if (close == kWholeStep) {
     memset(verdicts, 1, kStep<T>);
     return true;
   }
-  uint32_t decided = close;
-  for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
-    decided |= lane_bits((Vector<T>)judge(step, j).decided) << j;
-  }
-  if (decided != kWholeStep) [[unlikely]] {
-    return false;
+  if (lane_bits((Vector<T>)ordinary) != kAllLanes<T>) {
+    uint32_t decided = close;
+#pragma GCC unroll 1
+    for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
+      decided |= lane_bits((Vector<T>)judge(step, j).decided) << j;
+    }
+    if (decided != kWholeStep) [[unlikely]] {
+      return false;
+    }
   }
   for (int64_t j = 0; j < kStep<T>; j += 8) {
     const uint64_t bools = spread_bits(close >> j);
