@@ -1,6 +1,7 @@
 // What Python needs beside torch.ops: a quick way to the dispatcher, build facts, and the choice
 // of instruction set.
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -14,8 +15,10 @@ namespace {
 using pybind11::handle;
 using pybind11::object;
 using OptionalTensor = std::optional<at::Tensor>;
-using Verdicts = at::Tensor(const at::Tensor&, const at::Tensor&, double, double, bool, bool,
-                            const OptionalTensor&, const OptionalTensor&);
+using Statistics = std::tuple<at::Tensor, at::Tensor>;
+template <class Result>
+using Signature = Result(const at::Tensor&, const at::Tensor&, double, double, bool, bool,
+                         const OptionalTensor&, const OptionalTensor&);
 
 bool is_tensor(handle x) { return THPVariable_CheckExact(x.ptr()); }
 bool is_tensor_or_none(handle x) { return x.is_none() || is_tensor(x); }
@@ -26,11 +29,29 @@ OptionalTensor unpack_optional(handle x) {
   return x.is_none() ? std::nullopt : OptionalTensor(THPVariable_Unpack(x.ptr()));
 }
 
+object to_python(const at::Tensor& verdicts) { return pybind11::cast(verdicts); }
+
+template <class T>
+object to_list(const at::Tensor& vector) {
+  if (!vector.is_cpu() || at::isTensorSubclassLike(vector)) {
+    return pybind11::cast(vector).attr("tolist")();
+  }
+  const T* values = vector.const_data_ptr<T>();
+  return pybind11::cast(std::vector<T>(values, values + vector.numel()));
+}
+
+object to_python(const Statistics& statistics) {
+  return pybind11::make_tuple(to_list<int64_t>(std::get<0>(statistics)),
+                              to_list<double>(std::get<1>(statistics)));
+}
+
 // torch.ops takes longer to parse its arguments than the operator takes on a small pair. This
 // calls the same operator, but returns None unless all is plain: subclasses, __torch_function__
 // modes and the wording of type errors are left to torch.ops.
+template <class Result>
 auto shortcut_to(const char* name) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Verdicts>();
+  const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature<Result>>();
   return [op](handle a, handle b, handle rtol, handle atol, handle equal_nan, handle symmetric,
               handle mask, handle atol_tensor) -> object {
     HANDLE_TH_ERRORS
@@ -45,7 +66,7 @@ auto shortcut_to(const char* name) {
       return op.call(THPVariable_Unpack(a.ptr()), THPVariable_Unpack(b.ptr()), rtol, atol,
                      equal_nan.ptr() == Py_True, symmetric.ptr() == Py_True, mask, atol_tensor);
     };
-    return pybind11::cast(call());
+    return to_python(call());
     END_HANDLE_TH_ERRORS_PYBIND
   };
 }
@@ -53,8 +74,9 @@ auto shortcut_to(const char* name) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  module.def("allclose", shortcut_to("torchclose::allclose"));
-  module.def("isclose", shortcut_to("torchclose::isclose"));
+  module.def("allclose", shortcut_to<at::Tensor>("torchclose::allclose"));
+  module.def("isclose", shortcut_to<at::Tensor>("torchclose::isclose"));
+  module.def("compare", shortcut_to<Statistics>("torchclose::compare"));
   module.attr("compiler") = __VERSION__;
   module.def("instruction_set", torchclose::cpu::instruction_set_name);
   module.def("instruction_sets", torchclose::cpu::instruction_set_names);

@@ -121,6 +121,23 @@ void find_dims(c10::ArrayRef<Strided> tensors, Problem& problem) {
   }
 }
 
+// Drops the dimensions along which every input is expanded. The first position on each stays.
+void leave_out_repeats(Problem& problem) {
+  int kept = 0;
+  for (int d = 0; d < problem.ndim; ++d) {
+    const auto [size, stride] = problem.dims[d];
+    if (size > 1 && (stride.a | stride.b | stride.mask | stride.atol) == 0) {
+      problem.repeats *= size;
+    } else {
+      problem.dims[kept++] = {size, stride};
+    }
+  }
+  if (kept == 0) {
+    problem.dims[kept++].size = 1;
+  }
+  problem.ndim = kept;
+}
+
 }  // namespace
 
 DType checked_dtype(const at::Tensor& tensor, const char* name) {
@@ -195,13 +212,32 @@ at::Tensor Call::empty_mask() const {
 
 Statistics Call::empty_statistics() const { return torchclose::empty_statistics(device_); }
 
-Problem Call::problem_for_verdict() const { return problem(nullptr, false); }
+Problem Call::problem_for_verdict() const {
+  Problem result = problem(nullptr, false);
+  leave_out_repeats(result);
+  return result;
+}
 
 Problem Call::problem_for_mask(const at::Tensor& mask) const { return problem(&mask, true); }
 
 Problem Call::problem_for_record() const {
+  if (is_one_run()) {
+    return problem(nullptr, false);
+  }
   const at::Tensor positions = strides_only(c10::asIntArrayRefUnchecked(shape_));
   return problem(&positions, false);
+}
+
+Problem Call::problem_for_statistics() const {
+  Problem result = problem_for_record();
+  leave_out_repeats(result);
+  return result;
+}
+
+// Then no iterator is needed, and building one would take longer than comparing a small pair.
+bool Call::is_one_run() const {
+  return a_.sizes() == b_.sizes() && a_.is_contiguous() && b_.is_contiguous() && mask_ == nullptr &&
+         atol_ == nullptr;
 }
 
 Problem Call::problem(const at::Tensor* out, bool out_leads) const {
@@ -216,9 +252,7 @@ Problem Call::problem(const at::Tensor* out, bool out_leads) const {
   }
   problem.tolerance = tolerance_;
   problem.ndim = 1;
-  // Building an iterator would take longer than comparing a small pair.
-  if (a_.sizes() == b_.sizes() && a_.is_contiguous() && b_.is_contiguous() &&
-      !problem.has_mask_or_atol()) {
+  if (is_one_run()) {
     problem.dims[0] = {a_.numel(), {1, 1, 1}};
   } else {
     find_dims({{out_leads ? out : nullptr, &Offsets::out},
@@ -253,8 +287,10 @@ SummaryTarget summary_target(const Statistics& statistics, int64_t numel, bool b
 }
 
 SummaryTarget summary_target(const Statistics& statistics, const Problem& problem) {
-  return summary_target(statistics, problem.numel(),
-                        is_integer(problem.a.dtype) && is_integer(problem.b.dtype));
+  SummaryTarget target = summary_target(statistics, problem.numel(),
+                                        is_integer(problem.a.dtype) && is_integer(problem.b.dtype));
+  target.repeats = problem.repeats;
+  return target;
 }
 
 }  // namespace torchclose

@@ -30,9 +30,12 @@ class Call {
   Problem problem_for_verdict() const;
   Problem problem_for_mask(const at::Tensor& mask) const;
   Problem problem_for_record() const;
+  // The same with its `repeats` left out, which summarize() makes up for.
+  Problem problem_for_statistics() const;
 
  private:
   void check_beside_operands(const at::Tensor& tensor, const char* name) const;
+  bool is_one_run() const;
   Problem problem(const at::Tensor* out, bool out_leads) const;
 
   const at::Tensor& a_;

@@ -79,14 +79,23 @@ def cuda_kernels(request):
     yield from _cuda_kernels(request.param)
 
 
+def _forced(name):
+    before = _native.instruction_set()
+    _native.force_instruction_set(name)
+    yield Operators("cpu")
+    _native.force_instruction_set(before)
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def cpu_kernels(request):
+    yield from _forced(request.param)
+
+
 @pytest.fixture(params=[*_INSTRUCTION_SETS, *_CUDA_KERNELS])
 def backend(request):
     """Each instruction set, and each of `cuda_kernels`."""
     if request.param in _native.instruction_sets():
-        before = _native.instruction_set()
-        _native.force_instruction_set(request.param)
-        yield Operators("cpu")
-        _native.force_instruction_set(before)
+        yield from _forced(request.param)
     else:
         yield from _cuda_kernels(request.param)
 

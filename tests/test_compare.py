@@ -41,7 +41,10 @@ def test_figures_match_exact_arithmetic(backend, extras, seed):
         assert type(found.max_abs_error) is int
         assert found.max_abs_error == exact["max_abs_error"]
     error = reference.as_float(exact["max_abs_error"])
-    assert found.max_abs_error == pytest.approx(error, rel=1e-15, abs=1e-322)
+    # Under an infinite bound, an error may be rounded to float32 or not.
+    owns = [own for *_, own in reference.selected_pairs(a, b, tolerance).values()]
+    rounds = kind == torch.float32 and any(math.inf in (own.rtol, own.atol) for own in owns)
+    assert found.max_abs_error == pytest.approx(error, rel=1e-7 if rounds else 1e-15, abs=1e-322)
     # A subnormal modulus or bound has too few bits for a ratio to mean much.
     if kind != "complex" or all(
         not 0 < abs(x.real) < 1e-290 and not 0 < abs(x.imag) < 1e-290
@@ -109,6 +112,33 @@ def test_the_lowest_index_wins_a_tie_whatever_the_strides(backend, order):
         a[index] = 5
     assert backend.compare(a, b, Tolerance(0, 1)).worst_index == (2, 3, 69)
     assert backend.compare(b.contiguous(), a, Tolerance(0, 1)).worst_index == (2, 3, 69)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+def test_a_ratio_that_barely_exceeds_those_of_earlier_tiles(cpu_kernels, dtype):
+    for reach in (0.2, 1 / 3, 0.7):
+        b = (torch.rand(30_000) + 1).to(dtype)
+        a = b * (1 + reach)
+        x, y = (t.to(reference.arithmetic(dtype, dtype)) for t in (a, b))
+        used = (x - y) / (1e-9 + 0.3 * y)
+        found = torchclose.compare(a, b, rtol=0.3, atol=1e-9)
+        assert (found.max_rel_error, found.tolerance_used) == (((x - y) / y).max(), used.max())
+        assert found.worst_index == (used.argmax(),)
+
+
+def test_a_ratio_of_subnormals_in_a_late_tile(cpu_kernels):
+    a, b = torch.full((9000,), 1.99), torch.ones(9000)
+    a[-40], b[-40] = 2.0**-148, 2.0**-149
+    assert torchclose.compare(a, b).max_rel_error == 1
+
+
+def test_huge_errors_and_an_infinite_rtol_in_many_tiles(cpu_kernels):
+    a, b = torch.full((9000,), 3.0), torch.ones(9000)
+    a[5], a[5000], a[8000], b[8500] = 2.0**100, 2.0**101, -(2.0**127), 0
+    assert torchclose.compare(a[:7000], b[:7000], rtol=0).required_atol == 2.0**101
+    assert torchclose.compare(a, b, rtol=0).required_atol == 2.0**127
+    found = torchclose.compare(a, b, rtol=math.inf, atol=1)
+    assert (found.mismatches, found.worst_index, found.tolerance_used) == (1, (8500,), 3)
 
 
 def test_one_nan_hides_nothing(backend):
@@ -206,6 +236,15 @@ def test_default_tolerances_are_those_of_assert_close():
     assert not torchclose.compare(torch.tensor([10**9 + 1]), torch.tensor([10**9]))
     with pytest.raises(TypeError, match="`expected` to be a tensor, but got list"):
         torchclose.compare(one, [1.0])
+
+
+@pytest.mark.parametrize("dtype", [d for d in reference.FORMATS if d.itemsize == 1], ids=str)
+@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float32], ids=str)
+def test_float8_against_a_wider_dtype_is_allowed_its_rounding(dtype, wide):
+    exact = torch.logspace(-7, 2, 999).to(wide)
+    assert torchclose.compare(exact.to(dtype), exact) and torchclose.compare(exact, exact.to(dtype))
+    assert not torchclose.compare(exact.to(dtype), exact * 3)
+    assert not torchclose.compare(exact.to(dtype), (exact * 1.1).to(dtype))
 
 
 def test_the_operator_packs_its_results_in_the_documented_order(device):

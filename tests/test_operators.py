@@ -93,11 +93,33 @@ def test_inputs_of_many_tiles_match_pytorch(device, layout):
         assert (a - b).abs()[found.worst_index] == (a - b).abs().max() == found.max_abs_error
 
 
+def test_dimensions_along_which_all_is_expanded_are_walked_once(device):
+    """Walking these 10^16 pairs would take months."""
+    shape = (10**7, 5, 10**7, 40)
+    b = torch.ones(5, 1, 40, device=device)
+    a, mask = b.clone(), torch.arange(40, device=device) != 9
+    a[3, 0, 7], a[4, 0, 8], a[0, 0, 9] = 2, math.nan, 5
+    assert torchclose.allclose(b.expand(shape), b.new_ones(()).expand(shape))
+    assert not torchclose.allclose(a.expand(shape), b)
+    found = torchclose.compare(a.expand(shape), b, mask=mask)
+    assert (found.numel, found.worst_index) == (195 * 10**14, (0, 3, 0, 7))
+    assert (found.mismatches, found.nonfinite_mismatches) == (2 * 10**14, 10**14)
+    assert found.relative_l2 == pytest.approx(194**-0.5)
+    everywhere = torchclose.compare(a[3, 0, 7].expand(shape), b[0, 0, 0])
+    assert (everywhere.mismatches, everywhere.worst_index) == (2 * 10**16, (0, 0, 0, 0))
+    # A mask that varies along such a dimension keeps it.
+    assert torchclose.compare(a[3, 0, 7].expand(40), b[0, 0, 0], mask=mask).mismatches == 39
+
+
 def test_flushing_subnormals_changes_no_verdict():
     a, b = torch.full((1 << 20,), 1e-40), torch.zeros(1 << 20)
+    least = torch.tensor([1e-310], dtype=torch.float64)
     torch.set_flush_denormal(True)
     try:
         assert not torchclose.isclose(a, b, 0, 0).any()
+        assert torchclose.allclose(least, b[:1], 0, 1e-309) and not torchclose.allclose(
+            least, b[:1], 0, 1e-311
+        )
         assert (a[:1] * 1).view(torch.int32) == 0, "the setting is back in force"
     finally:
         torch.set_flush_denormal(False)
@@ -188,6 +210,18 @@ def test_another_torch_version_gets_the_command_that_fixes_it():
             print(error)
     """)
     assert "but this is torch 2.3.0" in message and "pip install --no-build-isolation" in message
+
+
+def test_the_package_may_be_imported_twice():
+    output = run_python("""
+        import sys, torch
+        from unittest import mock
+        with mock.patch.dict(sys.modules):
+            import torchclose
+        import torchclose, torch.distributed.tensor
+        print(torch.vmap(torchclose.allclose)(torch.eye(2)[0], torch.ones(2)).tolist())
+    """)
+    assert output == "[True, False]\n"
 
 
 def test_nothing_heavy_is_imported():

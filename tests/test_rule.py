@@ -142,6 +142,27 @@ def test_every_bit_pattern_is_read_as_pytorch_reads_it(backend, dtype):
         assert backend.allclose(stored, stored.to(wide), Tolerance(0, 0, True))
 
 
+@pytest.mark.parametrize("dtype", [d for d in reference.FORMATS if d.itemsize == 1], ids=str)
+def test_every_float8_beside_its_neighbours(cpu_kernels, dtype):
+    """Each pair fills a tile, so that no other pair can spoil a shortcut for it."""
+    bits, least = reference.FORMATS[dtype]
+    step, subnormal = 2.0**-bits, 2.0 ** (least - bits)
+    codes = torch.arange(256, dtype=torch.uint8)
+    for rtol, atol in [
+        (0, 0),
+        (step, subnormal),
+        (step * 0.99, subnormal),
+        (step, subnormal * 0.99),
+    ]:
+        for shift in (0, 1, 255, 2):
+            a, b = (codes + shift).view(dtype), codes.view(dtype)
+            tiles = (x.view(torch.uint8)[:, None].repeat(1, 64).view(dtype) for x in (a, b))
+            found = [
+                bool(torchclose.allclose(x, y, rtol, atol)) for x, y in zip(*tiles, strict=True)
+            ]
+            assert found == reference.mask(a, b, Tolerance(rtol, atol))
+
+
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 64, 129, 700])
 @pytest.mark.parametrize(
     "dtypes", [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.uint8,) * 2], ids=str

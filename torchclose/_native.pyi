@@ -27,3 +27,14 @@ def isclose(
     atol_tensor: Tensor | None,
     /,
 ) -> Tensor | None: ...
+def compare(
+    a: Tensor,
+    b: Tensor,
+    rtol: float,
+    atol: float,
+    equal_nan: bool,
+    symmetric: bool,
+    mask: Tensor | None,
+    atol_tensor: Tensor | None,
+    /,
+) -> tuple[list[int], list[float]] | None: ...

@@ -46,6 +46,8 @@ struct Problem {
   Operand mask{};
   // Of a real floating-point dtype, if given. Each entry replaces tolerance.atol for its pair.
   Operand atol{};
+  // How often each pair occurs along dimensions that were left out because nothing varies there.
+  int64_t repeats = 1;
 
   bool has_mask_or_atol() const { return mask.is_given() || atol.is_given(); }
 

@@ -22,6 +22,7 @@ struct SummaryTarget {
   Figures* figures;
   int64_t numel;  // of the whole shape, whatever the mask selects
   bool both_integers;
+  int64_t repeats = 1;  // of each pair that the record and `numel` count
 };
 
 // The greatest error itself, held to the range of the field.
@@ -58,9 +59,9 @@ TORCHCLOSE_INLINE double cosine(const Record& record) {
 }
 
 TORCHCLOSE_INLINE void summarize(const Record& record, SummaryTarget target) {
-  *target.counts = {target.numel - record.left_out,
-                    record.mismatches,
-                    record.nonfinite_mismatches,
+  *target.counts = {(target.numel - record.left_out) * target.repeats,
+                    record.mismatches * target.repeats,
+                    record.nonfinite_mismatches * target.repeats,
                     record.worst_index,
                     target.both_integers ? integer_ulp(record) : record.max_ulp,
                     static_cast<int64_t>(record.max_abs_excess)};

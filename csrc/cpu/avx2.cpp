@@ -51,9 +51,14 @@ inline Doubles vmax(Doubles x, Doubles y) { return _mm256_max_pd(x, y); }
 inline Floats vmin(Floats x, Floats y) { return _mm256_min_ps(x, y); }
 inline Doubles vmin(Doubles x, Doubles y) { return _mm256_min_pd(x, y); }
 inline Doubles vsqrt(Doubles x) { return _mm256_sqrt_pd(x); }
+inline constexpr bool kIsFused = true;
 inline Floats multiply_add(Floats x, Floats y, Floats sum) { return _mm256_fmadd_ps(x, y, sum); }
 inline Doubles multiply_add(Doubles x, Doubles y, Doubles sum) {
   return _mm256_fmadd_pd(x, y, sum);
+}
+inline Floats multiply_subtract(Floats x, Floats y, Floats z) { return _mm256_fmsub_ps(x, y, z); }
+inline Doubles multiply_subtract(Doubles x, Doubles y, Doubles z) {
+  return _mm256_fmsub_pd(x, y, z);
 }
 
 #include "cpu/vector/body.h"

@@ -1,6 +1,10 @@
 // The vector code on AVX-512. cpu/vector/generic_primitives.h says what each primitive does.
 #ifdef __x86_64__
+// GCC 12 warns of the values that this header leaves undefined on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include "cpu/kernels.h"
 #include "cpu/profile_kernels.h"
@@ -50,9 +54,14 @@ inline Doubles vmax(Doubles x, Doubles y) { return _mm512_max_pd(x, y); }
 inline Floats vmin(Floats x, Floats y) { return _mm512_min_ps(x, y); }
 inline Doubles vmin(Doubles x, Doubles y) { return _mm512_min_pd(x, y); }
 inline Doubles vsqrt(Doubles x) { return _mm512_sqrt_pd(x); }
+inline constexpr bool kIsFused = true;
 inline Floats multiply_add(Floats x, Floats y, Floats sum) { return _mm512_fmadd_ps(x, y, sum); }
 inline Doubles multiply_add(Doubles x, Doubles y, Doubles sum) {
   return _mm512_fmadd_pd(x, y, sum);
+}
+inline Floats multiply_subtract(Floats x, Floats y, Floats z) { return _mm512_fmsub_ps(x, y, z); }
+inline Doubles multiply_subtract(Doubles x, Doubles y, Doubles z) {
+  return _mm512_fmsub_pd(x, y, z);
 }
 
 #include "cpu/vector/body.h"

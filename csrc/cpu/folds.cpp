@@ -10,28 +10,32 @@
 namespace torchclose::cpu {
 namespace {
 
-// A tile stays in the first-level cache, since compare may scan it twice.
+// A tile that is copied or read twice stays in the first-level cache.
 constexpr int64_t kTileBytes = 8192;
 // A chunk is the work that a thread takes at a time. Less does not pay for waking one.
 constexpr int64_t kMinChunkBytes = 131072;
 constexpr int64_t kMaxChunks = 256;
 
-Tiling tiling_for(const Problem& problem, int64_t widest) {
+enum class Passes { kOne, kSeveral };
+
+// Memory stands idle between two tiles, so those that only stream through are as large as can be.
+Tiling tiling_for(const Problem& problem, int64_t widest, Passes passes) {
   const int64_t most = has_atol_per_pair(problem) ? smaller(kMaxTileBytes / widest, kMaxAtols)
                                                   : kMaxTileBytes / widest;
-  return {problem, most / (kMaxTileBytes / kTileBytes), most};
+  const bool streams = passes == Passes::kOne && is_read_in_place(problem);
+  return {problem, streams ? most : most / (kMaxTileBytes / kTileBytes), most};
 }
 
 // Shares a problem's tiles out in chunks, whose bounds do not depend on the number of threads.
 class Walk {
  public:
-  Walk(const Problem& problem, const Machine& machine)
+  Walk(const Problem& problem, const Machine& machine, Passes passes)
       : kernels(machine.instruction_set.kernels_for(problem.a.dtype, problem.b.dtype)),
         folds(has_atol_per_pair(problem) ? kernels.per_pair : kernels.per_row),
         problem_(problem),
         machine_(machine),
         widest_(larger(element_size(problem.a.dtype), element_size(problem.b.dtype))),
-        tiling_(tiling_for(problem, widest_)),
+        tiling_(tiling_for(problem, widest_, passes)),
         chunks_(std::clamp<int64_t>(problem.numel() / (kMinChunkBytes / widest_), 1,
                                     smaller(kMaxChunks, tiling_.tile_count()))) {}
 
@@ -85,7 +89,7 @@ bool all_close(const Problem& problem, const Machine& machine) {
   if (problem.numel() == 0) {
     return true;
   }
-  const Walk walk(problem, machine);
+  const Walk walk(problem, machine, Passes::kOne);
   return walk.run([&](int64_t /*chunk*/, const Tile& /*tile*/, Reader& reader) {
     return reader.is_plainly_close() ||
            reader.for_each_batch([&](const Batch& batch, int64_t /*start*/) {
@@ -98,7 +102,7 @@ void write_mask(const Problem& problem, const Machine& machine, bool* mask) {
   if (problem.numel() == 0) {
     return;
   }
-  const Walk walk(problem, machine);
+  const Walk walk(problem, machine, Passes::kOne);
   walk.run([&](int64_t /*chunk*/, const Tile& tile, Reader& reader) {
     const StridedShape shape = shape_of(tile, &Offsets::out);
     bool buffer[kMaxTileBytes];
@@ -124,7 +128,7 @@ Record make_record(const Problem& problem, const Machine& machine) {
     return total;
   }
   const KeepSubnormals guard;
-  const Walk walk(problem, machine);
+  const Walk walk(problem, machine, Passes::kSeveral);
   const Lattice lattice = coarser_lattice(problem.a.dtype, problem.b.dtype);
   struct alignas(64) ChunkRecord {
     Record record = Record::empty();

@@ -25,6 +25,10 @@ inline constexpr double kLeftOut = -1;
 // With a finite tolerance above this a bound could overflow, so compare takes the scalar rule.
 inline constexpr double kMaxCommonTolerance = 0x1p60;
 
+inline bool is_rare_tolerance(double tolerance) {
+  return tolerance > kMaxCommonTolerance && tolerance < kInfinity<double>;
+}
+
 // What a kernel sees: adjacent elements of each operand, and the atols that replace the
 // tolerance's. Those are one for each row, or one for each pair of a single row.
 struct Batch {
@@ -35,8 +39,7 @@ struct Batch {
 
   // One row, under the tolerance's own atol.
   static Batch under(const Tolerance& tolerance, const void* a, const void* b, int64_t count) {
-    const bool is_rare = tolerance.atol > kMaxCommonTolerance && tolerance.atol < kInfinity<double>;
-    return {a, b, count, 1, &tolerance.atol, is_rare};
+    return {a, b, count, 1, &tolerance.atol, is_rare_tolerance(tolerance.atol)};
   }
 
   int64_t count() const { return columns * rows; }
@@ -57,11 +60,6 @@ struct Kernels {
     void (*add_to_record)(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
                           const Positions& positions, Record& record);
   };
-
-  void write_mask(const void* a, const void* b, int64_t count, const Tolerance& tolerance,
-                  bool* mask) const {
-    per_row.write_verdicts(Batch::under(tolerance, a, b, count), tolerance, mask);
-  }
 
   Folds per_row, per_pair;  // by what the batch has an atol for
   // True only if all are close. It reads the operands' own dtypes, takes an atol for each row and

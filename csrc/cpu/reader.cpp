@@ -18,6 +18,12 @@ bool has_atol_per_pair(const Problem& problem) {
          (row.stride.mask != 0 || row.stride.atol != 0 || row.size < kMinVectorRow);
 }
 
+bool is_read_in_place(const Problem& problem) {
+  const Offsets& stride = problem.dims[0].stride;
+  return stride.a == 1 && stride.b == 1 && (problem.ndim == 1 || has_adjacent_rows(problem)) &&
+         !problem.a.is_lazy_view() && !problem.b.is_lazy_view() && !has_atol_per_pair(problem);
+}
+
 void Reader::Source::move_to(const Tile& tile, int64_t Offsets::*member) {
   elements = static_cast<const char*>(operand.data) + tile.origin.*member * size;
   const StridedShape shape = shape_of(tile, member);

@@ -19,6 +19,9 @@ inline StridedShape shape_of(const Tile& tile, int64_t Offsets::*operand) {
 // without a mask and a tensor atol, one for all of it.
 bool has_atol_per_pair(const Problem& problem);
 
+// Whether no tile needs a copy of `a` or `b`, or an atol for each pair.
+bool is_read_in_place(const Problem& problem);
+
 // One thread's buffers. They are used only for what cannot be read in place.
 class Reader {
  public:

@@ -42,13 +42,15 @@ at::Tensor allclose(const Call& call) {
 }
 
 // Faulting a large mask in, a small page at a time, takes longer than computing it.
-void prefer_huge_pages(const at::Tensor& tensor) {
+void prefer_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
   constexpr size_t kHugePage = size_t{2} << 20;
   void* start = tensor.mutable_data_ptr();
   size_t length = tensor.nbytes();
   if (length >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, length) != nullptr) {
     madvise(start, length - length % kHugePage, MADV_HUGEPAGE);
   }
+#endif
 }
 
 at::Tensor isclose(const Call& call) {
@@ -59,7 +61,7 @@ at::Tensor isclose(const Call& call) {
 }
 
 Statistics compare(const Call& call) {
-  const Problem problem = call.problem_for_record();
+  const Problem problem = call.problem_for_statistics();
   Statistics statistics = call.empty_statistics();
   summarize(make_record(problem, machine()), summary_target(statistics, problem));
   return statistics;

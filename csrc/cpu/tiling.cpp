@@ -37,31 +37,29 @@ int transposed_dim(const Problem& problem) {
                  : larger(denser_dim(problem, &Offsets::mask), denser_dim(problem, &Offsets::atol));
 }
 
-// Whether `a` and `b` run on from row to row, so that only the mask or the atol sets rows apart.
+}  // namespace
+
 bool has_adjacent_rows(const Problem& problem) {
   const Dim& row = problem.dims[0];
   return problem.ndim > 1 && problem.dims[1].stride.a == row.size * row.stride.a &&
          problem.dims[1].stride.b == row.size * row.stride.b;
 }
 
-}  // namespace
-
-Tiling::Tiling(const Problem& problem, int64_t capacity, int64_t square_capacity)
+Tiling::Tiling(const Problem& problem, int64_t capacity, int64_t most)
     : problem_(problem), columns_(smaller(problem.dims[0].size, capacity)) {
   const int64_t width = problem.dims[0].size;
   const int transposed = transposed_dim(problem);
   if (transposed > 0 && width * problem.dims[transposed].size >= kLongRow) {
     row_dim_ = transposed;
-    columns_ =
-        smaller(width, larger(kSquareColumns, square_capacity / problem.dims[row_dim_].size));
-    rows_ = square_capacity / columns_;
+    columns_ = smaller(width, larger(kSquareColumns, most / problem.dims[row_dim_].size));
+    rows_ = most / columns_;
   } else if (problem.ndim > 1 && width < kLongRow) {
     row_dim_ = filling_dim(problem);
     rows_ = capacity / columns_;
-  } else if (width < 2 * capacity && has_adjacent_rows(problem)) {
+  } else if (width <= smaller(2 * capacity, most) && has_adjacent_rows(problem)) {
     row_dim_ = 1;
     columns_ = width;
-    rows_ = divide_up(capacity, width);
+    rows_ = smaller(divide_up(capacity, width), most / width);
   }
   for (int d = 0; d < problem.ndim; ++d) {
     tile_count_ *= divide_up(problem.dims[d].size, step(d));

@@ -13,11 +13,14 @@ struct Tile {
   int64_t count() const { return columns * rows; }
 };
 
+// Whether `a` and `b` run on from row to row, so that only the mask or the atol sets rows apart.
+bool has_adjacent_rows(const Problem& problem);
+
 class Tiling {
  public:
-  // Tiles hold about `capacity` elements, and less than twice that; up to `square_capacity` where
-  // an operand is transposed.
-  Tiling(const Problem& problem, int64_t capacity, int64_t square_capacity);
+  // Tiles hold about `capacity` elements, or where an operand is transposed, `most`. None holds
+  // more.
+  Tiling(const Problem& problem, int64_t capacity, int64_t most);
 
   int64_t tile_count() const { return tile_count_; }
 

@@ -45,9 +45,8 @@ at::Tensor isclose(const Call& call) {
 }
 
 // Returns the scratch. It is this call's own, and the allocator reuses it in stream order.
-at::Tensor fill_statistics(const Call& call, const Statistics& statistics) {
+at::Tensor fill_statistics(const Call& call, const Problem& problem, const Statistics& statistics) {
   const Scope scope(call.device(), kRecordBlocksPerMultiprocessor);
-  const Problem problem = call.problem_for_record();
   at::Tensor scratch = empty_records(1 + scope.gpu.max_blocks, call.device());
   make_record(problem, scope.gpu, static_cast<Record*>(scratch.mutable_data_ptr()),
               summary_target(statistics, problem));
@@ -56,12 +55,12 @@ at::Tensor fill_statistics(const Call& call, const Statistics& statistics) {
 
 Statistics compare(const Call& call) {
   Statistics statistics = call.empty_statistics();
-  fill_statistics(call, statistics);
+  fill_statistics(call, call.problem_for_statistics(), statistics);
   return statistics;
 }
 
 at::Tensor record(const Call& call) {
-  return fill_statistics(call, call.empty_statistics()).narrow(0, 0, 1);
+  return fill_statistics(call, call.problem_for_record(), call.empty_statistics()).narrow(0, 0, 1);
 }
 
 void fill_profile(const ProfileProblem& problem, at::Device device, ProfileTarget target) {

@@ -1,10 +1,13 @@
 """The compare operator's statistics as a Python value."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from .. import _native
 from .dtypes import both_integer
 from .indexing import unravel
 from .sharding import is_sharded
@@ -80,6 +83,8 @@ def compare(
 
 
 def compare_under(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Comparison:
+    if not is_dynamo_compiling() and (quick := _native.compare(actual, expected, *tolerance)):
+        return _from_numbers(*quick, actual, expected)
     counts, figures = torch.ops.torchclose.compare(actual, expected, *tolerance)
     if is_sharded(counts):
         counts, figures = counts.to_local(), figures.to_local()
@@ -89,24 +94,41 @@ def compare_under(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toler
 def read_statistics(
     counts: torch.Tensor, figures: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor
 ) -> Comparison:
-    numel, mismatches, nonfinite, worst, max_ulp, excess = counts.tolist()
-    max_abs_error, max_rel_error, used, required_atol, relative_l2, cosine = figures.tolist()
+    return _from_numbers(counts.tolist(), figures.tolist(), actual, expected)
+
+
+def _from_numbers(
+    counts: list[int], figures: list[float], actual: torch.Tensor, expected: torch.Tensor
+) -> Comparison:
+    numel, mismatches, nonfinite, worst, max_ulp, excess = counts
+    max_abs_error, max_rel_error, used, required_atol, relative_l2, cosine = figures
     max_ulp %= 1 << 64
     if both_integer(actual, expected):
         max_abs_error = max_ulp = int(max_abs_error) + excess
-    # torch.broadcast_shapes would import sympy. With a worst element, no size is 0.
-    sizes = zip_longest(reversed(actual.shape), reversed(expected.shape), fillvalue=1)
-    return Comparison(
-        close=mismatches == 0,
-        numel=numel,
-        mismatches=mismatches,
-        nonfinite_mismatches=nonfinite,
-        max_abs_error=max_abs_error,
-        max_rel_error=max_rel_error,
-        tolerance_used=used,
-        worst_index=unravel(worst, [max(pair) for pair in sizes][::-1]) if worst >= 0 else None,
-        required_atol=required_atol,
-        max_ulp=max_ulp,
-        relative_l2=relative_l2,
-        cosine=cosine,
-    )
+    fields = {
+        "close": mismatches == 0,
+        "numel": numel,
+        "mismatches": mismatches,
+        "nonfinite_mismatches": nonfinite,
+        "max_abs_error": max_abs_error,
+        "max_rel_error": max_rel_error,
+        "tolerance_used": used,
+        "worst_index": unravel(worst, _broadcast(actual.shape, expected.shape))
+        if worst >= 0
+        else None,
+        "required_atol": required_atol,
+        "max_ulp": max_ulp,
+        "relative_l2": relative_l2,
+        "cosine": cosine,
+    }
+    # The constructor of a frozen class takes longer than comparing a small pair.
+    found = object.__new__(Comparison)
+    object.__setattr__(found, "__dict__", fields)
+    return found
+
+
+def _broadcast(a: Sequence[int], b: Sequence[int]) -> Sequence[int]:
+    """For shapes without a 0. torch.broadcast_shapes would import sympy."""
+    if a == b:
+        return a
+    return [max(pair) for pair in zip_longest(reversed(a), reversed(b), fillvalue=1)][::-1]

@@ -1,5 +1,6 @@
 """The arguments that every operator takes after its two tensors, and their defaults."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ def _own_default(dtype: torch.dtype, other: torch.dtype) -> tuple[float, float]:
     return _DEFAULTS.get(dtype, (0.0, 0.0))
 
 
+@functools.cache
 def default_tolerances(a: torch.dtype, b: torch.dtype) -> tuple[float, float]:
     """The rtol and atol of the looser dtype."""
     rtol, atol = map(max, _own_default(a, b), _own_default(b, a))

@@ -4,7 +4,8 @@
 // baseline code.
 //
 // The primitives: the vector types Floats and Doubles, and load_floats, lane_bits, vmax, vmin,
-// vsqrt, multiply_add, to_doubles, to_floats, deinterleave and leave_vector_code.
+// vsqrt, multiply_add, multiply_subtract, kIsFused, to_doubles, to_floats, deinterleave and
+// leave_vector_code.
 #pragma once
 
 // clang-format off
@@ -12,9 +13,11 @@
 #include "cpu/vector/unpack.h"
 #include "cpu/vector/atols.h"
 #include "cpu/vector/row.h"
+#include "cpu/vector/neighbours.h"
 #include "cpu/vector/screen.h"
 #include "cpu/vector/verdicts.h"
 #include "cpu/vector/pieces.h"
+#include "cpu/vector/ratios.h"
 #include "cpu/vector/scan.h"
 #include "cpu/vector/statistics.h"
 // clang-format on

@@ -41,10 +41,29 @@ inline Doubles vsqrt(Doubles x) {
   return x;
 }
 
-// For sums only, where it may be fused.
+// Whether the next two round only once.
+#ifdef __aarch64__
+inline constexpr bool kIsFused = true;
+#else
+inline constexpr bool kIsFused = false;
+#endif
+
+// Not for the rule, whose every step rounds.
 template <class Lanes>
 inline Lanes multiply_add(Lanes x, Lanes y, Lanes sum) {
-  return x * y + sum;
+  if constexpr (kIsFused) {
+    for (size_t lane = 0; lane < sizeof(x) / sizeof(x[0]); ++lane) {
+      sum[lane] = std::fma(x[lane], y[lane], sum[lane]);
+    }
+    return sum;
+  } else {
+    return x * y + sum;
+  }
+}
+
+template <class Lanes>
+inline Lanes multiply_subtract(Lanes x, Lanes y, Lanes z) {
+  return multiply_add(x, y, -z);
 }
 
 // The lower (0) or upper (1) half of the lanes.

@@ -128,6 +128,11 @@ struct ToleranceLanes {
   [[gnu::always_inline]] Vector<T> bound(Vector<T> scale, Vector<T> atol) const {
     return symmetric ? vmax(rtol * scale, atol) : atol + rtol * scale;
   }
+
+  // For any atol. A bound that has overflowed surely passes an error only up to half the range.
+  [[gnu::always_inline]] Mask<T> may_exceed(const GapLanes<T>& gap, Vector<T> atol) const {
+    return gap.error > vmin(bound(gap.scale, atol), splat(kLargest<T> / 2));
+  }
 };
 
 template <class Value, class Lanes>

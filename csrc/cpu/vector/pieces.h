@@ -27,10 +27,10 @@ template <class Row>
 struct Pieces {
   static constexpr int64_t kStep = kScanStep<Row>;
 
-  const Batch batch;
-  int64_t next_row = 0;
   Row rest{};  // the current piece, and what follows it in its row
   int64_t length = 0;
+  int64_t next_row = 0;
+  const Batch batch;
 
   // Returns false after the last piece. The last step of a row may lie in `last_a` and `last_b`.
   [[gnu::always_inline]] bool advance(int64_t longest, typename Row::A (&last_a)[kStep],

@@ -63,6 +63,11 @@ struct Row {
     return kPerPair ? load_atols<T>(atols + i) : shared_atol;
   }
 
+  // For pairs that come from values(): the zeros of one that is left out must not exceed it.
+  [[gnu::always_inline]] Vector<T> bounding_atol(int64_t i) const {
+    return kPerPair ? vabs(atol_lanes(i)) : shared_atol;
+  }
+
   // The lanes that have a valid atol, given that the row as a whole has.
   [[gnu::always_inline]] Mask<T> selected(int64_t i) const {
     return kPerPair ? atol_lanes(i) >= 0 : ~Mask<T>{};

@@ -1,4 +1,4 @@
-// One pass over a tile that finds its counts, maxima and sums.
+// One pass over a tile that finds its counts, sums and greatest error.
 #pragma once
 
 // Calls `totals.add_parts` with each pair of real parts.
@@ -30,8 +30,13 @@ struct UlpLanes {
     most = distance > most ? distance : most;
   }
 
+  // Where the ordinals are the bits below the sign.
   [[gnu::always_inline]] void add_bits(Lanes a, Lanes b) {
-    add(a, b, a & kMagnitude, b & kMagnitude);
+    const Signed difference = (Signed)(a - b);
+    const Lanes alike = (Lanes)difference;
+    const Lanes distance = (Signed)(a ^ b) < 0 ? (a + b) ^ static_cast<Unsigned>(~kMagnitude)
+                                               : (difference < 0 ? -alike : alike);
+    most = distance > most ? distance : most;
   }
 };
 
@@ -104,7 +109,8 @@ struct Totals {
 
   const ToleranceLanes<T> tolerance;
   const Vector<T> required_atol;
-  Vector<T> max_error{}, max_relative{}, max_used{};
+  RatioWatch<T> watch;
+  Vector<T> max_error{};
   Mask<T> misses{}, nonfinite_misses{}, beyond_required{}, inexact{};
   SumLanes<T, kCareful> error_squares{}, a_squares{}, b_squares{}, products{};
 
@@ -121,12 +127,15 @@ struct Totals {
     const GapLanes<T> gap = measure_lanes<Value>(a, b, tolerance.symmetric);
     const Vector<T> limit = tolerance.bound(gap.scale, atol);
     inexact |= gap.inexact;
-    misses -= gap.error > limit;
-    beyond_required |= gap.error > tolerance.bound(gap.scale, required_atol);
+    if constexpr (kCareful) {
+      // An infinite rtol times 0 leaves atol, and the rule does not round it then.
+      inexact |= (tolerance.rtol == kInfinity<T>)&(gap.scale == 0) & (gap.error > 0);
+    }
+    misses = gap.error > limit ? misses + 1 : misses;
+    beyond_required |= kCareful ? tolerance.may_exceed(gap, required_atol)
+                                : gap.error > tolerance.bound(gap.scale, required_atol);
     max_error = vmax(gap.error, max_error);
-    // vmax drops the NaN of 0 / 0.
-    max_relative = vmax(gap.error / gap.scale, max_relative);
-    max_used = vmax(gap.error / limit, max_used);
+    watch.add(gap, limit);
     error_squares.add(gap.error, gap.error);
     add_each_part(a, b, *this);
   }
@@ -146,9 +155,10 @@ struct Totals {
 };
 
 struct Scan {
-  Record record;  // all but worst_index and required_atol
+  Record record;  // all but the ratios, worst_index and required_atol
   bool has_inexact_lanes;
   bool needs_more_atol;
+  bool ratio_may_rise;
 };
 
 // Rows must be at least a step long. The caller checks from the sums that nothing overflowed or
@@ -156,7 +166,7 @@ struct Scan {
 // atol for each pair still ask, which saves compiling them twice.
 template <class Row, bool kCareful, bool kMayBeSymmetric>
 [[gnu::noinline]] Scan scan(const Batch& batch, Tolerance tolerance, const Lattice& lattice,
-                            double required_atol) {
+                            const Record& so_far) {
   using Value = typename Row::Value;
   using A = typename Row::A;
   using T = Real<Value>;
@@ -168,14 +178,15 @@ template <class Row, bool kCareful, bool kMayBeSymmetric>
   constexpr int64_t kRun = 16 * kLanes<Value>;
   tolerance.symmetric = Row::kPerPair ? tolerance.symmetric : kMayBeSymmetric;
   Totals<Value, kCareful> totals{ToleranceLanes<T>(tolerance),
-                                 splat(static_cast<T>(required_atol))};
+                                 splat(static_cast<T>(so_far.required_atol)),
+                                 RatioWatch<T>(so_far)};
   UlpOnLattice<T> ulp(lattice);
   UlpLanes<uint16_t> packed_ulp;
   A last_a[kWhole];
   typename Row::B last_b[kWhole];
 
   int64_t in_run = 0;
-  for (Pieces<Row> pieces{batch}; pieces.advance(kRun, last_a, last_b);) {
+  for (Pieces<Row> pieces{.batch = batch}; pieces.advance(kRun, last_a, last_b);) {
     const Row& row = pieces.rest;
     if ((in_run += pieces.length) > kRun) {
       totals.end_run();
@@ -195,8 +206,7 @@ template <class Row, bool kCareful, bool kMayBeSymmetric>
         if constexpr (kCareful) {
           totals.drop_nonfinite(x, y);
         }
-        // The zeros of a pair that is left out would exceed a negative bound.
-        totals.add(x, y, Row::kPerPair ? vabs(row.atol_lanes(i)) : row.shared_atol);
+        totals.add(x, y, row.bounding_atol(i));
         add_each_part(x, y, ulp);
       }
     }
@@ -207,13 +217,11 @@ template <class Row, bool kCareful, bool kMayBeSymmetric>
   record.nonfinite_mismatches = lane_total<Count>(totals.nonfinite_misses);
   record.mismatches = lane_total<Count>(totals.misses) + record.nonfinite_mismatches;
   record.max_ulp = kPacked ? largest_lane<uint16_t>(packed_ulp.most) : ulp.result();
-  record.tolerance_used = largest_lane<T>(totals.max_used);
   record.max_abs_error = largest_lane<T>(totals.max_error);
-  record.max_rel_error = largest_lane<T>(totals.max_relative);
   record.error_squares.value = lane_total<double>(totals.error_squares.total);
   record.a_squares.value = lane_total<double>(totals.a_squares.total);
   record.b_squares.value = lane_total<double>(totals.b_squares.total);
   record.products.value = lane_total<double>(totals.products.total);
   return {record, lane_bits((Vector<T>)totals.inexact) != 0,
-          lane_bits((Vector<T>)totals.beyond_required) != 0};
+          lane_bits((Vector<T>)totals.beyond_required) != 0, totals.watch.may_rise()};
 }

@@ -88,6 +88,7 @@ bool screen(const Batch& batch, const Tolerance& tolerance) {
     return false;
   }
   Screen<Value, std::is_integral_v<A>> test(tolerance);
+  Neighbours<A> neighbours(tolerance);
   auto passed = ~Mask<Real<Value>>{};
   for (int64_t r = 0; r < batch.rows; ++r) {
     const Row<Value, A, B, false> row(batch, r);
@@ -96,11 +97,14 @@ bool screen(const Batch& batch, const Tolerance& tolerance) {
       continue;
     }
     test.set_atol(*row.atols);
+    neighbours.set_atol(*row.atols);
     for (int64_t start = 0; start < row.count; start += kLine) {
       // The last line overlaps the one before it, so there is no tail.
       const int64_t i = smaller(start, row.count - kLine);
       row.prefetch(i, kLine);
-      passed &= screen_line<kLine>(test, row.a + i, row.b + i);
+      if (!neighbours.pass_line(row.a + i, row.b + i)) {
+        passed &= screen_line<kLine>(test, row.a + i, row.b + i);
+      }
     }
   }
   return lane_bits((Vector<Real<Value>>)passed) == kAllLanes<Value>;

@@ -1,5 +1,5 @@
 // The fold of compare. One scan finds a tile's maxima and sums; only a tile that sets a new
-// maximum is scanned again, to find where. In those passes a row's last register overlaps the one
+// maximum is read again, to find where. In those passes a row's last register overlaps the one
 // before it.
 #pragma once
 
@@ -25,10 +25,10 @@ bool is_all_zero(const Batch& batch, const Stored* Row::*side) {
 // values were finite and too small for a bound to overflow.
 template <class Row, bool kCareful>
 std::optional<Scan> checked_scan(const Batch& batch, const Tolerance& tolerance,
-                                 const Lattice& lattice, double required_atol) {
+                                 const Lattice& lattice, const Record& so_far) {
   const auto run =
       tolerance.symmetric ? scan<Row, kCareful, true> : scan<Row, kCareful, Row::kPerPair>;
-  const Scan found = run(batch, tolerance, lattice, required_atol);
+  const Scan found = run(batch, tolerance, lattice, so_far);
   constexpr bool kFloat = std::is_same_v<typename Row::Value, float>;
   constexpr double kLeast = kFloat ? (kCareful ? 0 : 0x1p-90) : 0x1p-800;
   // Attention masks hold the lowest float, whose square only a double can sum.
@@ -94,8 +94,8 @@ void raise_required_atol(const Batch& batch, const Tolerance& tolerance, Record&
       const auto a = row.values(row.a, i);
       const auto b = row.values(row.b, i);
       const GapLanes<T> gap = measure_lanes<Value>(a, b, lanes.symmetric);
-      const Vector<T> limit = lanes.bound(gap.scale, splat(static_cast<T>(record.required_atol)));
-      const Mask<T> beyond = (gap.error > limit) & finite_lanes<Value>(a) & finite_lanes<Value>(b);
+      const Mask<T> beyond = lanes.may_exceed(gap, splat(static_cast<T>(record.required_atol))) &
+                             finite_lanes<Value>(a) & finite_lanes<Value>(b);
       for (uint32_t bits = lane_bits((Vector<T>)beyond); bits != 0; bits &= bits - 1) {
         const int64_t at = i + __builtin_ctz(bits);
         note_required_atol(widen<Value>(row.a[at]), widen<Value>(row.b[at]), tolerance, record);
@@ -108,21 +108,32 @@ void raise_required_atol(const Batch& batch, const Tolerance& tolerance, Record&
 template <class Row>
 bool add_vectors(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
                  const Positions& positions, Record& record) {
-  if (batch.columns < kScanStep<Row> || batch.has_rare_atol ||
-      larger(tolerance.rtol, record.required_atol) > kMaxCommonTolerance) {
+  using T = typename Row::T;
+  if (batch.columns < kScanStep<Row> || batch.has_rare_atol || is_rare_tolerance(tolerance.rtol)) {
     return false;
   }
-  auto scanned = checked_scan<Row, false>(batch, tolerance, lattice, record.required_atol);
+  std::optional<Scan> scanned;
+  if (tolerance.rtol < kInfinity<double>) {
+    scanned = checked_scan<Row, false>(batch, tolerance, lattice, record);
+  }
   if (!scanned) {
-    scanned = checked_scan<Row, true>(batch, tolerance, lattice, record.required_atol);
+    scanned = checked_scan<Row, true>(batch, tolerance, lattice, record);
   }
   if (!scanned) {
     return false;
   }
   Scan& found = *scanned;
+  // A tie counts where the tile may hold a lower index.
+  const bool may_tie = record.is_new_worst(record.tolerance_used, positions.lowest);
+  if (may_tie || found.ratio_may_rise) {
+    const Ratios<T> ratios =
+        greatest_ratios<Row>(batch, tolerance, may_tie ? Record::empty() : record);
+    found.record.max_rel_error = ratios.relative;
+    found.record.tolerance_used = ratios.used;
+  }
   if (record.is_new_worst(found.record.tolerance_used, positions.lowest)) {
-    found.record.worst_index = locate_worst<Row>(
-        batch, tolerance, positions, static_cast<typename Row::T>(found.record.tolerance_used));
+    found.record.worst_index =
+        locate_worst<Row>(batch, tolerance, positions, static_cast<T>(found.record.tolerance_used));
   }
   record.merge(found.record);
   if (found.needs_more_atol) {

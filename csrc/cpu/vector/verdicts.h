@@ -3,8 +3,8 @@
 
 template <class T>
 struct VerdictLanes {
-  Mask<T> close;    // surely close
-  Mask<T> decided;  // surely not close, unless in `close`
+  Mask<T> close;     // surely close
+  Mask<T> decided;   // surely not close, unless in `close`
   Mask<T> ordinary;  // most of `decided`, and cheaper to find
 };
 
@@ -28,11 +28,13 @@ struct Judge {
     const Vector<T> atol = row.atol_lanes(i);
     const GapLanes<T> gap = measure_lanes<Value>(a, b, tolerance.symmetric);
     const Vector<T> limit = tolerance.bound(gap.scale, atol);
-    VerdictLanes<T> verdicts{((gap.error <= vmin(ceiling, limit)) & ~gap.inexact) |
-                                 same_lanes<Value>(a, b, tolerance.equal_nan),
-                             ((gap.error > limit) & (gap.error < kInfinity<T>)&~gap.inexact) |
-                                 ~(finite_lanes<Value>(a) & finite_lanes<Value>(b)),
- (gap.error + limit <= ceiling) & ~gap.inexact};
+    // A real difference that overflows exceeds any bound up to the ceiling. A modulus may not.
+    const Mask<T> is_measured = kIsComplex<Value> ? gap.error < kInfinity<T> : limit <= ceiling;
+    VerdictLanes<T> verdicts{.close = ((gap.error <= vmin(ceiling, limit)) & ~gap.inexact) |
+                                      same_lanes<Value>(a, b, tolerance.equal_nan),
+                             .decided = ((gap.error > limit) & is_measured & ~gap.inexact) |
+                                        ~(finite_lanes<Value>(a) & finite_lanes<Value>(b)),
+                             .ordinary = (gap.error + limit <= ceiling) & ~gap.inexact};
     if constexpr (Row::kPerPair) {
       verdicts.close = (verdicts.close & row.selected(i)) | (atol < 0);
       verdicts.decided |= ~row.selected(i);
