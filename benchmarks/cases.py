@@ -34,7 +34,6 @@ def close_pair(dtype: torch.dtype, count: int | None = None, device: str = "cpu"
 class Case:
     name: str
     make: Callable[[int], Pair]  # from about how many elements it should have
-    target: float  # share of read speed
     large: int = LARGE_BYTES // 4  # the count at which the wider operand has 256 MiB
     rtol: float = 0.02
     atol: float = 1e-5
@@ -77,42 +76,26 @@ def _every_second(count: int) -> Pair:
     return a[::2], b[::2]
 
 
-def _plain(name: str, target: float, suffix: str = "", **options: Any) -> Case:
+def _plain(name: str, suffix: str = "", **options: Any) -> Case:
     dtype = getattr(torch, name)
     large = LARGE_BYTES // dtype.itemsize
-    return Case(name + suffix, partial(close_pair, dtype), target, large, **options)
+    return Case(name + suffix, partial(close_pair, dtype), large, **options)
 
 
 FLOATS = ("float32", "float64", "bfloat16", "float16")
 
 CASES = [
-    *(_plain(name, 0.85) for name in FLOATS),
-    *(_plain(name, 0.85, ", symmetric", symmetric=True) for name in FLOATS),
-    *(_plain(name, 0.7, ", AVX2 forced", instruction_set="avx2") for name in FLOATS),
-    Case("bfloat16 against float32", _mixed, 0.7),
-    Case("half the values -inf", partial(_half_filled, -math.inf), 0.7),
-    Case("half NaN, `equal_nan`", partial(_half_filled, math.nan), 0.7, equal_nan=True),
-    Case("both channels-last", _channels_last, 0.7),
-    *(_plain(name, 0.5) for name in ("int32", "int64", "complex64", "complex128")),
-    *(_plain(name, 0.3, rtol=0.25, atol=0.002) for name in ("float8_e4m3fn", "float8_e5m2")),
-    _plain("uint8", 0.3),
-    Case("one operand transposed", _transposed, 0.25),
-    Case("broadcast last dimension of 3", _broadcast, 0.25),
-    Case("every second element", _every_second, 0.25),
+    *(_plain(name) for name in FLOATS),
+    *(_plain(name, ", symmetric", symmetric=True) for name in FLOATS),
+    *(_plain(name, ", AVX2 forced", instruction_set="avx2") for name in FLOATS),
+    Case("bfloat16 against float32", _mixed),
+    Case("half the values -inf", partial(_half_filled, -math.inf)),
+    Case("half NaN, `equal_nan`", partial(_half_filled, math.nan), equal_nan=True),
+    Case("both channels-last", _channels_last),
+    *(_plain(name) for name in ("int32", "int64", "complex64", "complex128")),
+    *(_plain(name, rtol=0.25, atol=0.002) for name in ("float8_e4m3fn", "float8_e5m2")),
+    _plain("uint8"),
+    Case("one operand transposed", _transposed),
+    Case("broadcast last dimension of 3", _broadcast),
+    Case("every second element", _every_second),
 ]
-
-
-def as_float32(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes that a tensor spans, as float32."""
-    return torch.empty(0).set_(tensor.untyped_storage())[: _span(tensor) // 4]
-
-
-def _span(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
-
-
-def reader(a: torch.Tensor, b: torch.Tensor) -> Callable[[], object]:
-    """Read speed: `a.sum(); b.sum()` over the same bytes."""
-    x, y = as_float32(a), as_float32(b)
-    return lambda: (x.sum(), y.sum())

@@ -7,7 +7,7 @@ from peers import OURS
 
 
 def save_chart(shares: dict[str, dict[str, float]], path: Path) -> None:
-    """`shares` gives each contender's share of read speed, by case."""
+    """`shares` gives each contender's share of the limit, by case."""
     shown = {name: row for name, row in shares.items() if "," not in name or len(row) > 1}
     rows = range(len(shown))
     best_peers = [
@@ -27,7 +27,7 @@ def save_chart(shares: dict[str, dict[str, float]], path: Path) -> None:
         )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(rows, [name.replace("`", "") for name in shown])
-    axes.set(ylim=(len(shown) - 0.4, -0.6), xlabel="share of read speed: allclose on 256 MiB")
+    axes.set(ylim=(len(shown) - 0.4, -0.6), xlabel="share of the limit: allclose on 256 MiB")
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path)

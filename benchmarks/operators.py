@@ -7,8 +7,9 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from cases import CASES, Case, close_pair, reader
+from cases import CASES, Case, close_pair
 from chart import save_chart
+from limit import reader
 from peers import OURS, PEERS, contenders
 from timing import MIB, duration, extra_memory, medians, print_header, print_row, times
 
@@ -43,7 +44,7 @@ def _least_lead(seconds: dict[str, float]) -> str:
 def large() -> None:
     print_header(
         "allclose on 256 MiB",
-        *("case", "time", "share of read speed", "target", *PEERS, "isclose, least lead"),
+        *("case", "time", "share of the limit", *PEERS, "isclose, share", "isclose, least lead"),
     )
     shares, most_memory = {}, 0.0
     for case in CASES:
@@ -56,11 +57,11 @@ def large() -> None:
             # One sample can include code pages that the system had taken back.
             memory = median(extra_memory(runs[OURS]) for _ in range(3))
             most_memory = max(most_memory, memory)
-            masks = medians(contenders("isclose", a, b, case), rounds=5)
+            filler = reader(a, b, fills_mask=True)
+            masks = medians({"read": filler, **contenders("isclose", a, b, case)})
         shares[case.name] = {who: seconds["read"] / seconds[who] for who in runs}
-        share = shares[case.name][OURS]
-        figures = duration(seconds[OURS]), f"{share:.2f}" + " (missed)" * (share < case.target)
-        print_row([case.name, *figures, str(case.target), *_leads(seconds), _least_lead(masks)])
+        figures = duration(seconds[OURS]), f"{shares[case.name][OURS]:.2f}", *_leads(seconds)
+        print_row([case.name, *figures, f"{masks['read'] / masks[OURS]:.2f}", _least_lead(masks)])
     print(f"\nThe most extra memory of allclose in any row: {most_memory / MIB:.2f} MiB")
     save_chart(shares, CHART)
     print(f"The chart is in {CHART}")

@@ -5,6 +5,7 @@ import sys
 import helpers
 import operators
 import programs
+import variants
 
 from torchclose._cli.info import info_lines
 
@@ -12,6 +13,7 @@ TABLES = {
     table.__name__: table
     for table in (
         *(operators.large, operators.sizes, operators.corners, operators.scaling),
+        *(variants.masks, variants.extremes),
         *(helpers.compare, helpers.assert_close, programs.suite, programs.diff),
     )
 }
