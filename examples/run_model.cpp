@@ -1,9 +1,21 @@
-// Runs a saved TorchScript model that calls torchclose, with no Python. See docs/cpp.md.
-// The model takes two tensors and returns a tuple that begins with a verdict.
+// Runs a saved model that calls torchclose, with no Python. See docs/cpp.md.
+// The model takes two tensors of 1,000 floats, and its first result is a verdict.
 #include <dlfcn.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/script.h>
 
 #include <iostream>
+
+namespace {
+
+at::Tensor run(const std::string& model, const at::Tensor& a, const at::Tensor& b) {
+  if (model.ends_with(".pt2")) {
+    return torch::inductor::AOTIModelPackageLoader(model).run({a, b})[0];
+  }
+  return torch::jit::load(model).forward({a, b}).toTupleRef().elements()[0].toTensor();
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   if (argc != 3) {
@@ -15,11 +27,9 @@ int main(int argc, char** argv) {
     std::cerr << dlerror() << '\n';
     return 2;
   }
-  torch::jit::Module model = torch::jit::load(argv[2]);
   const at::Tensor reference = at::ones({1000});
   for (const double error : {1e-7, 1.0}) {
-    const c10::IValue result = model.forward({reference + error, reference});
-    const bool close = result.toTupleRef().elements()[0].toTensor().item<bool>();
+    const bool close = run(argv[2], reference + error, reference).item<bool>();
     std::cout << (close ? "close" : "not close") << '\n';
   }
 }
