@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 from support.process import ROOT, run_python
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -44,6 +46,25 @@ def test_dtensor_may_be_imported_after_torchclose(tmp_path):
         print(bool(loose), bool(torchclose.allclose(a, a + 1)))
     """
     assert run_python(code, tmp_path / "store", env=LOOPBACK).endswith("True False\n")
+
+
+@pytest.mark.parametrize(
+    ("served", "mesh_device", "sent_from"),
+    [
+        ("meta:nccl", "meta", "meta"),
+        ("meta:nccl", "cpu", "meta"),
+        ("meta:nccl,cpu:gloo", "cpu", "cpu"),
+    ],
+)
+def test_an_offloaded_shard_is_sent_from_a_device_that_the_group_serves(
+    monkeypatch, served, mesh_device, sent_from
+):
+    """The meta device stands in for a GPU."""
+    from torchclose._torch.sharded.transfer import _sendable
+
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda _: served)
+    sent = _sendable(torch.ones(1), SimpleNamespace(device_type=mesh_device), None)
+    assert sent.device.type == sent_from
 
 
 def test_the_torchrun_example():

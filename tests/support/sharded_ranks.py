@@ -41,12 +41,16 @@ def message(actual, expected):
     return on_every_rank(str(failure.value))
 
 
-def check(a, b, whole_a, whole_b):
-    expected = torchclose.compare(whole_a, whole_b, rtol=0, atol=0.5)
-    found = on_every_rank(torchclose.compare(a, b, rtol=0, atol=0.5))
+def assert_same(found, expected):
     for field, value in vars(expected).items():
         is_sum = field in ("relative_l2", "cosine")
         assert getattr(found, field) == (pytest.approx(value) if is_sum else value), field
+    on_every_rank(found)
+
+
+def check(a, b, whole_a, whole_b):
+    expected = torchclose.compare(whole_a, whole_b, rtol=0, atol=0.5)
+    assert_same(torchclose.compare(a, b, rtol=0, atol=0.5), expected)
     mask = torch.isclose(whole_a, whole_b, 0, 0.5)
     assert bool(torchclose.allclose(a, b, 0, 0.5)) == mask.all()
     assert torch.equal(torchclose.isclose(a, b, 0, 0.5).full_tensor(), mask)
@@ -84,6 +88,61 @@ def broadcasting_and_passing(meshes):
     check(spread(a, mesh, [Shard(1)]), torch.tensor(3.0), a, torch.tensor(3.0))
     check(spread(b + 0.25, mesh, [Shard(0)]), spread(b, mesh, [Shard(0)]), b + 0.25, b)
     check(spread(b[:0], mesh, [Shard(0)]), spread(b[:0], mesh, [Shard(0)]), b[:0], b[:0])
+
+
+def masks_and_atols(meshes):
+    a, b = pair(5, 7)
+    for mesh, own in itertools.product(meshes, [(5, 1), (7,), (5, 7)]):
+        mask, atol = torch.rand(own) < 0.7, torch.randint(3, own) / 4
+        close = ((a - b).abs() <= atol) | ~mask
+        expected = torchclose.compare(a, b, rtol=0, atol=atol, mask=mask)
+        for left, right, beside in [
+            (Shard(0), Shard(0), Shard(0)),
+            (Shard(0), Shard(1), Replicate()),
+            (Shard(1), Shard(1), Shard(0)),
+            (Replicate(), Replicate(), Shard(0)),
+        ]:
+            x, y, m, t = (
+                spread(whole, mesh, [placement] * mesh.ndim)
+                for whole, placement in ((a, left), (b, right), (mask, beside), (atol, beside))
+            )
+            assert_same(torchclose.compare(x, y, rtol=0, atol=t, mask=m), expected)
+            verdicts = torchclose.isclose(x, y, 0, mask=m, atol_tensor=t)
+            assert torch.equal(verdicts.full_tensor(), close)
+            assert bool(torchclose.allclose(x, y, 0, mask=m, atol_tensor=t)) == close.all()
+            assert torchclose.allclose(x, y, 0, mask=m & verdicts & (x == x), atol_tensor=t)
+
+
+def dtypes_that_no_backend_sends(meshes):
+    b = torch.randint(1, 5, (5, 7))
+    a = b.clone()
+    a[3, 4] += 2
+    for dtype in (torch.int16, torch.uint16, torch.bool, torch.float8_e4m3fn, torch.complex64):
+        x, y = (t.to(dtype) for t in (a - b, b - b))
+        expected = torchclose.compare(x, y)
+        assert expected.mismatches == 1
+        for other in (Shard(0), Shard(1), Replicate()):
+            sharded = spread(x, meshes[0], [Shard(0)]), spread(y, meshes[0], [other])
+            assert_same(torchclose.compare(*sharded), expected)
+    share = DTensor.from_local(a.short(), meshes[0], [Partial()])
+    total = spread(a.short() * meshes[0].size(), meshes[0], [Shard(0)])
+    assert torchclose.allclose(share, total, 0, 0)
+
+
+def compiled(meshes):
+    def checks(a, b, mask):
+        return (
+            torchclose.allclose(a, b, 0, 0.5, mask=mask),
+            torchclose.isclose(a, b, 0, 0.5, mask=mask),
+            torch.ops.torchclose.compare(a, b, 0, 0.5, mask=mask)[0],
+        )
+
+    mesh, (a, b) = meshes[-1], pair(5, 7)
+    function = torch.compile(checks, fullgraph=True, backend="aot_eager")
+    for mask in (a == a, a - b < 1):
+        whole = zip((a, b, mask), (0, 1, 0), strict=True)
+        found = function(*(spread(x, mesh, [Shard(dim)] * mesh.ndim) for x, dim in whole))
+        assert [x.full_tensor().tolist() for x in found] == [x.tolist() for x in checks(a, b, mask)]
 
 
 def traffic(meshes):
@@ -163,6 +222,10 @@ def errors(meshes):
             function(a, b)
     with pytest.raises(RuntimeError, match="`b` to be a DTensor"):
         torchclose.allclose(a, torch.ones(4))
+    with pytest.raises(RuntimeError, match="`mask` to be a DTensor"):
+        torchclose.allclose(a, a, mask=torch.ones(4).bool())
+    with pytest.raises(RuntimeError, match="`mask` to have the dtype bool"):
+        torchclose.allclose(a, a, mask=a)
     with pytest.raises(TypeError, match="DTensor to a non-DTensor"):
         assert_close(a, torch.ones(4))
     with pytest.raises(RuntimeError, match=r"broadcast, but got \[4\] and \[3\]"):
@@ -178,6 +241,7 @@ if __name__ == "__main__":
     if ranks == 4:
         meshes.append(init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")))
     scenarios = [placements, broadcasting_and_passing, traffic, one_wrong_replica]
+    scenarios += [masks_and_atols, dtypes_that_no_backend_sends, compiled]
     for scenario in [*scenarios, messages, fsdp, strided_shards, errors]:
         scenario(meshes)
     dist.barrier()
