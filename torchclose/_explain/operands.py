@@ -13,6 +13,10 @@ from .profile import Outputs, Profile, Request, bin_widths
 
 _MAX_MASK_BYTES = 1 << 24
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TAKEN_AS_THEY_ARE = {
+    *(torch.bool, *_BITS.values(), torch.complex64, torch.complex128),
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
+}
 
 
 class Window(NamedTuple):
@@ -34,7 +38,7 @@ def take(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return take(tensor.conj(), indices).conj().resolve_conj()
     if tensor.is_neg():
         return -take(torch._neg_view(tensor), indices)
-    if tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.complex128):
+    if tensor.dtype in _TAKEN_AS_THEY_ARE:
         return tensor.take(indices)
     return tensor.view(_BITS[tensor.itemsize]).take(indices).view(tensor.dtype)
 

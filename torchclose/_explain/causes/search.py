@@ -26,7 +26,7 @@ def _moves(scene: Scene) -> list[Cause]:
     return layouts.layout(matcher) or slices.moved_slices(matcher) or layouts.stride(matcher)
 
 
-def _exact(scene: Scene, example: complex) -> Iterator[list[Cause]]:
+def _exact(scene: Scene, example: complex, with_moves: bool = True) -> Iterator[list[Cause]]:
     if scene.mismatches >= MIN_MISMATCHES:
         constant = values.constant(scene, example)
         # Against a constant reference, a constant is a factor too.
@@ -36,7 +36,7 @@ def _exact(scene: Scene, example: complex) -> Iterator[list[Cause]]:
         )
         yield values.garbage(scene)
         yield affine.factor_or_offset(scene)
-        yield _moves(scene)
+        yield _moves(scene) if with_moves else []
 
 
 def _finite_boxes(survey: Survey, boxes: list[Box]) -> list[Box]:
@@ -79,7 +79,9 @@ def finite_causes(
     if not found and 1 < len(boxes) <= 4:
         largest = sorted(boxes, key=volume, reverse=True)[:_MAX_TRIED_ALONE]
         for box in largest:
-            found += next(filter(None, _exact(Scene(survey, [box], geography, names), example)), [])
+            # Looking for moves takes the most operator calls.
+            tries = _exact(Scene(survey, [box], geography, names), example, box == largest[0])
+            found += next(filter(None, tries), [])
     if not found and scene.mismatches >= MIN_MISMATCHES:
         # Averaged over whole rows, the steps between full boxes would look like a slope.
         is_stepped = len(boxes) > 1 and scene.mismatches > 0.9 * scene.compared
