@@ -5,11 +5,11 @@ import re
 
 import pytest
 import torch
-from support.planted import Planter, plain_noise, planted
-from torch.utils._python_dispatch import TorchDispatchMode
+from support.planted import Planter, operator_calls, plain_noise, planted
 
 import torchclose
 from torchclose import explain
+from torchclose._core.tolerance import Tolerance
 from torchclose.testing import assert_almost_equal, assert_close
 
 TOLERANCES = {"rtol": 1.6e-2, "atol": 0.02}
@@ -232,29 +232,13 @@ def test_nothing_is_invented_for_plain_noise():
         assert {cause.kind for cause in explanation.causes} <= {"noise", "rounding"}, seed
 
 
-class CountedCalls(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += 1
-        return function(*args, **(kwargs or {}))
-
-
-def operator_calls(actual, expected, rtol, atol):
-    """Counted below `explain`, which would set the mode aside."""
-    tolerance = torchclose._core.tolerance.Tolerance(rtol, atol)
-    found = torchclose.compare(actual, expected, rtol=rtol, atol=atol)
-    with CountedCalls() as calls:
-        torchclose._explain.diagnosis.diagnose(actual, expected, tolerance, found, ("a", "b"))
-    return calls.count
-
-
 def test_a_failure_takes_few_operator_calls_at_any_size():
     for seed in range(48):
         case = planted(seed)
-        assert 3 < operator_calls(case.actual, case.expected, case.rtol, case.atol) < 400, case.name
+        calls = operator_calls(case.actual, case.expected, Tolerance(case.rtol, case.atol))
+        assert 3 < calls < 400, case.name
     small, large = (
-        operator_calls(x + torch.randn_like(x), x, 0, 0.1)
+        operator_calls(x + torch.randn_like(x), x, Tolerance(0, 0.1))
         for x in (torch.randn(side, side) for side in (600, 3000))
     )
     assert large <= small + 5

@@ -5,6 +5,10 @@ import random
 from dataclasses import dataclass
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchclose._core.comparison import compare_under
+from torchclose._explain.diagnosis import diagnose
 
 TOLERANCES = {
     torch.bfloat16: (1.6e-2, 1e-2),
@@ -254,3 +258,19 @@ def plain_noise(seed):
     is_hit = torch.rand(planter.shape, generator=planter.generator) < share
     planter.noise = lambda: (planter.sound + planter.normal() * min(size, 10) * is_hit, {})
     return planter.case("noise", strays=pick.choice([1, 2, 5]))
+
+
+class CountedCalls(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **(kwargs or {}))
+
+
+def operator_calls(actual, expected, tolerance):
+    """Counted below `explain`, which would set the mode aside. Views count too."""
+    with CountedCalls() as calls:
+        found = compare_under(actual, expected, tolerance)
+        diagnose(actual, expected, tolerance, found, ("a", "b"))
+    return calls.count
