@@ -1,11 +1,10 @@
 """compare against the limit, and assert_close against PyTorch's."""
 
-import contextlib
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from cases import close_pair
+from diagnosis import fail
 from limit import reader
 from timing import MIB, duration, extra_memory, medians, print_header, print_row, times
 
@@ -31,12 +30,6 @@ def compare() -> None:
     print(f"\nOn 16 elements: {duration(full)}, {times(full / verdict)} the time of allclose")
 
 
-def _failing(check: Callable[..., None], a: torch.Tensor, b: torch.Tensor) -> None:
-    with contextlib.suppress(AssertionError):
-        check(a, b)
-        raise RuntimeError("expected a failure")
-
-
 def assert_close() -> None:
     print_header(
         "assert_close on float32",
@@ -59,7 +52,7 @@ def assert_close() -> None:
     for name, (x, y) in cases.items():
         checks = torchclose.testing.assert_close, torch.testing.assert_close
         runs = [
-            partial(check, x, y) if "passing" in name else partial(_failing, check, x, y)
+            partial(check, x, y) if "passing" in name else partial(fail, check, x, y)
             for check in checks
         ]
         ours, theirs = medians({"ours": runs[0], "theirs": runs[1]}).values()

@@ -2,6 +2,7 @@
 
 import sys
 
+import diagnosis
 import helpers
 import operators
 import programs
@@ -14,7 +15,8 @@ TABLES = {
     for table in (
         *(operators.large, operators.sizes, operators.corners, operators.scaling),
         *(variants.masks, variants.extremes),
-        *(helpers.compare, helpers.assert_close, programs.suite, programs.diff),
+        *(helpers.compare, helpers.assert_close, diagnosis.small_failures, diagnosis.score),
+        *(programs.suite, programs.diff),
     )
 }
 
