@@ -44,7 +44,7 @@ extern "C" uint64_t read_both(char* a, int64_t a_bytes, char* b, int64_t b_bytes
 #pragma omp parallel num_threads(threads) reduction(| : seen) firstprivate(x, y, out, mask)
   {
     Line bits{};
-#pragma omp for schedule(static)
+#pragma omp for schedule(dynamic, 1 << 14)
     for (int64_t step = 0; step < steps; ++step) {
       __builtin_prefetch(x.at(step) + kAhead);
       __builtin_prefetch(y.at(step) + kAhead);
