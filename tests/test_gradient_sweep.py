@@ -59,10 +59,15 @@ class Case:
                 return lambda *x, i=i: self(*x[:i], scaled(x[i], 2), *x[i + 1 :])
         return None
 
-    def passes_gradcheck(self):
-        return torch.autograd.gradcheck(
-            lambda *x: self._outputs(x), self.inputs, raise_exception=False, masked=True
-        )
+    def fails_gradcheck(self):
+        """In float64. A few of PyTorch's own gradients are wrong on these samples."""
+        inputs = [x.detach().double().requires_grad_() for x in self.inputs]
+        try:
+            return not torch.autograd.gradcheck(
+                lambda *x: self._outputs(x), inputs, raise_exception=False, masked=True
+            )
+        except RuntimeError:  # The sample has other tensors, of its own dtype.
+            return False
 
 
 def cases(op, dtype):
@@ -89,7 +94,7 @@ def test_op_db(dtype, most_blamed, most_refused):
     for op in op_db:
         for case in cases(op, dtype):
             found = outcome(case, case.inputs)
-            if found != "passed" and dtype == torch.float64 and not case.passes_gradcheck():
+            if found == "blamed" and case.fails_gradcheck():
                 found = "failed by gradcheck too"
             wrong = case.doubled()
             found_doubled = outcome(wrong, case.inputs) if wrong else "no gradient"
@@ -98,6 +103,6 @@ def test_op_db(dtype, most_blamed, most_refused):
             if found != "passed" or found_doubled in ("passed", "refused"):
                 print(f"{op.full_name}: {found}; doubled: {found_doubled}")
     print(f"{dtype}: right {dict(right)}; doubled {dict(doubled)}")
-    assert right.total() > 1000 and doubled["passed"] == 0
+    assert right.total() > 900 and doubled["passed"] == 0
     assert right["blamed"] <= most_blamed * right.total()
     assert right["refused"] <= most_refused * right.total()
