@@ -21,6 +21,14 @@ CXX_FLAGS = [*FLAGS["CXX_FLAGS"].split(), "-g0", "-fvisibility=hidden"]
 NVCC_FLAGS = [*FLAGS["NVCC_FLAGS"].split(), "-Xcompiler=-g0,-fvisibility=hidden"]
 NVCC = Path(cpp_extension.CUDA_HOME or "", "bin", "nvcc")
 
+if sys.platform == "darwin":
+    ORIGIN, NAME_FLAG = "@loader_path", "-install_name,@rpath/libtorchclose.so"
+    # Python's default is a bundle, which the binding could not link against.
+    for variable in ("LDSHARED", "LDCXXSHARED"):
+        os.environ.setdefault(variable, "c++ -dynamiclib -undefined dynamic_lookup")
+else:
+    ORIGIN, NAME_FLAG = "$ORIGIN", "-soname,libtorchclose.so"
+
 
 def why_no_cuda() -> str | None:
     if torch.version.cuda is None:
@@ -74,7 +82,7 @@ def operator_library() -> Extension:
         include_dirs=[str(SOURCES.resolve())],
         depends=files("**/*.h", "**/*.cuh"),
         extra_compile_args={"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
-        extra_link_args=["-Wl,-soname,libtorchclose.so,-rpath,$ORIGIN/../torch/lib"],
+        extra_link_args=[f"-Wl,{NAME_FLAG},-rpath,{ORIGIN}/../torch/lib"],
     )
     extension.libraries.remove("torch_python")
     return extension
@@ -120,7 +128,7 @@ setup(
             include_dirs=[str(SOURCES.resolve())],
             libraries=["torchclose"],
             extra_compile_args=CXX_FLAGS,
-            extra_link_args=["-Wl,-rpath,$ORIGIN"],
+            extra_link_args=[f"-Wl,-rpath,{ORIGIN}"],
         ),
     ],
     cmdclass={"build_ext": Build},
