@@ -43,7 +43,7 @@ class Outcome:
     def line(self) -> str:
         last = (self.output.strip().splitlines() or [""])[-1]
         verdict = "ok" if self.passed else "FAILED"
-        return f"{self.name:24}{verdict:8}{self.seconds:4.0f} s  {last[:70]}"
+        return f"{self.name:30}{verdict:8}{self.seconds:4.0f} s  {last[:70]}"
 
 
 def run(stage: Stage, logs: Path, patience: int) -> Outcome:
@@ -136,7 +136,8 @@ def main() -> int:
 
     # For the visible card alone, whatever list a container has set.
     forced = {} if rehearse else {"TORCHCLOSE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "native"}
-    build = [sys.executable, "setup.py", "build_ext", "--inplace"]
+    # Nothing is installed, so egg_info supplies the version and the pytest plugin.
+    build = [sys.executable, "setup.py", "egg_info", "build_ext", "--inplace"]
     benchmark = [sys.executable, "benchmarks/gpu.py", *(["cpu"] if rehearse else [])]
     outcomes, listing = [run_stage(Stage("build", build, SECONDS["build"], forced))], ""
     if outcomes[0].passed:
