@@ -177,8 +177,8 @@ def one_wrong_replica(meshes):
 
 
 def messages(meshes):
-    a, b = pair(9, 5)
-    a[0, 0] = 0
+    a, b = (x + 100 for x in pair(9, 5))  # no atol is suggested that would pass zeros
+    a[0, 0] = 100
     for mesh in meshes:
         x, y = (spread(t, mesh, [Shard(0), Shard(1)][: mesh.ndim]) for t in (a, b))
         text = message({"step": 1, "w": x}, {"step": 1, "w": y})
