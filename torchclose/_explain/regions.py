@@ -165,6 +165,8 @@ class _Search:
 
     def _slabs(self, profile: Profile, part: Part) -> list[Part] | None:
         """For tiles that no profile shows, as on a diagonal: slabs as thick as the first."""
+        if len(profile.dims) < 2:
+            return None
         longest = max(profile.dims, key=lambda dim: len(part.box[dim]))
         for dim in dict.fromkeys([longest, profile.dims[0]]):
             positions, others = part.box[dim], [other for other in profile.dims if other != dim]
