@@ -29,10 +29,11 @@ build: $(filter %/bin/python,$(PYTHON))
 $(abspath $(VENV))/bin/python:
 	python3 -m venv $(VENV)
 
+# xdist would start test_docs.py late, for its few tests, although it takes the longest.
 test: build googletest
 	$(MAKE) --silent --jobs=$(JOBS) native
 	$(NATIVE)/core_test --gtest_brief=1
-	$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
+	$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
 
 test-large: build
 	$(PYTHON) -m pytest -m large
