@@ -61,6 +61,7 @@ def test_a_site_through_wrappers(sites):
         "compared_at": "wrappers.py:9",
         "failures": 0,
         "meant_to_fail": 0,
+        "without_figures": 0,
         "likely_flaky": False,
         "suggested_tolerance": None,
     }
@@ -73,7 +74,7 @@ def test_each_function_is_measured_once(sites, function):
 
 
 def test_what_was_meant_to_fail_is_set_apart(sites):
-    meant = "negated", "raises", "mixed", "xfail", "before_failure"
+    meant = "negated", "raises", "mixed", "xfail", "before_failure", "gradient_bad"
     assert having(sites, "meant_to_fail") == dict.fromkeys(meant, 1)
     assert having(sites, "failures") == {"failure": 1}
     assert [sites[name]["tolerance_used"] for name in ("negated", "mixed", "failure")] == [
@@ -96,7 +97,8 @@ def test_warnings(sites):
 
 
 def test_only_a_passing_site_near_its_limit_is_flaky(sites):
-    assert having(sites, "likely_flaky").keys() == {"flaky", "other_rule", "other_rule_again"}
+    flaky = {"flaky", "other_rule", "other_rule_again", "l2_first", "baseline"}
+    assert having(sites, "likely_flaky").keys() == flaky
 
 
 def test_a_suggested_tolerance_leaves_a_tenfold_margin(sites):
@@ -107,18 +109,30 @@ def test_a_suggested_tolerance_leaves_a_tenfold_margin(sites):
     assert not torch.allclose(one + 11 * 2**-14, one, **suggested)
 
 
-def test_our_keywords_are_followed(alone, sites):
+def test_our_keywords_are_followed(sites):
     found = {
         name: ([pair["atol"] for pair in sites[name]["tolerances"]], sites[name]["tolerance_used"])
-        for name in ("mask", "atol_tensor", "bounded_l2", "fraction")
+        for name in ("mask", "atol_tensor", "bounded_l2", "fraction", "l2", "l2_first", "baseline")
     }
     assert found == {
         "mask": ([0.5], 0.5),
         "atol_tensor": ([0.125, 0.5], 0.5),
         "bounded_l2": ([2], 0),
         "fraction": ([0.5], 16),
+        "l2": ([], 2**-9),
+        "l2_first": ([0], 0.875),
+        "baseline": ([], 0.875),
     }
-    assert alone[2]["not_measured"] == 3  # with the subclass in passes.py
+    assert sites["l2"]["required_atol"] == sites["baseline"]["required_atol"] == 0
+
+
+def test_a_gradient_check_is_one_comparison(sites):
+    assert having(sites, "without_figures") == {"gradient": 1, "gradient_bad": 1}
+    assert sites["gradient"]["calls"] == 1
+
+
+def test_each_call_under_vmap_is_counted_as_not_measured(alone):
+    assert alone[2]["not_measured"] == 3  # one is the subclass in passes.py
 
 
 def test_the_terminal_shows_every_kind_on_one_screen(alone, sites):
@@ -127,10 +141,10 @@ def test_the_terminal_shows_every_kind_on_one_screen(alone, sites):
     lines = printed.partition("torchclose audit")[2].partition("\n=")[0].splitlines()[1:]
     calls, meant = (sum(x[key] for x in report["sites"]) for key in ("calls", "meant_to_fail"))
     assert lines[0] == (
-        f"{calls} comparisons at {len(report['sites'])} sites, {meant} of them meant to fail; "
-        "3 more could not be measured."
+        f"{calls} comparisons at {len(report['sites'])} sites, {meant} of them meant to fail, "
+        "2 without figures; 3 more could not be measured."
     )
-    assert "4 nothing compared, 1 all NaN, 3 likely flaky, 1 very loose." in lines[1]
+    assert "4 nothing compared, 1 all NaN, 5 likely flaky, 1 very loose." in lines[1]
     for finding in (*WARNINGS.values(), "failed, needs atol=3", "likely flaky"):
         assert any(finding in line for line in lines[2:])
     assert lines[-3:-1] == [

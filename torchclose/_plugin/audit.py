@@ -55,8 +55,9 @@ class Audit:
         named = [place for place in (*own, *stack) if place.function in self._names]
         return (named or own[::-1] or local[::-1] or stack)[0]
 
-    def site(self, stack: Stack, function: str, compared: list[Operands], passed: bool) -> Site:
-        """A site for this call alone."""
+    def site_of_call(
+        self, stack: Stack, function: str, compared: list[Operands] | None, passed: bool
+    ) -> Site:
         place = self._places.get(stack) or self._places.setdefault(stack, self._place_of(stack))
         site = Site(place.file.removeprefix(self._root), place.line, calls=1, functions={function})
         measure(site, compared, passed, self._test)

@@ -20,6 +20,7 @@ from .._torch.listening import (
     is_profiled,
     is_watched,
     listen,
+    listen_under_vmap,
     never_compiled,
 )
 from .._torch.ranks import holds_dtensor
@@ -60,10 +61,13 @@ class Interceptor:
         listen(_aten.equal.default, self._equal, undo)
         for name in _VERDICTS:
             listen(getattr(_ours, name).default, functools.partial(self._operator, name), undo)
+        listen_under_vmap(ledger.batched, undo)
         judge = functools.partial(self._assert_close, torch.testing.assert_close)
         self._wrap(torch.testing, "assert_close", operands.of_assert_close, judge)
         self._wrap(testing, "assert_close", operands.of_assert_close)
         self._wrap(testing, "assert_almost_equal", operands.of_almost_equal)
+        # It refines its steps where an entry fails, so no share says how near it came to failing.
+        self._wrap(testing, "check_numeric_gradient", None)
         after_import("numpy.testing", self._wrap_numpy)
         after_import(TEST_CASE_MODULE, self._wrap_test_case)
 
@@ -118,21 +122,24 @@ class Interceptor:
         self,
         name: str,
         original: Callable[..., Any],
-        describe: Callable[..., list[Operands]],
+        describe: Callable[..., list[Operands]] | None,
         judge: Callable[..., Any] | None = None,
         scope: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> Callable[..., Any]:
         ledger, explains_itself = self._ledger, name.startswith("torchclose")
+        # A check without operands runs a function of the suite's, which may make its own.
+        inside = ledger.busy if describe else contextlib.nullcontext()
 
         @never_compiled
         def noting(*args: Any, **options: Any) -> Any:
             # PyTorch lets one rank assert on DTensors alone; we would wait for the others.
             if torch.compiler.is_compiling() or holds_dtensor(args, options):
                 return original(*args, **options)
-            compared = functools.partial(describe, *args, **options)
-            with ledger.busy, scope():
+            compared = functools.partial(describe, *args, **options) if describe else None
+            with scope():
                 try:
-                    result = (judge or original)(*args, **options)
+                    with inside:
+                        result = (judge or original)(*args, **options)
                 except AssertionError:
                     torchclose_miss = ledger.asserted(name, False, compared, explains_itself)  # noqa: F841
                     raise
@@ -145,7 +152,7 @@ class Interceptor:
         self,
         module: ModuleType,
         name: str,
-        describe: Callable[..., list[Operands]],
+        describe: Callable[..., list[Operands]] | None,
         judge: Callable[..., Any] | None = None,
     ) -> None:
         wrapper = self._noting(f"{module.__name__}.{name}", getattr(module, name), describe, judge)

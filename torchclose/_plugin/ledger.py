@@ -126,30 +126,38 @@ class Ledger:
                 self._measure(self._audit, stack, function, compared, passed)
 
     def asserted(
-        self, function: str, passed: bool, compared: Compared, explains_itself: bool
+        self, function: str, passed: bool, compared: Compared | None, explains_itself: bool
     ) -> Miss | None:
-        """Notes an assertion, from inside `busy`."""
-        if self.busy.depth > 1 or (passed and not self._audit) or is_profiled():
+        """Notes a call that raises if it fails."""
+        if self.busy.depth or (passed and not self._audit) or is_profiled():
             return None
         miss = None
-        with contextlib.suppress(Exception), unseen():
+        with self.busy, contextlib.suppress(Exception), unseen():
             if not (stack := suite_stack(sys._getframe())):
                 return None
             if not passed:
                 self._settle(stack, failed_the_test=False)
                 is_ours = self._explains and not explains_itself
-                miss = Miss(function, stack, _snapshot(compared) if is_ours else None)
+                miss = Miss(function, stack, _snapshot(compared) if is_ours and compared else None)
             if self._audit:
                 self._measure(self._audit, stack, function, compared, passed)
         return miss
 
+    def batched(self, caller: FrameType) -> None:
+        """Notes a call of an operator under vmap, whose kernel sees only pieces of the batch."""
+        if self._audit and not self.busy.depth and not is_profiled():
+            with contextlib.suppress(Exception):
+                if (stack := suite_stack(caller)) and self._audit.is_a_check(stack):
+                    self._audit.not_measured += 1
+
     def _measure(
-        self, audit: Audit, stack: Stack, function: str, compared: Compared, passed: bool
+        self, audit: Audit, stack: Stack, function: str, compared: Compared | None, passed: bool
     ) -> None:
         try:
-            if not (operands := compared()):
+            operands = compared() if compared else None
+            if operands == []:  # assertEqual, on what has no tolerance
                 return
-            site = audit.site(stack, function, operands, passed)
+            site = audit.site_of_call(stack, function, operands, passed)
         except Exception:
             audit.not_measured += 1
             return

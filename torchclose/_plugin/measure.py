@@ -11,11 +11,10 @@ from .._core.comparison import Comparison
 from .._core.tolerance import Tolerance, default_tolerances
 from .._torch import adapter, host
 from .._torch.context import has_own_operators
-from ..testing._check import Check, comparison
-from ..testing._criteria import Criteria
+from ..testing._check import Check, comparison, read
 from ..testing._tree import hold
 from .operands import Operands
-from .sites import FLAKY_SHARE, MARGIN, Site, Tolerances, loosest
+from .sites import FLAKY_SHARE, MARGIN, NO_ADVICE, Site, Tolerances, loosest
 
 
 class Unmeasurable(Exception):
@@ -74,8 +73,9 @@ def _warnings(check: Check, found: Comparison) -> list[str]:
 def _sufficient(check: Check, used: float) -> Tolerances:
     """The check's own, scaled down, but no further than the dtype's: other machines round too."""
     given = float(check.tolerance.rtol), float(check.tolerance.atol)
-    if check.tolerance.atol_tensor is not None or check.criteria != Criteria() or math.inf in given:
-        return math.inf, math.inf
+    is_plain = check.tolerance.atol_tensor is None and not check.criteria.needs_statistics()
+    if not is_plain or math.inf in given:
+        return NO_ADVICE
     floors = default_tolerances(check.dtype, check.expected.dtype)
     rtol, atol = (min(x, max(low, x * used * MARGIN)) for x, low in zip(given, floors, strict=True))
     return rtol, atol
@@ -90,7 +90,7 @@ def _checks(operands: Operands) -> tuple[list[Check], bool]:
         for leaf in operands.leaves():
             tensors = [x for x in (leaf.pair.actual, leaf.pair.expected) if torch.is_tensor(x)]
             # A subclass would see its operators run a second time.
-            if not leaf.request.criteria.elementwise or any(map(has_own_operators, tensors)):
+            if any(map(has_own_operators, tensors)):
                 raise Unmeasurable
             with contextlib.suppress(adapter.Rejection):
                 own = [check for check in leaf.checks() if not check.of_indices]
@@ -99,12 +99,20 @@ def _checks(operands: Operands) -> tuple[list[Check], bool]:
     return checks, others
 
 
+def _used_as_a_whole(check: Check) -> float:
+    if not check.criteria.bounds_the_whole():
+        return 0.0
+    (readings,) = read([check.measure()])
+    return check.criteria.share_used(readings, check.dtype)
+
+
 def _measure_check(site: Site, check: Check, passed: bool, test: str) -> bool:
     """Whether it has any element."""
-    tolerance = check.tolerance
-    site.tolerances |= {(float(tolerance.rtol), atol) for atol in _atols(tolerance)}
+    tolerance, criteria = check.tolerance, check.criteria
+    if criteria.elementwise:
+        site.tolerances |= {(float(tolerance.rtol), atol) for atol in _atols(tolerance)}
     is_exact = tolerance.rtol == tolerance.atol == 0 and not tolerance.equal_nan
-    is_bare = tolerance.mask is tolerance.atol_tensor is None and check.criteria == Criteria()
+    is_bare = tolerance.mask is tolerance.atol_tensor is None and not criteria.needs_statistics()
     if passed and is_exact and is_bare:  # every figure is 0, and only zeros equal zeros
         if check.actual.numel() and _is_itself(check.actual, check.expected):
             site.warnings["compared_with_itself"] = test
@@ -113,19 +121,25 @@ def _measure_check(site: Site, check: Check, passed: bool, test: str) -> bool:
     if not host.has_kernel(check.expected.device):
         raise Unmeasurable
     found = comparison(check.actual, check.expected, tolerance)
-    used = found.tolerance_used
-    site.tolerance_used = max(site.tolerance_used, used)
-    site.required_atol = max(site.required_atol, found.required_atol)
+    used, as_a_whole = 0.0, _used_as_a_whole(check)
+    if criteria.elementwise:
+        used = found.tolerance_used
+        site.required_atol = max(site.required_atol, found.required_atol)
+    site.tolerance_used = max(site.tolerance_used, used, as_a_whole)
     site.nonfinite_mismatches += found.nonfinite_mismatches
     if passed and found.numel:
         site.warnings |= dict.fromkeys(_warnings(check, found), test)
-        site.near_limit |= used > FLAKY_SHARE and not check.criteria.max_mismatch_fraction
+        site.near_limit |= used > FLAKY_SHARE and not criteria.max_mismatch_fraction
+        site.near_limit |= as_a_whole > FLAKY_SHARE
         site.sufficient = loosest([site.sufficient, _sufficient(check, used)])
     return found.numel > 0
 
 
-def measure(site: Site, compared: list[Operands], passed: bool, test: str) -> None:
-    """Fills in the figures and warnings of a new site."""
+def measure(site: Site, compared: list[Operands] | None, passed: bool, test: str) -> None:
+    """Fills in the figures and warnings of a new site. None is a check that has no operands."""
+    if compared is None:
+        site.without_figures, site.sufficient = 1, NO_ADVICE
+        return
     has_elements = has_others = False
     for operands in compared:
         checks, others = _checks(operands)

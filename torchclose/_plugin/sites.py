@@ -19,6 +19,7 @@ MARGIN = 10
 _LOOSE_SHARE = 0.01
 
 Tolerances = tuple[float, float]  # rtol and atol
+NO_ADVICE = math.inf, math.inf
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Site:
     calls: int = 0
     failures: int = 0
     meant_to_fail: int = 0
+    without_figures: int = 0
     functions: set[str] = field(default_factory=set)
     tolerances: set[Tolerances] = field(default_factory=set)
     tolerance_used: float = 0.0
@@ -46,6 +48,7 @@ class Site:
         self.calls += other.calls
         self.failures += other.failures
         self.meant_to_fail += other.meant_to_fail
+        self.without_figures += other.without_figures
         self.functions |= other.functions
         self.tolerances |= other.tolerances
         self.tolerance_used = max(self.tolerance_used, other.tolerance_used)
@@ -63,7 +66,13 @@ class Site:
             self.failures = self.calls
             return self
         return Site(
-            self.file, self.line, self.calls, 0, self.calls, self.functions, self.tolerances
+            self.file,
+            self.line,
+            self.calls,
+            meant_to_fail=self.calls,
+            without_figures=self.without_figures,
+            functions=self.functions,
+            tolerances=self.tolerances,
         )
 
     def likely_flaky(self) -> bool:
@@ -103,6 +112,7 @@ class Site:
             "compared_at": compared_at,
             "failures": self.failures,
             "meant_to_fail": self.meant_to_fail,
+            "without_figures": self.without_figures,
             "likely_flaky": self.likely_flaky(),
             "suggested_tolerance": suggestion and named(suggestion),
         }

@@ -17,6 +17,9 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _RELAYS = (
     _TORCH + "testing/_comparison.py",
     *(_TORCH + name for name in ("_ops.py", "overrides.py", "_compile.py", "_dynamo/eval_frame")),
+    # Between a call under vmap and its batching rule.
+    *(_TORCH + name for name in ("_functorch/apis.py", "_functorch/vmap.py", "library.py")),
+    _TORCH + "_functorch/autograd_function.py",
     *(_OURS + name for name in ("_core/", "_plugin/", "_torch/listening", "_torch/context")),
 )
 _RESUMED = "torch_dynamo_resume_in_"

@@ -33,7 +33,9 @@ def _looseness(site: Site) -> tuple[float, ...]:
 def _findings(site: Site) -> list[str]:
     findings = []
     if site.failures:
-        need = f", needs atol={round_up(site.required_atol)}" * (site.required_atol > 0)
+        # It may have failed on something else, such as a shape or a bound on the whole tensor.
+        is_needed = any(atol < site.required_atol for _, atol in site.tolerances)
+        need = f", needs atol={round_up(site.required_atol)}" * is_needed
         findings.append(
             "failed" + (" on a NaN or an infinity" if site.nonfinite_mismatches else need)
         )
@@ -57,8 +59,8 @@ def _site_lines(site: Site) -> list[str]:
     if site.tolerances:
         rtols, atols = map(_span, zip(*site.tolerances, strict=True))
         facts += f" with rtol={rtols}, atol={atols}"
-        if not site.failures and site.tolerances != {(0, 0)}:
-            facts += f", {100 * site.tolerance_used:.3g}% used"
+    if not site.failures and (site.tolerance_used or site.tolerances - {(0, 0)}):
+        facts += f", {100 * site.tolerance_used:.3g}% used"
     warned = [site.warnings[name] for name in WARNINGS if name in site.warnings]
     is_about_closest = site.failures or site.likely_flaky() or not warned
     test = site.closest[1] if site.closest and is_about_closest else warned[0]
@@ -75,6 +77,8 @@ def audit_lines(sites: list[Site], not_measured: int) -> list[str]:
     calls, meant = sum(x.calls for x in sites), sum(x.meant_to_fail for x in sites)
     totals = f"{counted(calls, 'comparison')} at {counted(len(sites), 'site')}"
     totals += f", {meant} of them meant to fail" * (meant > 0)
+    if without_figures := sum(x.without_figures for x in sites):
+        totals += f", {without_figures} without figures"
     totals += f"; {not_measured} more could not be measured" * (not_measured > 0)
     groups = {name: [x for x in sites if has(x)] for name, has in _KINDS.items()}
     groups["very loose"].sort(key=_looseness)

@@ -1,9 +1,10 @@
 """Lets the pytest plugin see comparisons without being seen by the suite."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import adapter
+from . import adapter, vmap
 from .context import has_own_operators, is_transformed, isolated
 
 TEST_CASE_MODULE = "torch.testing._internal.common_utils"
@@ -52,6 +53,21 @@ def listen(operator: Any, kernel: Callable[..., Any], undo: contextlib.ExitStack
     library = torch.library.Library(operator.namespace, "IMPL")
     undo.callback(library._destroy)
     library.impl(operator, run, _KEY.name, with_keyset=True)
+
+
+def listen_under_vmap(note: Callable[[FrameType], None], undo: contextlib.ExitStack) -> None:
+    """Calls `note` with the caller of each batching rule of ours that runs.
+
+    A kernel at vmap's dispatch key would change what a subclass hears of.
+    """
+    first_step = vmap._batch_first
+
+    @never_compiled
+    def noting(*args: Any) -> Any:
+        note(sys._getframe(2))
+        return first_step(*args)
+
+    undo.enter_context(mock.patch.object(vmap, "_batch_first", noting))
 
 
 def is_profiled() -> bool:

@@ -56,12 +56,19 @@ class _Ratio(NamedTuple):
         )
 
 
-def _against_baseline(readings: Readings, dtype: torch.dtype, factor: float) -> list[str]:
+def _ratios(readings: Readings, dtype: torch.dtype) -> tuple[_Ratio, _Ratio]:
     actual, baseline, zeros = (Errors.of(x, readings) for x in ("actual", "baseline", "zeros"))
     floor = half_step(dtype, zeros.largest)
     relative_floor = floor / zeros.largest if zeros.largest else math.inf
-    largest = _Ratio("Largest error", actual.largest, baseline.largest, floor)
-    l2 = _Ratio("Relative L2 error", actual.relative_l2, baseline.relative_l2, relative_floor)
+    return (
+        _Ratio("Largest error", actual.largest, baseline.largest, floor),
+        _Ratio("Relative L2 error", actual.relative_l2, baseline.relative_l2, relative_floor),
+    )
+
+
+def _against_baseline(readings: Readings, dtype: torch.dtype, factor: float) -> list[str]:
+    actual, baseline, zeros = (Errors.of(x, readings) for x in ("actual", "baseline", "zeros"))
+    largest, l2 = _ratios(readings, dtype)
     # A NaN is wrong whatever the baseline is worth.
     if not actual.nonfinite:
         if baseline.nonfinite:
@@ -81,6 +88,12 @@ def _against_baseline(readings: Readings, dtype: torch.dtype, factor: float) -> 
     return [ratio.line(factor) for ratio in ((largest, l2) if zeros.largest else (largest,))]
 
 
+def _share(error: float, limit: float) -> float:
+    if error == 0 or limit == math.inf:
+        return 0.0
+    return error / limit if limit else math.inf
+
+
 @dataclass(frozen=True)
 class Criteria:
     elementwise: bool = True
@@ -90,6 +103,18 @@ class Criteria:
 
     def needs_statistics(self) -> bool:
         return self != _EVERY_ELEMENT
+
+    def bounds_the_whole(self) -> bool:
+        return self.baseline_factor is not None or self.max_relative_l2 is not None
+
+    def share_used(self, readings: Readings, dtype: torch.dtype) -> float:
+        """The largest, among the bounds on the tensor as a whole."""
+        shares = []
+        if (factor := self.baseline_factor) is not None:
+            shares += [_share(x.error, x.limit(factor)) for x in _ratios(readings, dtype)]
+        if self.max_relative_l2 is not None:
+            shares.append(_share(Errors.of("actual", readings).relative_l2, self.max_relative_l2))
+        return max(shares)
 
     def judge(self, readings: Readings, dtype: torch.dtype) -> tuple[bool, list[str]]:
         """Whether the elements pass one by one, and what there is against the tensor as a whole.

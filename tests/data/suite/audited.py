@@ -150,5 +150,26 @@ def test_our_keywords():
     ours(off, one, rtol=0, atol=atol, mask=some)  # site: atol_tensor
     ours(one * 1, one, rtol=0, atol=2, max_relative_l2=0.1)  # site: bounded_l2
     ours(off, one, rtol=0, atol=0.5, max_mismatch_fraction=1)  # site: fraction
-    ours(one * 1.01, one, max_relative_l2=0.1)
-    ours(one * 1.01, one, baseline=one * 1.01)
+
+
+def test_bounds_on_the_whole():
+    ours = torchclose.testing.assert_close
+    ours(one + 2**-10, one, max_relative_l2=0.5)  # site: l2
+    ours(one + 0.4375, one, rtol=0.875, atol=0, max_relative_l2=0.5)  # site: l2_first
+    ours(one + 0.21875, one, baseline=one + 0.125)  # site: baseline
+
+
+def test_gradient():
+    torchclose.testing.check_numeric_gradient(torch.sin, one.double())  # site: gradient
+    with pytest.raises(AssertionError):
+        torchclose.testing.check_numeric_gradient(wrong_square, one.double())  # site: gradient_bad
+
+
+def wrong_square(x):
+    return x * x.detach()
+
+
+def test_vmap():
+    batch = torch.ones(2, 3, 2**15)  # large enough for a kernel call for each sample
+    assert torch.vmap(torchclose.allclose)(batch, batch).all()
+    assert torch.vmap(torch.vmap(lambda x: torchclose.isclose(x, x)))(batch).all()
