@@ -36,13 +36,15 @@ class Audit:
 
     def is_a_check(self, stack: Stack) -> bool:
         """The code under test compares too, to take a shortcut or to check its arguments."""
-        place = stack[0]
+        place, flow = stack[0], flow_of(stack)
+        if flow.ends_a_loop and not flow.is_asserted:  # it passes narrowly by design
+            return False
         path = place.file.removeprefix(self._root).split(os.sep)[-3:]
         return (
             self._is_test_file(place.file)
             or any("test" in part for part in path)
             or _HELPER_NAMES.search(place.function) is not None
-            or flow_of(stack).is_asserted
+            or flow.is_asserted
         )
 
     def _is_test_file(self, file: str) -> bool:

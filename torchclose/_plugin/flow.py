@@ -12,22 +12,22 @@ from typing import NamedTuple
 
 import torch
 
-from .source import callee, source_of
+from .source import callee, reads, source_of
 from .stack import Place, Stack
+from .value import Value, key_in, key_of
 
 # For each function that an exception passed through, by file and name: the lines it was at.
 Trail = dict[tuple[str, str], set[int]]
 
-# Whether an expression is truthy, given the False. None if the source does not say.
-_Truth = bool | None
-
 _COMPARISONS = ("allclose", "equal", "isclose", "compare")
-_KEEPS_TRUTH = {"bool", "all", "any", "item", "cpu", "close", "values"}
-_KEEPS_TRUTH |= {"list", "tuple", "stack", "tensor"}
+_KEEPS_TRUTH = {"bool", "all", "any", "sum", "item", "cpu", "close", "stack", "tensor"}
+_KEEPS_ITEMS = ("list", "tuple")
 _COLLECTS = ("append", "add", "extend")
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 _ASSERTS = re.compile("assert|check|expect|require|verify|ensure|true", re.IGNORECASE)
-_SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Module
+_ASSERTS_EQUALITY = re.compile(r"assert(\w*Equal|Is|IsNot)")
+
+_TRUTHY = Value(True)
 
 
 class _Sink(NamedTuple):
@@ -35,42 +35,15 @@ class _Sink(NamedTuple):
     lines: range
 
 
-def _negated(truth: _Truth) -> _Truth:
-    return None if truth is None else not truth
-
-
-def _variables(target: ast.AST) -> list[str]:
-    if isinstance(target, ast.Tuple | ast.List):
-        return [name for each in target.elts for name in _variables(each)]
-    return [ast.unparse(target.value if isinstance(target, ast.Subscript) else target)]
-
-
-def _reads(tree: ast.AST, variable: str) -> Iterator[ast.expr]:
-    for node in ast.walk(tree):
-        is_variable = isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
-        if is_variable and ast.unparse(node) == variable:
-            yield node  # type: ignore[misc]
-
-
-def _overwrites(statement: ast.stmt, variable: str) -> bool:
-    return (
-        isinstance(statement, ast.Assign)
-        and any(
-            variable in _variables(x) and not isinstance(x, ast.Subscript)
-            for x in statement.targets
-        )
-        and not any(_reads(statement.value, variable))
-    )
-
-
 class Flow:
     def __init__(self, stack: Stack) -> None:
         self.sinks: list[_Sink] = []
         self.is_collected = False  # with the verdicts of other calls from the same place
         self.is_asserted = False  # whether to be True or to be False
+        self.ends_a_loop = False
         self._stack = stack
-        self._seen: set[tuple[ast.AST, int, _Truth]] = set()
-        self._enter(0, False)
+        self._seen: set[tuple[ast.AST, int, Value]] = set()
+        self._enter(0, Value(False))
 
     def ends_in(self, trail: Trail) -> bool:
         """Whether an exception left one of the sinks, in the same call of its function."""
@@ -84,138 +57,185 @@ class Flow:
             for depth, sink in self.sinks
         )
 
-    def _enter(self, depth: int, truth: _Truth) -> None:
+    def _enter(self, depth: int, value: Value) -> None:
         """The call that the frame at this depth is making gives that value."""
         if depth < len(self._stack):
             place = self._stack[depth]
             names = (self._stack[depth - 1].function,) if depth else _COMPARISONS
             for call in source_of(place.file).calls(place, names):
-                self._follow(call, depth, truth)
+                self._follow(call, depth, value)
 
-    def _sink(self, statement: ast.stmt, depth: int) -> None:
-        self.sinks.append(_Sink(depth, range(statement.lineno, (statement.end_lineno or 0) + 1)))
+    def _sink(self, node: ast.stmt | ast.expr, depth: int) -> None:
+        self.sinks.append(_Sink(depth, range(node.lineno, (node.end_lineno or 0) + 1)))
 
-    def _follow(self, node: ast.AST, depth: int, truth: _Truth) -> None:
-        if (node, depth, truth) in self._seen:
+    def _follow(self, node: ast.AST, depth: int, value: Value | None) -> None:
+        if value is None or (node, depth, value) in self._seen:
             return
-        self._seen.add((node, depth, truth))
+        self._seen.add((node, depth, value))
         source = source_of(self._stack[depth].file)
         match parent := source.parent.get(node):
             case ast.UnaryOp(op=ast.Not() | ast.Invert()):
-                self._follow(parent, depth, _negated(truth))
+                self._follow(parent, depth, value.negated())
             case ast.BoolOp() | ast.BinOp(op=ast.BitAnd() | ast.BitOr()) | ast.Await():
-                self._follow(parent, depth, truth)
-            case ast.Tuple() | ast.List() | ast.Dict() | ast.keyword():
-                self._follow(parent, depth, truth)
-            case ast.Attribute(attr=name) if name in _KEEPS_TRUTH:
-                self._follow(parent, depth, truth)
+                self._follow(parent, depth, value)
+            case ast.IfExp() if node is not parent.test:
+                self._follow(parent, depth, value)
+            case ast.Compare(left=left, ops=[operator], comparators=[right]):
+                other = right if node is left else left
+                self._follow(parent, depth, value.compared(operator, other))
+            case ast.Tuple() | ast.List() | ast.Dict():
+                self._follow(parent, depth, value.under(key_in(parent, node)))
+            case ast.Subscript(slice=ast.Slice()) if node is parent.value:
+                self._follow(parent, depth, value.whole())
             case ast.Subscript() if node is parent.value:
-                self._follow(parent, depth, truth)
-            case ast.Compare():
-                self._compare(parent, node, depth, truth)
+                self._follow(parent, depth, value.at(key_of(parent.slice)))
+            case ast.Attribute():
+                self._follow(parent, depth, _attribute(value, parent.attr))
+            case ast.keyword():
+                self._follow(parent, depth, value)
             case ast.Call():
-                self._call(parent, node, depth, truth)
+                self._call(parent, node, depth, value)
             case ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
-                self._leave_comprehension(parent, depth, truth)
-            case ast.comprehension() if node in parent.ifs and truth:
-                self._leave_comprehension(source.parent[parent], depth, True)
+                self._leave_comprehension(parent, depth, value.under(None))
+            case ast.comprehension() if node in parent.ifs and value.truth:
+                self._leave_comprehension(source.parent[parent], depth, _TRUTHY)
+            case ast.comprehension() if node is parent.iter and (item := value.at(None)):
+                for variable, held in item.assigned_to(parent.target):
+                    for read in reads(source.parent[parent], variable):
+                        self._follow(read, depth, held)
             case ast.Return() | ast.Lambda():
-                self._enter(depth + 1, truth)
+                self._enter(depth + 1, value)
+            case ast.Yield():
+                self.is_collected = True
+                self._enter(depth + 1, value.under(None))
             case ast.Assign():
                 for target in parent.targets:
-                    self._store(target, parent, depth, truth)
+                    self._store(target, parent, depth, value)
             case ast.AugAssign() | ast.AnnAssign():
-                self._store(parent.target, parent, depth, truth)
+                self._store(parent.target, parent, depth, value)
             case ast.NamedExpr():
-                self._store(parent.target, parent, depth, truth)
-                self._follow(parent, depth, truth)
+                self._store(parent.target, parent, depth, value)
+                self._follow(parent, depth, value)
             case ast.Assert() if node is parent.test:
-                self.is_asserted = True
-                if not truth:
-                    self._sink(parent, depth)
+                self._assertion(parent, depth, value)
+            case ast.While():
+                self.ends_a_loop = True
             case ast.If():
-                for taken in (True, False) if truth is None else (truth,):
+                for taken in (True, False) if value.truth is None else (value.truth,):
                     self._branch(parent, depth, taken)
-            case ast.IfExp() if node is not parent.test:
-                self._follow(parent, depth, truth)
 
-    def _compare(self, compare: ast.Compare, node: ast.AST, depth: int, truth: _Truth) -> None:
-        other = compare.comparators[0] if node is compare.left else compare.left
-        if len(compare.ops) > 1 or not isinstance(
-            compare.ops[0], ast.Eq | ast.NotEq | ast.Is | ast.IsNot
-        ):
-            return
-        if not isinstance(other, ast.Constant):
-            self._follow(compare, depth, None)
-        elif isinstance(other.value, bool):
-            keeps = other.value == isinstance(compare.ops[0], ast.Eq | ast.Is)
-            self._follow(compare, depth, truth if keeps else _negated(truth))
+    def _assertion(self, node: ast.stmt | ast.expr, depth: int, condition: Value | None) -> None:
+        self.is_asserted = True
+        if condition is not None and not condition.truth:
+            self._sink(node, depth)
 
-    def _call(self, call: ast.Call, node: ast.AST, depth: int, truth: _Truth) -> None:
-        name, statement = callee(call), source_of(self._stack[depth].file).parent[call]
-        if node is call.func or name in _KEEPS_TRUTH:
-            self._follow(call, depth, truth)
+    def _call(self, call: ast.Call, node: ast.AST, depth: int, value: Value) -> None:
+        name, parent = callee(call), source_of(self._stack[depth].file).parent[call]
+        if node is call.func or name in _KEEPS_ITEMS:
+            self._follow(call, depth, value)
+        elif name in _KEEPS_TRUTH or (name == "len" and value.truth):
+            self._follow(call, depth, value.whole())
         elif name in _COLLECTS and isinstance(call.func, ast.Attribute):
             self.is_collected = True
-            self._store(call.func.value, call, depth, truth)
-        elif isinstance(statement, ast.Expr) and _ASSERTS.search(name):
-            self.is_asserted = True
-            wanted = "false" not in name.lower()
-            if truth is not wanted:
-                self._sink(statement, depth)
+            self._store(call.func.value, call, depth, value.under(None))
+        elif isinstance(parent, ast.Expr | ast.Return | ast.Lambda) and _ASSERTS.search(name):
+            self._assertion(parent, depth, _condition(call, node, value))
+        elif isinstance(node, ast.keyword) and (name == "dict" or name[:1].isupper()):
+            self._follow(call, depth, value.under(node.arg))
 
-    def _leave_comprehension(self, node: ast.AST, depth: int, truth: _Truth) -> None:
+    def _leave_comprehension(self, node: ast.AST, depth: int, value: Value) -> None:
         self.is_collected = True
         here = self._stack[depth]
         if here.function in _COMPREHENSIONS:  # it has a frame of its own
             outer = (at for at, x in enumerate(self._stack) if at > depth and x.file == here.file)
             depth = next(outer, depth)
-        self._follow(node, depth, truth)
+        self._follow(node, depth, value)
 
-    def _store(self, target: ast.AST, store: ast.AST, depth: int, truth: _Truth) -> None:
+    def _store(self, target: ast.AST, store: ast.AST, depth: int, value: Value) -> None:
         source = source_of(self._stack[depth].file)
-        statement = source.statement(store)
-        scope = next(x for x in source.ancestors(statement) if isinstance(x, _SCOPES))
-        for variable in _variables(target):
-            self.is_collected |= isinstance(store, ast.AugAssign) or any(_reads(store, variable))
-            for read in _reads(scope, variable):
-                earlier = (
-                    sibling
-                    for each in source.ancestors(read)
-                    if isinstance(each, ast.stmt)
-                    for sibling in source.siblings(each)[0]
-                    if sibling.lineno > statement.lineno
-                )
-                is_later = (read.lineno, read.col_offset) > (statement.lineno, statement.col_offset)
-                if is_later and not any(_overwrites(x, variable) for x in earlier):
-                    self._follow(read, depth, truth)
+        for variable, held in value.assigned_to(target):
+            self.is_collected |= isinstance(store, ast.AugAssign) or any(reads(store, variable))
+            for read in source.later_reads(source.statement(store), variable):
+                self._follow(read, depth, held)
 
     def _branch(self, choice: ast.If, depth: int, taken: bool) -> None:
         """Follows what only happens because of the False."""
         block, other = (choice.body, choice.orelse) if taken else (choice.orelse, choice.body)
+        self.ends_a_loop |= any(isinstance(x, ast.Break) for x in other)
         if other and isinstance(other[-1], ast.Return | ast.Continue):
             block = block + source_of(self._stack[depth].file).siblings(choice)[1]
+        for failure in _failures(block):
+            self._assertion(failure, depth, Value(False))
         for statement in block:
             match statement:
                 case ast.Raise():
-                    self.is_asserted |= any(_reads(statement, "AssertionError"))
-                    self._sink(statement, depth)
-                case ast.Assert(test=ast.Constant()):
-                    self.is_asserted = True
-                    self._sink(statement, depth)
-                case ast.Expr(value=ast.Call() as call) if callee(call) == "fail":
-                    self.is_asserted = True
                     self._sink(statement, depth)
                 case ast.Expr(value=ast.Call(func=ast.Attribute() as method)) if (
                     method.attr in _COLLECTS
                 ):
                     self.is_collected = True
-                    self._store(method.value, statement, depth, True)
-                case ast.Return(value=value) | ast.Assign(value=value):
-                    first = value.elts[0] if isinstance(value, ast.Tuple) and value.elts else value
-                    if isinstance(first, ast.Constant) and isinstance(first.value, bool):
-                        self.is_collected |= isinstance(statement, ast.Assign)
-                        self._follow(first, depth, first.value)
+                    self._store(method.value, statement, depth, _TRUTHY)
+                case ast.Return(value=ast.expr() as given) | ast.Assign(value=given) if (
+                    flag := _flag(first := _first(given))
+                ):
+                    self.is_collected |= isinstance(statement, ast.Assign)
+                    self._follow(first, depth, flag)
+                case (
+                    ast.AugAssign(op=ast.Add(), target=target)
+                    | ast.Assign(targets=[ast.Subscript(value=target)])
+                ):
+                    self.is_collected = True
+                    self._store(target, statement, depth, _TRUTHY)
+
+
+def _failures(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements that fail a test outright. Another error that is nested has its own cause."""
+    for statement in block:
+        match statement:
+            case ast.Raise() if any(reads(statement, "AssertionError")):
+                yield statement
+            case ast.Assert(test=ast.Constant()):
+                yield statement
+            case ast.Expr(value=ast.Call() as call) if callee(call) == "fail":
+                yield statement
+            case ast.With():
+                yield from _failures(statement.body)
+            case ast.If():
+                yield from _failures(statement.body + statement.orelse)
+
+
+def _first(node: ast.expr) -> ast.expr:
+    return node.elts[0] if isinstance(node, ast.Tuple) and node.elts else node
+
+
+def _flag(node: ast.expr) -> Value | None:
+    """A bool, or a message that stands for True."""
+    constant = key_of(node)
+    if isinstance(constant, bool):
+        return Value(constant)
+    is_message = isinstance(node, ast.JoinedStr) or (isinstance(constant, str) and constant)
+    return _TRUTHY if is_message else None
+
+
+def _attribute(value: Value, name: str) -> Value | None:
+    if value.path[:1] == (name,):
+        return value.at(name)
+    if name in ("values", "items") and (item := value.at(None)):
+        return (item.under(1) if name == "items" else item).under(None)
+    if name == "mismatches":
+        return value.negated()
+    return value.whole() if name in _KEEPS_TRUTH else None
+
+
+def _condition(assertion: ast.Call, argument: ast.AST, value: Value) -> Value | None:
+    """What a call such as assertTrue or assertEqual needs to be truthy."""
+    name, operands = callee(assertion), assertion.args[:2]
+    if isinstance(argument, ast.keyword) and argument.arg == "msg":
+        return None
+    if _ASSERTS_EQUALITY.fullmatch(name) and len(operands) == 2 and argument in operands:
+        other = operands[1] if argument is operands[0] else operands[0]
+        return value.compared(ast.NotEq() if "Not" in name else ast.Eq(), other)
+    return value.negated() if "false" in name.lower() else value
 
 
 flow_of = functools.lru_cache(maxsize=4096)(Flow)

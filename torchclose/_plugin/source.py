@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 from .stack import Place
 
+_SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Module
+
 
 class Source:
     def __init__(self, file: str) -> None:
@@ -47,6 +49,21 @@ class Source:
         at = block.index(statement)
         return block[:at], block[at + 1 :]
 
+    def later_reads(self, statement: ast.stmt, variable: str) -> Iterator[ast.expr]:
+        """Those that see what the statement stored."""
+        scope = next(x for x in self.ancestors(statement) if isinstance(x, _SCOPES))
+        for read in reads(scope, variable):
+            between = (
+                sibling
+                for each in self.ancestors(read)
+                if isinstance(each, ast.stmt)
+                for sibling in self.siblings(each)[0]
+                if sibling.lineno > statement.lineno
+            )
+            is_later = (read.lineno, read.col_offset) > (statement.lineno, statement.col_offset)
+            if is_later and not any(_overwrites(x, variable) for x in between):
+                yield read
+
     def calls(self, place: Place, names: tuple[str, ...]) -> list[ast.Call]:
         """The call at that place. If its columns are lost, those on its line with these names."""
         on_line, span = self._calls.get(place.line, []), place.span()
@@ -55,6 +72,23 @@ class Source:
         ]
         named = [x for x in on_line if callee(x) in names] or on_line
         return exact or [x for x in named if x.lineno <= place.line] or named
+
+
+def reads(tree: ast.AST, variable: str) -> Iterator[ast.expr]:
+    for node in ast.walk(tree):
+        is_variable = isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
+        if is_variable and ast.unparse(node) == variable:
+            yield node  # type: ignore[misc]
+
+
+def _overwrites(statement: ast.stmt, variable: str) -> bool:
+    if not isinstance(statement, ast.Assign) or any(reads(statement.value, variable)):
+        return False
+    return any(
+        isinstance(getattr(node, "ctx", None), ast.Store) and ast.unparse(node) == variable
+        for target in statement.targets
+        for node in ast.walk(target)
+    )
 
 
 def callee(call: ast.Call) -> str:

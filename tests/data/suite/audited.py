@@ -91,6 +91,15 @@ def test_not_the_suites():
     assert nested.add(nested).is_nested
 
 
+def test_iterating_is_no_check():
+    x, y = 9 * one, 9 * one
+    while not torch.allclose(x, one, 0, 1):
+        x = x - 1
+    for _ in range(9):
+        if torch.allclose(y := y - 1, one, 0, 1):
+            break
+
+
 def test_meant_to_fail():
     assert not torch.allclose(one, 2 * one)  # site: negated
     with pytest.raises(AssertionError):

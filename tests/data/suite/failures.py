@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import types
 import unittest
 
 import numpy as np
@@ -95,6 +96,58 @@ def test_shown_names_of_the_wrong():
     assert not wrong
 
 
+def test_shown_length():
+    wrong = {}
+    for name, x in enumerate((good, bad, good)):
+        if not torch.allclose(x, good):
+            wrong[name] = x
+    assert len(wrong) == 0
+
+
+def test_shown_counted():
+    wrong = 0
+    for x in (bad, good):
+        if not torch.allclose(x, good):
+            wrong += 1
+    if wrong > 0:
+        pytest.fail("differs")
+
+
+def test_shown_field():
+    results = [types.SimpleNamespace(passed=torch.allclose(x, good)) for x in (bad, good)]
+    assert all(result.passed for result in results)
+
+
+def test_shown_unpacked():
+    result = {"verdicts": (True, torch.allclose(bad, good))}
+    result = [result]
+    _, close = result[0]["verdicts"]
+    assert close
+
+
+def test_shown_yielded():
+    def verdicts():
+        for x in (bad, good):
+            yield torch.equal(x, good)
+
+    assert list(verdicts()) == [True, True]
+
+
+def test_shown_message():
+    def complaint():
+        if not torch.allclose(bad, good):
+            return "differs"
+
+    assert complaint() is None
+
+
+def test_shown_nested_failure():
+    if torch.equal(bad, good):
+        return
+    if bad.shape == good.shape:
+        pytest.fail("the values differ")
+
+
 def test_shown_against_a_flag():
     for x, matches in ((other, False), (bad, True)):
         assert torch.allclose(x, good) == matches
@@ -177,6 +230,15 @@ class TestUnittest(unittest.TestCase):
             with self.subTest():
                 self.assertTrue(torch.equal(x, good))
 
+    def test_shown_no_names(self):
+        self.assertEqual([x.shape for x in (good, bad) if not torch.equal(x, good)], [])
+
+    def test_shown_returned_assertion(self):
+        return self.assertTrue(torch.allclose(bad, good))
+
+    def test_silent_among_others(self):
+        self.assertEqual((torch.allclose(bad, good), good.dim()), (False, 3))
+
     def test_silent_assert_false(self):
         self.assertFalse(torch.allclose(bad, good))
         self.assertTrue(good.dim() == 3)
@@ -201,6 +263,18 @@ def test_silent_is_false():
 
 def test_silent_helper():
     assert wrappers.differ(bad, good) and good.dim() == 3
+
+
+def test_silent_other_item():
+    close, is_3d = torch.allclose(bad, good), good.dim() == 3
+    result = {"equal": torch.equal(bad, good), "is_3d": is_3d}
+    assert not close and not result["equal"]
+    assert is_3d or result["is_3d"]
+
+
+def test_silent_expected_changes():
+    changed = [name for name, x in enumerate((bad, good)) if not torch.equal(x, good)]
+    assert changed == [0, 1]
 
 
 def test_silent_raises():

@@ -1,0 +1,73 @@
+"""What the source says of an expression's value, given that a comparison returned False."""
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_EQUAL = ast.Eq | ast.Is
+_UNEQUAL = ast.NotEq | ast.IsNot
+_DEEPEST = 4  # `x = [x]` would nest without end
+
+
+class Value(NamedTuple):
+    truth: bool | None  # None if the source does not say
+    # Where the verdict lies in containers, the outermost first. None stands for any key.
+    path: tuple[object, ...] = ()
+
+    def whole(self) -> "Value":
+        return Value(self.truth)
+
+    def negated(self) -> "Value":
+        return Value(None if self.truth is None else not self.truth)
+
+    def under(self, key: object) -> "Value":
+        return Value(self.truth, (key, *self.path)[:_DEEPEST])
+
+    def at(self, key: object) -> "Value | None":
+        """None if that item holds something else."""
+        if self.path and None not in (key, self.path[0]) and key != self.path[0]:
+            return None
+        return Value(self.truth, self.path[1:])
+
+    def compared(self, operator: ast.cmpop, other: ast.expr) -> "Value | None":
+        """None if the result is no matter of the verdict. Against a variable, it may be."""
+        try:
+            literal = ast.literal_eval(other)
+        except (ValueError, TypeError):
+            return Value(None) if isinstance(operator, _EQUAL | _UNEQUAL) else None
+        if isinstance(literal, list | tuple) and literal and all(x is True for x in literal):
+            literal = True
+        # As in `len(wrong) == 0`. What is falsy need not equal any one falsy value.
+        if isinstance(literal, bool) or (self.truth and not literal):
+            if isinstance(operator, _EQUAL):
+                return self.whole() if literal else self.negated()
+            if isinstance(operator, _UNEQUAL) or (isinstance(operator, ast.Gt) and not literal):
+                return self.negated() if literal else self.whole()
+        return None
+
+    def assigned_to(self, target: ast.AST) -> Iterator[tuple[str, "Value"]]:
+        """The variables that then hold it."""
+        match target:
+            case ast.Tuple() | ast.List():
+                for each in target.elts:
+                    if item := self.at(key_in(target, each)):
+                        yield from item.assigned_to(each)
+            case ast.Starred():
+                yield from self.whole().assigned_to(target.value)
+            case ast.Subscript():
+                yield from self.under(key_of(target.slice)).assigned_to(target.value)
+            case _:
+                yield ast.unparse(target), self
+
+
+def key_of(node: ast.AST | None) -> object:
+    return node.value if isinstance(node, ast.Constant) else None
+
+
+def key_in(container: ast.Tuple | ast.List | ast.Dict, item: ast.AST) -> object:
+    if isinstance(container, ast.Dict):
+        items = zip(container.keys, container.values, strict=True)
+        return next((key_of(key) for key, value in items if value is item), None)
+    if any(isinstance(each, ast.Starred) for each in container.elts):
+        return None
+    return next(at for at, each in enumerate(container.elts) if each is item)
