@@ -22,7 +22,7 @@ struct Positions {
 
 // In place of the atol of a pair that the mask leaves out. An invalid atol is NaN.
 inline constexpr double kLeftOut = -1;
-// With a finite tolerance above this a bound could overflow, so compare takes the scalar rule.
+// With a finite tolerance above this a bound could overflow, so compare takes the whole rule.
 inline constexpr double kMaxCommonTolerance = 0x1p60;
 
 inline bool is_rare_tolerance(double tolerance) {

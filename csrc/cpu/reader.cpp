@@ -7,7 +7,7 @@ namespace {
 
 // Data that fails the screen once, such as an attention mask, mostly goes on failing it.
 constexpr int kTilesUnscreenedAfterFailure = 15;
-// The kernels leave a row that is shorter than one of their steps to the scalar rule.
+// The kernels leave a row that is shorter than one of their steps to the whole rule.
 constexpr int64_t kMinVectorRow = 32;
 
 }  // namespace

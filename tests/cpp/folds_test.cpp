@@ -7,23 +7,15 @@
 #include <random>
 #include <thread>
 
-namespace torchclose::cpu {
-namespace wide {
-Kernels kernels_for(DType a, DType b);
-}
+#include "sets.h"
 
+namespace torchclose::cpu {
 namespace {
 
 void run_on_three_threads(int64_t /*wanted*/, const std::function<void()>& work) {
   const std::jthread second(work);
   const std::jthread third(work);
   work();
-}
-
-std::vector<InstructionSet> sets_under_test() {
-  std::vector<InstructionSet> sets = supported_instruction_sets();
-  sets.push_back({"wide", wide::kernels_for});
-  return sets;
 }
 
 // Three values of a dtype, written out by hand: 8, 9 and 16.
@@ -118,7 +110,7 @@ TEST_P(Folds, ManyTilesAndThreads) {
   }
 }
 
-// The Python tests hold the scalar rule and the sets that they can run to an exact reference.
+// The Python tests hold the sets that they can run to an exact reference.
 // This holds every set to the portable one, on arbitrary bits.
 TEST_P(Folds, AgreesWithPortableOnRandomBits) {
   constexpr int64_t kCount = 256;
@@ -156,8 +148,7 @@ TEST_P(Folds, AgreesWithPortableOnRandomBits) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Folds, testing::ValuesIn(sets_under_test()),
-                         [](const auto& test) { return std::string(test.param.name); });
+INSTANTIATE_TEST_SUITE_P(, Folds, testing::ValuesIn(sets_under_test()), set_name);
 
 }  // namespace
 }  // namespace torchclose::cpu

@@ -83,7 +83,7 @@ template <class T>
 template <class T>
 struct GapLanes {
   Vector<T> error, scale;
-  Mask<T> inexact;  // lanes that only the scalar rule can measure
+  Mask<T> inexact;  // lanes that only the whole rule can measure
 };
 
 // Leaves squares that overflow to the caller, who sees an infinity.

@@ -22,7 +22,7 @@ class RatioWatch {
     Mask<T> signs{};
     bool is_finite;
 
-    // The scalar rule may have left a ratio that T cannot hold.
+    // The whole rule may have left a ratio that T cannot hold.
     explicit Greatest(double found)
         : ratio(splat(static_cast<T>(static_cast<T>(found) > found ? 0 : found))),
           is_finite(found < kInfinity<double>) {}

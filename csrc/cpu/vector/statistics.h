@@ -74,13 +74,6 @@ int64_t locate_worst(const Batch& batch, const Tolerance& tolerance, const Posit
   return static_cast<int64_t>(lowest);
 }
 
-template <class Value>
-[[gnu::noinline]] void note_required_atol(Value a, Value b, const Tolerance& tolerance,
-                                          Record& record) {
-  leave_vector_code();
-  record.note_required_atol(a, b, tolerance);
-}
-
 // Walks backwards: where errors grow along the data, the first lane that it meets settles it.
 template <class Row>
 void raise_required_atol(const Batch& batch, const Tolerance& tolerance, Record& record) {
@@ -104,7 +97,7 @@ void raise_required_atol(const Batch& batch, const Tolerance& tolerance, Record&
   }
 }
 
-// Returns false, with the record untouched, if the batch needs the scalar rule.
+// Returns false, with the record untouched, if the batch needs the whole rule.
 template <class Row>
 bool add_vectors(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
                  const Positions& positions, Record& record) {
@@ -142,29 +135,10 @@ bool add_vectors(const Batch& batch, const Tolerance& tolerance, const Lattice& 
   return true;
 }
 
-template <class Value, class A, class B>
-[[gnu::noinline]] void add_each(const Batch& batch, bool per_pair, const Tolerance& tolerance,
-                                const Lattice& lattice, const Positions& positions,
-                                Record& record) {
-  const A* a = static_cast<const A*>(batch.a);
-  const B* b = static_cast<const B*>(batch.b);
-  leave_vector_code();
-  for (int64_t row = 0, i = 0; row < batch.rows; ++row) {
-    for (; i < (row + 1) * batch.columns; ++i) {
-      const double atol = batch.atols[per_pair ? i : row];
-      if (atol != kLeftOut) {
-        record.add(widen<Value>(a[i]), widen<Value>(b[i]), positions.at(i), tolerance, lattice,
-                   atol);
-      }
-    }
-  }
-}
-
 template <class Row>
 void add_to_record(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
                    const Positions& positions, Record& record) {
   if (!add_vectors<Row>(batch, tolerance, lattice, positions, record)) {
-    add_each<typename Row::Value, typename Row::A, typename Row::B>(batch, Row::kPerPair, tolerance,
-                                                                    lattice, positions, record);
+    add_by_whole_rule<Row>(batch, tolerance, lattice, positions, record);
   }
 }

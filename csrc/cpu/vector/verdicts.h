@@ -1,4 +1,4 @@
-// The folds of allclose and isclose. Whatever the vectors cannot decide goes to the scalar rule.
+// The folds of allclose and isclose. What the ordinary case cannot decide goes to the whole rule.
 #pragma once
 
 template <class T>
@@ -43,29 +43,39 @@ struct Judge {
   }
 };
 
-// Writes the verdicts if there is room for them; otherwise stops at the first miss.
-template <class Value, class A, class B>
-[[gnu::noinline]] bool judge_each(const A* a, const B* b, const double* atols, bool per_pair,
-                                  int64_t count, const Tolerance& tolerance, bool* verdicts) {
-  leave_vector_code();
-  for (int64_t i = 0; i < count; ++i) {
-    const double atol = atols[per_pair ? i : 0];
-    const bool close =
-        atol < 0 || is_close(widen<Value>(a[i]), widen<Value>(b[i]), tolerance, atol);
-    if (verdicts != nullptr) {
-      verdicts[i] = close;
-    } else if (!close) {
-      return false;
-    }
-  }
-  return true;
+// Eight bits as eight bools.
+[[gnu::always_inline]] inline uint64_t spread_bits(uint32_t bits) {
+  const uint64_t isolated = ((bits & 0xffU) * 0x0101010101010101U) & 0x8040201008040201U;
+  return ((isolated + 0x7f7f7f7f7f7f7f7fU) >> 7) & 0x0101010101010101U;
 }
 
+template <class Value>
+[[gnu::noinline]] bool judge_staged(const Staged<Value>& pairs, const Tolerance& tolerance,
+                                    bool* verdicts) {
+  uint32_t missed = 0;
+  for (int64_t i = 0; i < pairs.count; i += kLanes<double>) {
+    const WholeRule<Value> rule = pairs.rule_at(i, tolerance);
+    const uint32_t misses = lane_bits((Doubles)rule.misses(rule.under(pairs.atols_at(i))));
+    const uint64_t bools = spread_bits(~misses);
+    memcpy(verdicts + i, &bools, sizeof(bools));
+    missed |= misses;
+  }
+  return missed == 0;
+}
+
+// Whether the first `count` pairs, a step at most, are all close. `verdicts` may be null.
 template <class Row>
-[[gnu::always_inline]] inline bool judge_first(int64_t count, const Row& row,
-                                               const Tolerance& tolerance, bool* verdicts) {
-  return judge_each<typename Row::Value>(row.a, row.b, row.atols, Row::kPerPair, count, tolerance,
-                                         verdicts);
+[[gnu::noinline]] bool judge_by_whole_rule(Row row, int64_t count, const Tolerance& tolerance,
+                                           bool* verdicts) {
+  Staged<typename Row::Value> pairs;
+  bool found[pairs.kCapacity];
+  row.count = count;
+  pairs.fill(row);
+  const bool is_all_close = judge_staged(pairs, tolerance, found);
+  if (verdicts != nullptr) {
+    memcpy(verdicts, found, count);
+  }
+  return is_all_close;
 }
 
 // The elements judged between two branches. A row's last step overlaps the one before it.
@@ -83,7 +93,7 @@ bool all_close(const Batch& batch, const Tolerance& tolerance) {
       continue;
     }
     if (row.is_invalid() || row.count < kStep<T>) {
-      if (!judge_first(row.count, row, tolerance, nullptr)) {
+      if (row.is_invalid() || !judge_by_whole_rule(row, row.count, tolerance, nullptr)) {
         return false;
       }
       continue;
@@ -97,7 +107,7 @@ bool all_close(const Batch& batch, const Tolerance& tolerance) {
         close &= judge(step, j).close;
       }
       if (lane_bits((Vector<T>)close) != kAllLanes<T> &&
-          !judge_first(kStep<T>, step, tolerance, nullptr)) [[unlikely]] {
+          !judge_by_whole_rule(step, kStep<T>, tolerance, nullptr)) [[unlikely]] {
         return false;
       }
     }
@@ -105,13 +115,7 @@ bool all_close(const Batch& batch, const Tolerance& tolerance) {
   return true;
 }
 
-// Eight bits as eight bools.
-[[gnu::always_inline]] inline uint64_t spread_bits(uint32_t bits) {
-  const uint64_t isolated = ((bits & 0xffU) * 0x0101010101010101U) & 0x8040201008040201U;
-  return ((isolated + 0x7f7f7f7f7f7f7f7fU) >> 7) & 0x0101010101010101U;
-}
-
-// Returns false, with nothing written, if the step needs the scalar rule.
+// Returns false, with nothing written, if the step needs the whole rule.
 template <class Row, class T>
 [[gnu::always_inline]] inline bool write_step(const Row& step, const Judge<T>& judge,
                                               bool* verdicts) {
@@ -157,14 +161,14 @@ void write_verdicts(const Batch& batch, const Tolerance& tolerance, bool* verdic
       continue;
     }
     if (row.count < kStep<T>) {
-      judge_first(row.count, row, tolerance, verdicts);
+      judge_by_whole_rule(row, row.count, tolerance, verdicts);
       continue;
     }
     for (int64_t start = 0; start < row.count; start += kStep<T>) {
       const int64_t i = smaller(start, row.count - kStep<T>);
       row.prefetch(i, kStep<T>);
       if (!write_step(row.from(i), judge, verdicts + i)) [[unlikely]] {
-        judge_first(kStep<T>, row.from(i), tolerance, verdicts + i);
+        judge_by_whole_rule(row.from(i), kStep<T>, tolerance, verdicts + i);
       }
     }
   }
