@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 #include <vector>
 
 #include "cpu/reader.h"
@@ -42,14 +43,15 @@ class Walk {
   int64_t chunk_count() const { return chunks_; }
 
   // Calls visitor(chunk, tile, reader at that tile) until it returns false; returns whether
-  // it never did. One thread takes a chunk's tiles, in order.
+  // it never did. One thread takes a chunk's tiles, in order, with its own copy of the visitor.
   template <class Visitor>
-  bool run(Visitor visitor) const {
+  bool run(const Visitor& prototype) const {
     std::atomic<int64_t> next_chunk = 0;
     std::atomic<bool> going = true;
     const int64_t tiles = tiling_.tile_count();
     const auto work = [&] {
       const KeepSubnormals guard;
+      Visitor visitor = prototype;
       Reader reader(problem_, kernels);
       const auto first_tile = [&](int64_t chunk) {
         return tiles / chunks_ * chunk + smaller(chunk, tiles % chunks_);
@@ -82,6 +84,16 @@ class Walk {
   Tiling tiling_;
   int64_t chunks_;
 };
+
+// A tile is read again only if it may raise a maximum, so a chunk starts from those that its thread
+// has found. Merging them twice changes nothing.
+Record maxima_of(const Record& record) {
+  Record maxima = Record::empty();
+  maxima.note_worst(record.tolerance_used, record.worst_index);
+  maxima.max_rel_error = record.max_rel_error;
+  maxima.required_atol = record.required_atol;
+  return maxima;
+}
 
 }  // namespace
 
@@ -134,12 +146,17 @@ Record make_record(const Problem& problem, const Machine& machine) {
     Record record = Record::empty();
   };
   std::vector<ChunkRecord> chunks(walk.chunk_count());
-  walk.run([&](int64_t chunk, const Tile& tile, Reader& reader) {
-    chunks[chunk].record.left_out += reader.left_out();
+  const Record* latest = &total;
+  walk.run([&, latest](int64_t chunk, const Tile& tile, Reader& reader) mutable {
+    Record& record = chunks[chunk].record;
+    if (latest != &record) {
+      record = maxima_of(*std::exchange(latest, &record));
+    }
+    record.left_out += reader.left_out();
     return reader.for_each_batch([&](const Batch& batch, int64_t start) {
       const Positions positions{tile.origin.out, tile.columns, tile.column_stride.out,
                                 tile.row_stride.out, start};
-      walk.folds.add_to_record(batch, problem.tolerance, lattice, positions, chunks[chunk].record);
+      walk.folds.add_to_record(batch, problem.tolerance, lattice, positions, record);
       return true;
     });
   });
