@@ -82,6 +82,8 @@ inline Floats to_floats(Doubles low, Doubles high) {
     result[lane] = static_cast<float>(low[lane]);
     result[kDoubleLanes + lane] = static_cast<float>(high[lane]);
   }
+  // Without this, GCC 12 drops the rounding of lanes that are widened again.
+  asm("" : "+m"(result));
   return result;
 }
 
