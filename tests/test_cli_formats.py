@@ -1,9 +1,11 @@
 """The files that torchclose diff reads, and those that it refuses."""
 
+import ctypes
 import gzip
 import json
 import os
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -140,6 +142,12 @@ def test_memory_stays_within_a_pair_of_tensors(tmp_path, format):
     assert [line.split(":")[0] for line in summaries] == ["close", "close"]
     copies = 3 if format in ("legacy torch", "distributed") else 2  # these are not aligned
     assert int(memory) < (copies * max(sizes) + 6) * MIB
+
+
+def test_a_c_library_other_than_glibc(diff, monkeypatch):
+    posix = types.SimpleNamespace(madvise=ctypes.CDLL(None).madvise)
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: posix)
+    assert diff(weights(), weights(), saver=SAVERS["npz"])[0] == 0
 
 
 def test_tied_weights_survive_the_dropping_of_pages(diff):

@@ -167,9 +167,9 @@ def _drop_pages(tensor: torch.Tensor) -> None:
 
 @contextmanager
 def loaded(entry: Entry, device: torch.device) -> Iterator[Array]:
-    if not entry.is_mapped:
-        # malloc keeps freed blocks of up to 32 MiB, and this tensor may fit none of them.
-        ctypes.CDLL(None).malloc_trim(0)
+    # glibc keeps freed blocks of up to 32 MiB, and this tensor may fit none of them.
+    if not entry.is_mapped and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
     try:
         stored = entry.read()
         ready = _comparable(stored, device)
