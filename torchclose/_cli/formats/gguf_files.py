@@ -39,7 +39,7 @@ _ERRORS: dict[str, tuple[float, float | None]] = {
 # llama.cpp's converter interleaves the halves of each query and key head for these.
 _INTERLEAVED = {
     *("arcee", "baichuan", "chameleon", "deci", "deepseek", "granite", "granitemoe"),
-    *("internlm2", "llama", "minicpm", "olmo", "smollm3", "xverse"),
+    *("internlm2", "llama", "llama-embed", "minicpm", "mistral3", "olmo", "smollm3", "xverse"),
 }
 
 
