@@ -69,9 +69,8 @@ def finite_causes(
         return _band_causes(survey, place.band, geography, names, example)
     boxes = whole if place is None else place.boxes
     if len(boxes) > _MAX_BOXES:
-        boxes = [
-            box for box in boxes if box in sorted(boxes, key=volume, reverse=True)[:_MAX_BOXES]
-        ]
+        largest = sorted(boxes, key=volume, reverse=True)[:_MAX_BOXES]
+        boxes = [box for box in boxes if box in largest]
     if boxes is not whole and not (boxes := _finite_boxes(survey, boxes)):
         return []
     scene = Scene(survey, boxes, geography, names)
