@@ -10,10 +10,10 @@ class WholeSum {
   // Adds x * y * unit^2.
   [[gnu::always_inline]] void add(Doubles x, Doubles y, Doubles unit = splat(1.0)) {
     while (left_.is_exceeded(x) || right_.is_exceeded(y)) [[unlikely]] {
-      flush();
-      left_.range += left_.is_exceeded(x) ? 1 : 0;
-      right_.range += right_.is_exceeded(y) ? 1 : 0;
-    }
+        flush();
+        left_.range += left_.is_exceeded(x) ? 1 : 0;
+        right_.range += right_.is_exceeded(y) ? 1 : 0;
+      }
     lanes_ = multiply_add(left_.apply(x) * unit, right_.apply(y) * unit, lanes_);
   }
 
@@ -95,10 +95,10 @@ template <class Value>
     const Doubles share = judged.gap.error / judged.limit;
     const Doubles ratio = judged.gap.error / judged.gap.scale;
     relative = vmax(judged.ordinary ? rounded_as<Value>(ratio) : ratio, relative);
-    const Doubles past_one = 1 + (judged.ordinary ? splat<double>(kEpsilon<Real<Value>>)
-                                                  : splat(kEpsilon<double>));
-    const Doubles valid_used = vmax(judged.ordinary ? rounded_as<Value>(share) : share,
-                                    misses ? past_one : Doubles{});
+    const Doubles past_one =
+        1 + (judged.ordinary ? splat<double>(kEpsilon<Real<Value>>) : splat(kEpsilon<double>));
+    const Doubles valid_used =
+        vmax(judged.ordinary ? rounded_as<Value>(share) : share, misses ? past_one : Doubles{});
     const Doubles used = pairs.atols_at(i) >= 0 ? valid_used : splat(kInfinity<double>);
     const bool may_tie = record.is_new_worst(record.tolerance_used, positions.lowest);
     const Mask<double> worse =
