@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SANITIZED = "tests/test_gpu_sanitized.py"
+SANITIZED = "tests/cuda_kernels/test_gpu_sanitized.py"
 # The tests that need one of these are left out where it is missing.
 OPTIONAL = {"expecttest", "matplotlib", "ml_dtypes", "numpy", "safetensors", "tqdm"}
 # Each waits for the one before it. On 16 cores they add up to under 10 minutes.

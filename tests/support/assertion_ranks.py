@@ -1,4 +1,4 @@
-"""What the ranks run for tests/test_assert_close_sharded.py. They are forked, to import once."""
+"""What the ranks run for test_assert_close_sharded.py. They are forked, to import once."""
 
 import math
 import multiprocessing

@@ -1,4 +1,4 @@
-"""What each rank runs for tests/test_sharded.py. Results are held to those on the whole tensors."""
+"""What each rank runs for test_sharded.py. Results are held to those on the whole tensors."""
 
 import itertools
 import math

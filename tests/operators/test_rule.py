@@ -13,7 +13,7 @@ from support import generate, reference
 import torchclose
 from torchclose._core.tolerance import Tolerance
 
-CASES = json.loads((Path(__file__).parent / "data" / "cases.json").read_text())
+CASES = json.loads((Path(__file__).parents[1] / "data" / "cases.json").read_text())
 
 
 def _case_tensor(case, side):

@@ -13,7 +13,7 @@ import torchclose
 from torchclose._core import library
 
 ops = torch.ops.torchclose
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 class Check(torch.nn.Module):

@@ -17,7 +17,7 @@ def test_collection(tmp_path, monkeypatch, module):
         "tests/test_unmarked.py": "def test(): pass",
         "tests/test_needy.py": f'raise ModuleNotFoundError("No module named {module!r}")',
     }
-    (tmp_path / "tests").mkdir()
+    (tmp_path / gpu_check.SANITIZED).parent.mkdir(parents=True)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
