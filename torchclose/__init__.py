@@ -11,6 +11,7 @@ from ._explain.explanation import Cause, Explanation
 from ._explain.plot import plot
 from ._modules.compare import compare_modules
 from ._modules.result import Layer, ModuleComparison
+from ._torch import pytree as _pytree  # noqa: F401
 from ._torch import subclasses as _subclasses  # noqa: F401
 from ._torch import vmap as _vmap  # noqa: F401
 

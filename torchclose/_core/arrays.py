@@ -28,6 +28,18 @@ def is_plain_array(value: object) -> bool:
     return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
 
 
+def is_object_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray) and value.dtype == object
+
+
+def is_array(value: object) -> bool:
+    """One of NumPy or of another library, whose elements are no Python objects."""
+    kind = type(value)
+    is_any = hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
+    return is_any and not isinstance(value, torch.Tensor) and not is_object_array(value)
+
+
 def as_tensor(value: Any) -> torch.Tensor:
     """Shares an array's memory if PyTorch can address it; the result must only be read."""
     if isinstance(value, torch.Tensor):

@@ -1,0 +1,58 @@
+"""What one rounding of a dtype is.
+
+One rounding of a value is the dtype's epsilon times that value's size. Every feature counts errors
+in this unit. Below the smallest normal number it stops shrinking, as the dtype's steps do.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from .dtypes import is_integer
+
+# The error of rounding to the nearest value once, in roundings.
+WORST_ERROR = 0.5
+RMS_ERROR = 0.21
+MEAN_ERROR = 0.18
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype  # of the real part, for a complex one
+    eps: float  # 0 for integers, which are not rounded
+    tiny: float
+
+    @property
+    def name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def rounding(self, size: float = 1.0) -> float:
+        """One rounding of values of this size."""
+        return self.eps * max(size, self.tiny)
+
+    def roundings(self, error: float, size: float = 1.0) -> float:
+        """An error in that unit. A relative error needs no size."""
+        unit = self.rounding(size)
+        return error / unit if unit else math.inf if error else 0.0
+
+
+@functools.cache
+def precision_of(*dtypes: torch.dtype) -> Precision:
+    """That of the coarsest of these."""
+    limits = {x.to_real(): torch.finfo(x.to_real()) for x in dtypes if not is_integer(x)}
+    if not limits:
+        return Precision(dtypes[0] if dtypes else torch.int64, 0.0, 0.0)
+    dtype = max(limits, key=lambda dtype: limits[dtype].eps)
+    return Precision(dtype, limits[dtype].eps, limits[dtype].tiny)
+
+
+def computing_precision(dtype: torch.dtype, device: torch.device) -> Precision:
+    """Coarser than float32's own where matrix products may use TF32, which has float16's bits."""
+    own = precision_of(dtype)
+    if own.dtype != torch.float32:
+        return own
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    reduced = {"tf32": torch.float16, "bf16": torch.bfloat16}
+    coarse = precision_of(reduced.get(backend.matmul.fp32_precision, dtype))  # type: ignore[attr-defined]
+    return coarse._replace(tiny=own.tiny)

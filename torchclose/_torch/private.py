@@ -1,0 +1,34 @@
+"""Looks up PyTorch's private names, so that a missing one costs only the feature that needs it."""
+
+import functools
+import pkgutil
+from typing import Any
+
+import torch
+
+
+class MissingInTorch(RuntimeError):
+    pass
+
+
+@functools.cache
+def optional(name: str) -> Any:
+    """What a dotted name stands for, or None if this torch does not have it."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def missing(name: str, feature: str) -> MissingInTorch:
+    return MissingInTorch(
+        f"torchclose: {feature} needs {name}, which torch {torch.__version__} does not have. "
+        "Update torchclose; its other features still work."
+    )
+
+
+def required(name: str, feature: str) -> Any:
+    """Call it where the feature is used, and never on import."""
+    if (found := optional(name)) is None:
+        raise missing(name, feature)
+    return found
