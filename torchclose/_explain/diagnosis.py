@@ -146,16 +146,23 @@ def diagnose(
     found: Comparison,
     names: Names,
     dims: Sequence[str] | None = None,
+    *,
+    tolerance_was_given: bool = True,
 ) -> Diagnosis:
-    """For tensors that `found` says are not close. On DTensors, every rank must call it."""
+    """For tensors that `found` says are not close. On DTensors, every rank must call it.
+
+    Where the tolerance only serves to locate the errors, no line blames it or offers another.
+    """
     operands = operands_of(actual, expected, tolerance)
     survey, geography = Survey(operands, found), Geography(operands.shape, dims)
     notable = read_notable(operands, survey.root)
     causes = _causes(survey, notable, geography, names)
+    if not tolerance_was_given:
+        causes = [cause for cause in causes if cause.kind != "rounding"]
     pattern = _where_lines(survey, geography) + [f"What: {cause.text}." for cause in causes]
     lines = (
         _worst_lines(operands, notable.by_tolerance_used, names)
-        + _advice(survey, found, bool(pattern))
+        + (_advice(survey, found, bool(pattern)) if tolerance_was_given else [])
         + pattern
     )
     regions = tuple(map(as_slices, survey.place.boxes if survey.place else ()))
