@@ -16,7 +16,7 @@ export PATH := $(if $(findstring /,$(PYTHON)),$(dir $(PYTHON)):)$(PATH)
 
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo build test test-large test-sweep bench gpu-check lint tidy wheel-check clean
+.PHONY: demo build test test-quick test-large test-sweep bench gpu-check lint tidy wheel-check clean
 
 demo: build
 	$(PYTHON) examples/attention.py
@@ -34,6 +34,11 @@ test: build googletest
 	$(MAKE) --silent --jobs=$(JOBS) native
 	$(NATIVE)/core_test --gtest_brief=1
 	$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
+
+# Without the tests that start a process or a compiler, or take over a second.
+QUICK = -m 'not (slow or large or sweep)'
+test-quick: build
+	$(PYTHON) -m pytest $(QUICK) --numprocesses=$(JOBS) --maxprocesses=8
 
 test-large: build
 	$(PYTHON) -m pytest -m large

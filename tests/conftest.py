@@ -61,7 +61,8 @@ _INSTRUCTION_SETS = [
 ]
 
 
-_CUDA_KERNELS = ["host-asan", "host-tsan", _ON_GPU]
+_ON_HOST = [pytest.param(name, marks=pytest.mark.slow) for name in ("host-asan", "host-tsan")]
+_CUDA_KERNELS = [*_ON_HOST, _ON_GPU]
 
 
 def _cuda_kernels(name):

@@ -23,8 +23,8 @@ native: $(NATIVE)/core_test $(NATIVE)/asan/cuda_host $(NATIVE)/tsan/cuda_host \
 
 googletest:
 	@echo '#include <gtest/gtest.h>' | $(CXX) -E -x c++ - >/dev/null 2>&1 || { \
-	  sudo=$$([ $$(id -u) = 0 ] || echo sudo); \
-	  $$sudo apt-get update && $$sudo apt-get install --yes libgtest-dev; }
+	  echo "The C++ tests need GoogleTest. Install it (Debian, Ubuntu: apt-get install" \
+	    "libgtest-dev), or run the Python tests alone with make test-quick." >&2; exit 1; }
 
 $(NATIVE)/core/%.o: %.cpp csrc/flags.mk
 	@mkdir -p $(@D)

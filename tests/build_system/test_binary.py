@@ -10,6 +10,8 @@ from support.process import run_python
 
 from torchclose._core import library
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86-64 only")
 def test_avx_stays_in_the_code_that_is_chosen_at_run_time():

@@ -9,7 +9,7 @@ import pytest
 from support import sass
 from support.cuda_host import NATIVE, ROOT, make
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")]
 
 # Without an explicit rounding mode, ptxas is free to fuse these, in the screens too.
 MAY_BE_FUSED = re.compile(r"(?<![\w.])(mul|add|sub)\.f(32|64)")

@@ -12,6 +12,8 @@ from support.reference import DTYPES
 
 from torchclose._core.tolerance import Tolerance
 
+pytestmark = pytest.mark.slow
+
 EXACT = Tolerance(0, 0)
 H100 = Gpu(132 * 32, 256, 2**31 - 1)
 
