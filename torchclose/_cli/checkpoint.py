@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
+from .._weights.keys import stripped
 from .entries import Entry, Trouble, Unreadable
 from .folders import Source, sources_of
 from .formats import read_file
@@ -34,12 +35,6 @@ class Part:
             len(self.files) == 1 and not name.endswith((".json", METADATA)),
             "model" not in name,
         )
-
-
-def stripped(key: str, prefixes: Sequence[str]) -> str:
-    for prefix in prefixes:
-        key = key.removeprefix(prefix)
-    return key
 
 
 def _fill(part: Part, source: Source, prefixes: Sequence[str]) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .._weights.keys import Key, Rule, labelled
 from .checkpoint import Part, read_checkpoint
 from .entries import Entry, Trouble, Unreadable
-from .keys import Key, Rule, Side, apply_rules, is_ignored, labelled
+from .keys import Side, apply_rules, is_ignored
 from .matching import Match, match_parts
 from .pairs import Settings
 from .result import Missing, Result, Skipped, Value

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from .._core.operators import allclose
+from .._weights.sketches import INTEGERS
 
 CPU = torch.device("cpu")
 LEAST_ERROR = 1e-5  # in every quantization's atol, as in assert_close's: tiny scales get clamped
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Trouble(Exception):

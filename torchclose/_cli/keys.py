@@ -3,38 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
+from .._weights.keys import Key, Rule
 from .checkpoint import Part
 from .entries import Entry, Trouble
 
-NUMBER = re.compile(r"\d+")
-
-
-def labelled(label: str, name: str) -> str:
-    return "/".join(filter(None, (label, name)))
-
-
-class Key(NamedTuple):
-    part: int  # tensors meet only within one pair of parts
-    label: str
-    name: str
-
-    def __str__(self) -> str:
-        return labelled(self.label, self.name)
-
-
 Side = dict[Key, Entry]
-
-
-class Rule(NamedTuple):
-    """The two arguments of --rename."""
-
-    pattern: str
-    replacement: str
-
-    def __call__(self, name: str) -> str:
-        return re.sub(self.pattern, self.replacement, name)
 
 
 def _rename(part: Part, rule: Rule) -> None:

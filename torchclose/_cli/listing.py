@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from .._core.text import counted, printable
-from .keys import NUMBER
+from .._weights.keys import NUMBER
 
 _KEYS_NAMED = 3
 _WIDTH = 100

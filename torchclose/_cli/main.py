@@ -121,9 +121,9 @@ def _complain(text: str) -> None:
 
 
 def _diff(options: argparse.Namespace) -> int:
+    from .._weights.keys import Rule
     from .diff import Naming, diff
     from .document import as_document
-    from .keys import Rule
     from .pairs import Settings
     from .picture import check_destination, save_picture
     from .report import as_lines

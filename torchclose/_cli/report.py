@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from .._core.comparison import round_up
 from .._core.text import counted, printable, table
-from .content.relations import Relation
 from .listing import collapsed, flag_lines, limited, literal, shown, some
 from .pairs import NEEDS_DEQUANTIZING, Pair
+from .relations import Relation
 from .result import Result, Value
 
 _VALUES_SHOWN = 20

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .content.relations import Relation
-from .keys import Rule
+from .._weights.keys import Rule
 from .pairs import Pair
+from .relations import Relation
 
 
 class Skipped(NamedTuple):

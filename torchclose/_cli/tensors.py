@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from .content.interleaving import deinterleaved, have_other_orders
-from .content.relations import Relation, find_copies, find_fused
-from .content.renames import find_renames
-from .content.sketches import Sketches
+from .._weights.keys import Key
+from .._weights.renames import find_renames
 from .entries import Entry, Trouble, one_line
-from .keys import Key, Side
+from .interleaving import deinterleaved, have_other_orders
+from .keys import Side
 from .pairs import (
     NEEDS_DEQUANTIZING,
     NeedsDequantizing,
@@ -16,7 +15,9 @@ from .pairs import (
     compare_pair,
     with_progress,
 )
+from .relations import Relation, find_copies, find_fused
 from .result import Result, Skipped
+from .sampling import Sketches
 
 
 def _attempt(x: str, in_a: Entry, y: str, in_b: Entry, settings: Settings) -> Pair | Skipped:
@@ -39,7 +40,10 @@ def _pair_keys(result: Result, a: Side, b: Side, sketches: Sketches) -> dict[Key
     lone_in_a, lone_in_b = _without(a, set(shared)), _without(b, set(shared))
     result.only_in_a.every.extend(map(str, sorted(lone_in_a)))
     result.only_in_b.every.extend(map(str, sorted(lone_in_b)))
-    renames = find_renames(lone_in_a, lone_in_b, shared, sketches)
+    if not lone_in_a or not lone_in_b:
+        return shared
+    sketched = [sketches.of(lone_in_a), sketches.of(lone_in_b)]
+    renames = find_renames(lone_in_a, lone_in_b, shared, sketched)
     result.prefixes.extend(renames.prefixes)
     result.rules.extend(renames.rules)
     result.renamed.extend((str(x), str(y)) for x, y in renames.by_flags.items())

@@ -1,16 +1,19 @@
 """Tensors that are another key's, or several others put together."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from ..entries import CPU, Array, Entry, loaded, rearranged, values_of
-from ..keys import Key, Side
-from ..pairs import Pair, with_progress
-from .sketches import Catalog, Shape, Sketch, Sketches, sample_of, sketched, squeezed
+from .._weights.catalog import Catalog
+from .._weights.keys import Key
+from .._weights.pieces import Piece, Stock, may_be_joined, profile_of
+from .._weights.sketches import Shape, outline_of, squeezed
+from .entries import CPU, Array, Entry, loaded, rearranged, values_of
+from .keys import Side
+from .pairs import Pair, with_progress
+from .sampling import Sketches, taken_from
 
 # Compares an entry of A with one of B, under their keys. None where there is no verdict.
 Compare = Callable[[str, Entry, str, Entry], Pair | None]
@@ -24,84 +27,45 @@ class Relation(NamedTuple):
     dim: int | None = None
 
 
-class _Piece(NamedTuple):
-    key: Key
-    dim: int
-    start: int
-    length: int
-    shape: Shape  # on its own side
-
-    def place(self) -> str:
-        return f"[{':, ' * self.dim}{self.start}:{self.start + self.length}]"
-
-    def of(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole.narrow(self.dim, self.start, self.length).reshape(self.shape)
+def _place(piece: Piece) -> str:
+    return f"[{':, ' * piece.dim}{piece.start}:{piece.start + piece.length}]"
 
 
-class _Pieces:
-    """The tensors of one side, as the possible pieces of one of the other."""
-
-    def __init__(self, sketches: dict[Key, Sketch]) -> None:
-        self._catalog, self._sketches = Catalog(sketches), sketches
-        self._taken: set[Key] = set()
-        self._lengths = defaultdict[tuple[int, Shape], set[int]](set)
-        for shape in {sketch.shape for sketch in sketches.values()}:
-            for dim in range(len(shape) + 1):
-                self._lengths[dim, shape].add(1)  # stacked
-                if dim < len(shape):
-                    self._lengths[dim, shape[:dim] + shape[dim + 1 :]].add(shape[dim])
-
-    def lengths(self, shape: Shape, dim: int) -> list[int]:
-        fitting = self._lengths.get((dim, shape[:dim] + shape[dim + 1 :]), ())
-        return sorted((length for length in fitting if length < shape[dim]), reverse=True)
-
-    def _along(self, key: Key, whole: torch.Tensor, dim: int) -> Iterator[_Piece]:
-        """It ends early where nothing fits."""
-        start, lengths = 0, self.lengths(tuple(whole.shape), dim)
-        while start < whole.shape[dim]:
-            for length in (x for x in lengths if start + x <= whole.shape[dim]):
-                sample = sample_of(whole.narrow(dim, start, length))
-                if near := self._catalog.nearest(key, sample, taken=self._taken):
-                    break
-            else:
-                return
-            self._taken.add(near.key)
-            yield _Piece(near.key, dim, start, length, self._sketches[near.key].shape)
-            start += length
-
-    def take(self, key: Key, whole: torch.Tensor) -> list[_Piece]:
-        for dim in range(whole.dim()):
-            pieces = list(self._along(key, whole, dim))
-            if sum(piece.length for piece in pieces) == whole.shape[dim]:
-                return pieces
-            self._taken -= {piece.key for piece in pieces}
-        return []
-
-
-def _cut(entry: Entry, held: list[Array], piece: _Piece) -> Entry:
+def _cut(entry: Entry, held: list[Array], piece: Piece) -> Entry:
     """While `held` has the whole, its pieces do not read it again."""
 
+    def select(whole: torch.Tensor) -> torch.Tensor:
+        part = whole.narrow(piece.dim, piece.start, piece.length)
+        return part if piece.is_transposed else part.reshape(piece.shape[1:])
+
     def read() -> Array:
-        return rearranged(held[0] if held else entry.dequantized().read(), piece.of)
+        return rearranged(held[0] if held else entry.dequantized().read(), select)
 
     return replace(entry, read=read, dequantize=entry.dequantize and read, is_mapped=False)
 
 
 def _joined(
     own: Side, other: Side, sketches: Sketches, compare: Compare
-) -> Iterator[tuple[Key, list[_Piece], list[Pair]]]:
+) -> Iterator[tuple[Key, list[Piece], list[Pair]]]:
     if not own or not other:
         return
-    stock = _Pieces(sketched(other, sketches))
-    for key, sketch in with_progress(sketched(own, sketches).items(), "matching"):
-        if not any(stock.lengths(sketch.shape, dim) for dim in range(len(sketch.shape))):
-            continue
+    shapes = [{key: x.shape for key, x in sketches.of(side).items()} for side in (own, other)]
+    if not (wholes := may_be_joined(*shapes)):
+        return
+    stock = Stock(
+        {
+            key: profile
+            for key in with_progress(shapes[1], "matching")
+            if (profile := taken_from(other[key], lambda x: profile_of(outline_of(x[None]))))
+        }
+    )
+    for key in with_progress(wholes, "matching"):
         with loaded(own[key].dequantized(), CPU) as whole:
             values, held = values_of(whole), [whole]
             assert values is not None
-            pieces = stock.take(key, values)
+            pieces = stock.take(key, outline_of(values))
             pairs = [
-                compare(f"{key}{x.place()}", _cut(own[key], held, x), str(x.key), other[x.key])
+                compare(f"{key}{_place(x)}", _cut(own[key], held, x), str(x.key), other[x.key])
                 for x in pieces
             ]
             held.clear()
@@ -141,17 +105,15 @@ def _copies(
     sketches: Sketches,
 ) -> dict[Key, Key]:
     """The tensor of the other side that each may be, other than its partner."""
-    wanted = {key: x for key, x in sketched(seekers, sketches).items() if not x.stored.is_constant}
+    wanted = {key: x for key, x in sketches.of(seekers).items() if not x.stored.is_constant}
     sought = {sketch.stored.shape for sketch in wanted.values()}
     fitting = {key: other[key] for key, shape in shapes.items() if squeezed(shape) in sought}
-    catalog = Catalog(sketched(fitting, sketches))
+    catalog = Catalog({key: (x.stored, x.reordered) for key, x in sketches.of(fitting).items()})
     return {
         key: near.key
         for key, sketch in wanted.items()
         if (
-            near := catalog.nearest(
-                key, sketch.stored, sketch.deinterleaved, taken={partners.get(key)}
-            )
+            near := catalog.nearest(key, sketch.stored, sketch.reordered, taken={partners.get(key)})
         )
     }
 
@@ -172,7 +134,7 @@ def find_copies(
     shapes_in_a = {x: pair.shapes[0] for (x, _), pair in compared.items()}
     shapes_in_b = {y: pair.shapes[1] for (_, y), pair in compared.items()}
     if wrong:
-        shapes_in_b.update({key: x.shape for key, x in sketched(lone[1], sketches).items()})
+        shapes_in_b.update({key: x.shape for key, x in sketches.of(lone[1]).items()})
     proposed = [
         *_copies({**lone[0], **wrong}, b, shapes_in_b, partners, sketches).items(),
         *((x, y) for y, x in _copies(lone[1], a, shapes_in_a, {}, sketches).items()),

@@ -6,8 +6,8 @@ once for all tensors: a file with some in each order is broken.
 
 from dataclasses import replace
 
-from ..entries import Array, Entry, rearranged
-from .sketches import Sketches, deinterleaving
+from .entries import Array, Entry, rearranged
+from .sampling import Sketches, deinterleaving
 
 _VOTERS = 5
 
@@ -18,7 +18,7 @@ def have_other_orders(pairs: list[tuple[Entry, Entry]], sketches: Sketches) -> b
     for a, b in voters[:_VOTERS]:
         x, y = sketches[a], sketches[b]
         if x and y:
-            undone = (x.deinterleaved or x.stored).distance(y.deinterleaved or y.stored)
+            undone = (x.reordered or x.stored).distance(y.reordered or y.stored)
             stored = x.stored.distance(y.stored)
             votes += (undone < stored / 2) - (stored < undone / 2)
     return votes > 0

@@ -1,13 +1,13 @@
-"""Pairs up the keys that are on one side only, and finds the flags that would do so."""
+"""Pairs up the keys that are on one side only, and finds the prefixes or rules that would do so."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..checkpoint import stripped
-from ..keys import NUMBER, Key, Rule, Side
+from .catalog import TIE, Catalog
+from .keys import NUMBER, Key, Rule, likeness, stripped
 from .rules import find_rules
-from .sketches import Catalog, Sketch, Sketches, likeness, sketched
+from .sketches import Sketch
 
 _ROUNDS = 4
 _EVIDENCE = 3  # renamed keys, before one that is left over is taken for another
@@ -21,14 +21,15 @@ class Renames(NamedTuple):
 
 
 def _by_content(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
-    catalog, owners, waiting = Catalog(b), dict[Key, Key](), list(a)
+    catalog = Catalog({key: (x.stored, x.reordered) for key, x in b.items()})
+    owners, waiting = dict[Key, Key](), list(a)
     for _ in range(_ROUNDS):
         claims = defaultdict(list)
         for key in waiting:
             if near := catalog.nearest(key, *a[key][1:], taken=owners):
                 claims[near.key].append((near.distance, key))
         for goal, rivals in claims.items():
-            limit = 1.5 * min(rivals)[0]
+            limit = TIE * min(rivals)[0]
             ties = [key for distance, key in rivals if distance <= limit]
             owners[goal] = ties[0] if len(ties) == 1 else max(ties, key=lambda x: likeness(x, goal))
         waiting = [key for goal in claims for _, key in claims[goal] if owners[goal] != key]
@@ -75,7 +76,7 @@ def _common_prefixes(only_in_a: list[str], only_in_b: list[str]) -> list[str]:
     )
 
 
-def _by_prefixes(a: Side, b: Side, shared: Collection[Key]) -> Renames:
+def _by_prefixes(a: Collection[Key], b: Collection[Key], shared: Collection[Key]) -> Renames:
     names = defaultdict[int, tuple[list[str], list[str]]](lambda: ([], []))
     for at, side in enumerate((a, b)):
         for key in side:
@@ -111,11 +112,10 @@ def _free(targets: dict[Key, Key], taken: dict[Key, Key]) -> dict[Key, Key]:
     return {key: goal for key, goal in targets.items() if key not in taken and goal not in goals}
 
 
-def find_renames(a: Side, b: Side, shared: Collection[Key], sketches: Sketches) -> Renames:
-    """`a` and `b` are the entries that have no counterpart by key."""
-    if not a or not b:
-        return Renames({}, {}, [], [])
-    sides = [sketched(a, sketches), sketched(b, sketches)]
+def find_renames(
+    a: Collection[Key], b: Collection[Key], shared: Collection[Key], sides: list[dict[Key, Sketch]]
+) -> Renames:
+    """`a` and `b` are the keys of one side only, and `sides` has the sketches of some of them."""
     targets = _by_content(*sides)
     # A tensor of all ones fits many others, so it has a say only where no rule has placed it.
     telling = {key: goal for key, goal in targets.items() if not sides[0][key].stored.is_constant}

@@ -1,4 +1,4 @@
-"""Finds a few --rename rules that turn A's keys into those of their counterparts.
+"""Finds a few rules that turn A's keys into those of their counterparts.
 
 Greedily: the edit that most keys still need becomes a rule, with the least context that keeps it
 from changing the wrong keys. A key that has reached one of B's is left alone, even if its content
@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from ..keys import NUMBER, Key, Rule
+from .keys import NUMBER, Key, Rule
 
 _WORD = re.compile(r"\d+|[^\W\d]+")
 _MAX_RULES = 40

@@ -1,0 +1,63 @@
+"""Pairing the weights of two models from their outlines."""
+
+import pytest
+import torch
+
+from torchclose._weights.sketches import outline_of
+from torchclose._weights.twins import find_twins
+
+
+def randn(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def twins(a, b):
+    outlines = ({name: outline_of(x) for name, x in side.items()} for side in (a, b))
+    return sorted(found[:4] for found in find_twins(*outlines))
+
+
+@pytest.mark.parametrize("shape", [(48, 48), (16, 200), (200, 16)])
+def test_equal_and_transposed_weights_pair_through_rounding(shape):
+    x, y, z = (randn(seed, *shape) for seed in range(3))
+    a = {"x": x.bfloat16(), "y": y.T.half(), "other": -z}
+    assert twins(a, {"0": y, "1": x, "2": z}) == [
+        (("x",), ("1",), None, False),
+        (("y",), ("0",), None, True),
+    ]
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_fused_weights_pair_in_both_directions(is_transposed):
+    pieces = {"q": randn(0, 32, 32), "k": randn(1, 8, 32), "v": randn(2, 8, 32)}
+    whole = torch.cat([pieces[name] for name in "qvk"])
+    fused = {"w": whole.T if is_transposed else whole}
+    facts = int(is_transposed), is_transposed
+    assert twins(fused, pieces) == [(("w",), ("q", "v", "k"), *facts)]
+    assert twins(pieces, fused) == [(("q", "v", "k"), ("w",), *facts)]
+    assert twins(fused, {**pieces, "k": randn(3, 8, 32)}) == []
+
+
+def test_biases_and_convolutions():
+    b = {"f": randn(0, 8, 3, 3, 3), "g": randn(1, 4, 3, 3, 3), "s": randn(2, 32), "t": randn(3, 16)}
+    a = {"conv": torch.cat([b["f"], b["g"]]), "bias": torch.cat([b["s"], b["t"]])}
+    a["linear"], b["pointwise"] = randn(4, 6, 5), randn(4, 6, 5, 1, 1)
+    assert twins(a, b) == [
+        (("bias",), ("s", "t"), 0, False),
+        (("conv",), ("f", "g"), 0, False),
+        (("linear",), ("pointwise",), None, False),
+    ]
+
+
+def test_tied_weights_pair_with_each_other_and_constant_ones_with_nothing():
+    side = {"embed": randn(0, 50, 8), "head": randn(0, 50, 8), "gain": torch.ones(8)}
+    side |= {"scalar": torch.tensor(2.0), "empty": torch.ones(0, 3)}
+    tied = ("embed",), ("head",)
+    assert twins(side, side) == [(x, y, None, False) for x in tied for y in tied]
+
+
+def test_the_places_of_an_outline_never_change():
+    """Recordings hold outlines."""
+    lines = outline_of(torch.arange(1000.0).expand(2, 1000)).lines
+    assert lines[0][0].tolist() == [
+        0x9E3779B97F4A7C15**n % (2**64 - 59) % 1000 for n in range(2, 10)
+    ]

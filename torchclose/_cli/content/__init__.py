@@ -1,1 +1,0 @@
-"""Finds the counterparts of tensors by what they hold, where keys do not tell."""

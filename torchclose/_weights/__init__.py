@@ -1,0 +1,1 @@
+"""Matches tensors by what they hold, where their names do not tell."""

@@ -1,0 +1,117 @@
+"""A few elements of a tensor, from places that depend only on its shape.
+
+Unlike a hash, they survive rounding, quantization and local damage. They only propose a
+counterpart: to know that two tensors are close, compare all of their elements.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from .._core.devices import HOST
+
+_SAMPLES = 64
+_LINES = 8
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Shape = tuple[int, ...]
+
+
+class Sample(NamedTuple):
+    shape: Shape  # only samples of one shape can be compared
+    values: torch.Tensor
+
+    @property
+    def is_constant(self) -> bool:
+        return bool((self.values == self.values[0]).all())
+
+    def reach(self) -> float:
+        """How far a copy may be. An unrelated tensor is 1.4 times its spread away."""
+        trust = min(1.0, len(self.values) / 16)
+        spread = (self.values - self.values.mean()).norm()
+        return float(0.4 * trust * spread + 0.008 * self.values.norm())
+
+    def distance(self, other: "Sample") -> float:
+        return float(self.values.dist(other.values)) if self.shape == other.shape else math.inf
+
+
+class Sketch(NamedTuple):
+    """Enough to recognize a whole tensor, in under a kilobyte."""
+
+    shape: Shape
+    stored: Sample
+    reordered: Sample | None  # with the rows in another order, which a counterpart may have
+    transposed: Sample | None
+
+
+class Outline(NamedTuple):
+    """Enough to recognize any slice of a tensor too: a few whole lines along each dimension.
+
+    `lines[dim]` is a float32 matrix on the host, with one row for each index along `dim`.
+    """
+
+    shape: Shape
+    lines: tuple[torch.Tensor, ...]
+
+    def cut(self, dim: int, start: int, length: int) -> Sample:
+        values = sample_of(self.lines[dim][start : start + length]).values
+        return Sample((length, *across(self.shape, dim)), values)
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1) or (1,)
+
+
+def across(shape: Shape, dim: int) -> Shape:
+    """The shape of one slice along `dim`."""
+    return squeezed(shape[:dim] + shape[dim + 1 :])
+
+
+@functools.lru_cache(maxsize=256)
+def _places(shape: Shape, count: int) -> tuple[torch.Tensor, ...]:
+    """Saved outlines rely on these places, so no library's generator chooses them."""
+    numel = math.prod(shape)
+    flat = list(range(min(numel, count)))
+    if numel > count:
+        flat = [pow(0x9E3779B97F4A7C15, 2 + at, 2**64 - 59) % numel for at in flat]
+    steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return tuple(
+        torch.tensor([at // step % size for at in flat], device=HOST)
+        for step, size in zip(steps, shape, strict=True)
+    )
+
+
+def _picked(tensor: torch.Tensor, index: tuple[torch.Tensor | slice, ...]) -> torch.Tensor:
+    real = tensor.detach().real.resolve_neg()
+    bits = real.view(INTEGERS[real.element_size()])  # not every dtype can be indexed
+    return bits[index].to(HOST).view(real.dtype).float().nan_to_num(0, 0, 0).clamp(-1e18, 1e18)
+
+
+def sample_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Sample:
+    """`rows` is an order in which to take the first dimension."""
+    shape = squeezed(tuple(tensor.shape))
+    first, *others = _places(shape, _SAMPLES)
+    index = first if rows is None else rows[first], *others
+    return Sample(shape, _picked(tensor.view(shape), index))
+
+
+def sketch_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Sketch:
+    stored = sample_of(tensor)
+    return Sketch(
+        tuple(tensor.shape),
+        stored,
+        None if rows is None else sample_of(tensor, rows),
+        sample_of(tensor.squeeze().T) if len(stored.shape) == 2 else None,
+    )
+
+
+def outline_of(tensor: torch.Tensor) -> Outline:
+    """For a dense tensor on any device. One with no elements or no dimensions has no lines."""
+    shape, lines = tuple(tensor.shape), []
+    for dim in range(tensor.dim() if tensor.numel() else 0):
+        slices = tensor.movedim(dim, 0).view(shape[dim], *across(shape, dim))
+        index = slice(None), *_places(across(shape, dim), _LINES)
+        lines.append(_picked(slices, index).contiguous())
+    return Outline(shape, tuple(lines))

@@ -1,0 +1,67 @@
+"""Pairs the weights of two models by their outlines alone, with no regard to their names."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from .catalog import Catalog
+from .keys import Key
+from .pieces import Profile, Stock, is_transposed, profile_of, relative
+from .sketches import Outline
+
+
+class Twins(NamedTuple):
+    """One weight of each side, or one weight and its pieces in their order."""
+
+    a: tuple[str, ...]
+    b: tuple[str, ...]
+    dim: int | None  # of the fused weight, along which the pieces lie
+    is_transposed: bool
+    distance: float  # relative, on the samples, of the farthest piece
+
+
+def _longest(profile: Profile) -> int:
+    return profile.shape.index(max(profile.shape))
+
+
+def _telling(outlines: Mapping[str, Outline]) -> dict[Key, Profile]:
+    """Without the constant weights, which fit any other of their shape."""
+    profiles = {Key(0, name, ""): profile_of(x) for name, x in outlines.items() if x.lines}
+    return {key: x for key, x in profiles.items() if not x.samples[_longest(x)].is_constant}
+
+
+def _whole(a: dict[Key, Profile], b: dict[Key, Profile]) -> Iterator[Twins]:
+    catalog = Catalog({key: profile.samples for key, profile in b.items()})
+    for key, profile in a.items():
+        dim, found = _longest(profile), dict[Key, Twins]()
+        for distance, other, other_dim in catalog.ties(key, profile.samples[dim]):
+            is_turned = is_transposed(profile.shape, dim, b[other].shape, other_dim)
+            distance = relative(distance, profile.samples[dim])
+            twins = Twins((key.label,), (other.label,), None, is_turned, distance)
+            if other not in found or not is_turned:  # a symmetric matrix fits both ways
+                found[other] = twins
+        yield from found.values()
+
+
+def _fused(wholes: Mapping[str, Outline], pieces: dict[Key, Profile]) -> Iterator[Twins]:
+    stock = Stock(pieces)
+    for name, outline in wholes.items():
+        if found := stock.take(Key(0, name, ""), outline):
+            yield Twins(
+                (name,),
+                tuple(piece.key.label for piece in found),
+                found[0].dim,
+                any(piece.is_transposed for piece in found),
+                max(piece.distance for piece in found),
+            )
+
+
+def find_twins(a: Mapping[str, Outline], b: Mapping[str, Outline]) -> list[Twins]:
+    """A name occurs more than once where content does not tell, as with tied weights."""
+    in_a, in_b = _telling(a), _telling(b)
+    found = list(_whole(in_a, in_b))
+    paired_a, paired_b = {x.a[0] for x in found}, {x.b[0] for x in found}
+    in_a = {key: profile for key, profile in in_a.items() if key.label not in paired_a}
+    in_b = {key: profile for key, profile in in_b.items() if key.label not in paired_b}
+    found += _fused({key.label: a[key.label] for key in in_a}, in_b)
+    split = _fused({key.label: b[key.label] for key in in_b}, in_a)
+    return found + [twins._replace(a=twins.b, b=twins.a) for twins in split]
