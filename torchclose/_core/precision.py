@@ -6,7 +6,7 @@ in this unit. Below the smallest normal number it stops shrinking, as the dtype'
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,12 +47,23 @@ def precision_of(*dtypes: torch.dtype) -> Precision:
     return Precision(dtype, limits[dtype].eps, limits[dtype].tiny)
 
 
-def computing_precision(dtype: torch.dtype, device: torch.device) -> Precision:
-    """Coarser than float32's own where matrix products may use TF32, which has float16's bits."""
+def computing_precision(
+    dtype: torch.dtype, device: torch.device, convolves: bool = True
+) -> Precision:
+    """Coarser than float32's own where PyTorch may use TF32, which has float16's bits.
+
+    cuDNN's convolutions and recurrent layers use it by default, so a caller that knows that none
+    is run passes `convolves=False`.
+    """
     own = precision_of(dtype)
     if own.dtype != torch.float32:
         return own
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    backends: Any = torch.backends
+    if device.type == "cuda":
+        matmul, others = backends.cuda.matmul, backends.cudnn
+    else:
+        matmul, others = backends.mkldnn.matmul, backends.mkldnn
+    settings = (matmul, others.conv, others.rnn) if convolves else (matmul,)
     reduced = {"tf32": torch.float16, "bf16": torch.bfloat16}
-    coarse = precision_of(reduced.get(backend.matmul.fp32_precision, dtype))  # type: ignore[attr-defined]
+    coarse = precision_of(*(reduced.get(x.fp32_precision, dtype) for x in settings))
     return coarse._replace(tiny=own.tiny)
