@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchclose.testing import _failure, _first_lines, assert_almost_equal, assert_close
+from torchclose.testing import _first_lines, _message, assert_almost_equal, assert_close
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(experimental|deprecated|prototype)", "ignore::torch.jit.TracerWarning"
@@ -205,7 +205,7 @@ def test_a_crash_in_the_diagnosis_leaves_pytorchs_lines(seed):
     values = values[: rng.randint(2, len(values))]
     a, b = (torch.tensor(rng.choices(values, k=30), dtype=dtype).view(5, 6) for _ in range(2))
     with (
-        mock.patch.object(_failure, "diagnose", side_effect=MemoryError("no room")),
+        mock.patch.object(_message, "diagnose", side_effect=MemoryError("no room")),
         mock.patch.object(_first_lines, "_PIECE_ELEMENTS", 4),
     ):
         assert_same_as_pytorch(a, b)
@@ -214,8 +214,8 @@ def test_a_crash_in_the_diagnosis_leaves_pytorchs_lines(seed):
 
 def test_a_mismatch_is_reported_when_nothing_more_can_be_worked_out():
     with (
-        mock.patch.object(_failure, "diagnose", side_effect=MemoryError),
-        mock.patch.object(_failure, "find_leaders", side_effect=MemoryError),
+        mock.patch.object(_message, "diagnose", side_effect=MemoryError),
+        mock.patch.object(_message, "find_leaders", side_effect=MemoryError),
     ):
         kind, text = outcome(assert_close, EYE, -EYE)
     assert kind is AssertionError and "Mismatched elements: 4 / 16" in text

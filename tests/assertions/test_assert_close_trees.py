@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.outcomes import message
 
-from torchclose.testing import _failure, assert_close
+from torchclose.testing import _message, assert_close
 
 
 def host_reads(call):
@@ -37,7 +37,7 @@ def test_a_passing_tree_is_read_back_once(device, name):
 def test_ten_thousand_failures_fit_on_a_screen():
     one, two = torch.ones(3), torch.full((3,), 2.0)
     keys = [f"{i:05}" + "x" * 500 * (i == 1) for i in range(10_000)]
-    with mock.patch.object(_failure, "diagnose", wraps=_failure.diagnose) as diagnose:
+    with mock.patch.object(_message, "diagnose", wraps=_message.diagnose) as diagnose:
         text = message(dict.fromkeys(keys, one), dict.fromkeys(keys, two))
     assert diagnose.call_count == 1
     assert "10000 items failed:\n  ['00000']: 3 / 3" in text and "\n  and 9993 more\n" in text

@@ -64,6 +64,12 @@ def is_tensor_like(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or is_array(value)
 
 
+def is_container(node: Any) -> bool:
+    """A mapping, a sequence or a dataclass: one whose items have keys of their own."""
+    is_keyed = isinstance(node, Mapping | Sequence) or dataclasses.is_dataclass(node)
+    return is_keyed and not isinstance(node, _ATOMS)
+
+
 def items_of(node: Any) -> Items | None:
     """The keys and values of a container, or None if `node` is none."""
     if isinstance(node, _ATOMS) or is_tensor_like(node):

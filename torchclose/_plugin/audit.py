@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from .findings import Findings
 from .flow import flow_of
 from .measure import measure
 from .operands import Operands
@@ -19,10 +20,9 @@ _HELPER_NAMES = re.compile("test|assert|verify|compare|close|same|match", re.IGN
 
 
 class Audit:
-    def __init__(self, root: Path) -> None:
-        self.not_measured = 0
+    def __init__(self, root: Path, findings: Findings) -> None:
+        self.findings = findings
         self._root = os.path.join(root, "")
-        self._sites: dict[tuple[str, int], Site] = {}
         self._test = self._file = ""
         self._names: set[str] = set()
         self._places: dict[Stack, Place] = {}
@@ -72,25 +72,6 @@ class Audit:
             f"{stack[0].file.removeprefix(self._root)}:{stack[0].line}",
         )
         return site
-
-    def add(self, site: Site) -> None:
-        known = self._sites.setdefault((site.file, site.line), site)
-        if known is not site:
-            known.merge(site)
-
-    def sites(self) -> list[Site]:
-        """Those that zeros would pass, those with other warnings, then those closest to failing."""
-        return sorted(
-            self._sites.values(),
-            key=lambda s: (
-                "zeros_would_pass" not in s.warnings,
-                not s.warnings,
-                not s.nonfinite_mismatches,
-                -s.tolerance_used,
-                s.file,
-                s.line,
-            ),
-        )
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Follows a False through the suite's source, to the statements that would fail on it.
 
-A False is a plain bool, so at run time nothing ties it to a failure. What cannot be followed counts
-as expected by the test.
+A False is a plain bool, so at run time nothing ties it to a failure. Where the False cannot be
+followed, the flow says that it is lost.
 """
 
 import ast
@@ -20,12 +20,15 @@ from .value import Value, key_in, key_of
 Trail = dict[tuple[str, str], set[int]]
 
 _COMPARISONS = ("allclose", "equal", "isclose", "compare")
-_KEEPS_TRUTH = {"bool", "all", "any", "sum", "item", "cpu", "close", "stack", "tensor"}
-_KEEPS_ITEMS = ("list", "tuple")
+_KEEPS_TRUTH = {"bool", "all", "any", "sum", "item", "cpu", "close", "stack", "tensor", "min"}
+_KEEPS_ITEMS = ("list", "tuple", "set", "sorted", "reversed")
 _COLLECTS = ("append", "add", "extend")
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 _ASSERTS = re.compile("assert|check|expect|require|verify|ensure|true", re.IGNORECASE)
 _ASSERTS_EQUALITY = re.compile(r"assert(\w*Equal|Is|IsNot)")
+
+_SHOWS = re.compile("print|info|debug|warn|warning|error|log|str|repr|format")
+_EXPECTS_ERROR = re.compile("raises|suppress", re.IGNORECASE)
 
 _TRUTHY = Value(True)
 
@@ -41,6 +44,8 @@ class Flow:
         self.is_collected = False  # with the verdicts of other calls from the same place
         self.is_asserted = False  # whether to be True or to be False
         self.ends_a_loop = False
+        self.decides = False  # between two ways to go on
+        self.is_lost = False  # it goes somewhere that the source does not show
         self._stack = stack
         self._seen: set[tuple[ast.AST, int, Value]] = set()
         self._enter(0, Value(False))
@@ -59,11 +64,16 @@ class Flow:
 
     def _enter(self, depth: int, value: Value) -> None:
         """The call that the frame at this depth is making gives that value."""
+        calls = []
         if depth < len(self._stack):
             place = self._stack[depth]
             names = (self._stack[depth - 1].function,) if depth else _COMPARISONS
-            for call in source_of(place.file).calls(place, names):
-                self._follow(call, depth, value)
+            calls = source_of(place.file).calls(place, names)
+        # What a test function returns is dropped.
+        is_of_a_test = depth == len(self._stack) and self._stack[-1].function.startswith("test")
+        self.is_lost |= not calls and not is_of_a_test
+        for call in calls:
+            self._follow(call, depth, value)
 
     def _sink(self, node: ast.stmt | ast.expr, depth: int) -> None:
         self.sinks.append(_Sink(depth, range(node.lineno, (node.end_lineno or 0) + 1)))
@@ -82,15 +92,18 @@ class Flow:
                 self._follow(parent, depth, value)
             case ast.Compare(left=left, ops=[operator], comparators=[right]):
                 other = right if node is left else left
-                self._follow(parent, depth, value.compared(operator, other))
-            case ast.Tuple() | ast.List() | ast.Dict():
+                self.is_lost |= (result := value.compared(operator, other)) is None
+                self._follow(parent, depth, result)
+            case ast.Tuple() | ast.List() | ast.Set() | ast.Dict():
                 self._follow(parent, depth, value.under(key_in(parent, node)))
             case ast.Subscript(slice=ast.Slice()) if node is parent.value:
                 self._follow(parent, depth, value.whole())
             case ast.Subscript() if node is parent.value:
                 self._follow(parent, depth, value.at(key_of(parent.slice)))
             case ast.Attribute():
-                self._follow(parent, depth, _attribute(value, parent.attr))
+                # Another field of a record is no matter, but a figure of a Comparison may be.
+                self.is_lost |= (part := _attribute(value, parent.attr)) is None and not value.path
+                self._follow(parent, depth, part)
             case ast.keyword():
                 self._follow(parent, depth, value)
             case ast.Call():
@@ -99,9 +112,11 @@ class Flow:
                 self._leave_comprehension(parent, depth, value.under(None))
             case ast.comprehension() if node in parent.ifs and value.truth:
                 self._leave_comprehension(source.parent[parent], depth, _TRUTHY)
-            case ast.comprehension() if node is parent.iter and (item := value.at(None)):
+            case ast.comprehension() | ast.For() if node is parent.iter:
+                scope = parent if isinstance(parent, ast.For) else source.parent[parent]
+                item = value.at(None) or value
                 for variable, held in item.assigned_to(parent.target):
-                    for read in reads(source.parent[parent], variable):
+                    for read in reads(scope, variable):
                         self._follow(read, depth, held)
             case ast.Return() | ast.Lambda():
                 self._enter(depth + 1, value)
@@ -119,13 +134,19 @@ class Flow:
             case ast.Assert() if node is parent.test:
                 self._assertion(parent, depth, value)
             case ast.While():
-                self.ends_a_loop = True
+                self.ends_a_loop = self.decides = True
             case ast.If():
+                self.decides |= not all(map(_is_idle, parent.body + parent.orelse))
                 for taken in (True, False) if value.truth is None else (value.truth,):
                     self._branch(parent, depth, taken)
+            case ast.Expr() | ast.Assert() | ast.FormattedValue():  # unused, or only shown
+                pass
+            case _:
+                self.is_lost = True
 
     def _assertion(self, node: ast.stmt | ast.expr, depth: int, condition: Value | None) -> None:
         self.is_asserted = True
+        self.is_lost |= condition is None
         if condition is not None and not condition.truth:
             self._sink(node, depth)
 
@@ -133,6 +154,8 @@ class Flow:
         name, parent = callee(call), source_of(self._stack[depth].file).parent[call]
         if node is call.func or name in _KEEPS_ITEMS:
             self._follow(call, depth, value)
+        elif name in ("enumerate", "zip") and (item := value.at(None)):
+            self._follow(call, depth, item.under(None).under(None))
         elif name in _KEEPS_TRUTH or (name == "len" and value.truth):
             self._follow(call, depth, value.whole())
         elif name in _COLLECTS and isinstance(call.func, ast.Attribute):
@@ -142,6 +165,8 @@ class Flow:
             self._assertion(parent, depth, _condition(call, node, value))
         elif isinstance(node, ast.keyword) and (name == "dict" or name[:1].isupper()):
             self._follow(call, depth, value.under(node.arg))
+        elif not _SHOWS.fullmatch(name):
+            self.is_lost = True
 
     def _leave_comprehension(self, node: ast.AST, depth: int, value: Value) -> None:
         self.is_collected = True
@@ -155,6 +180,7 @@ class Flow:
         source = source_of(self._stack[depth].file)
         for variable, held in value.assigned_to(target):
             self.is_collected |= isinstance(store, ast.AugAssign) or any(reads(store, variable))
+            self.is_lost |= not source.is_local(store, variable)
             for read in source.later_reads(source.statement(store), variable):
                 self._follow(read, depth, held)
 
@@ -186,6 +212,14 @@ class Flow:
                 ):
                     self.is_collected = True
                     self._store(target, statement, depth, _TRUTHY)
+
+
+def _is_idle(statement: ast.stmt) -> bool:
+    """Whether it does no more than print."""
+    match statement:
+        case ast.Expr(value=ast.Call() as call):
+            return _SHOWS.fullmatch(callee(call)) is not None
+    return isinstance(statement, ast.Pass)
 
 
 def _failures(block: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -232,6 +266,8 @@ def _condition(assertion: ast.Call, argument: ast.AST, value: Value) -> Value | 
     name, operands = callee(assertion), assertion.args[:2]
     if isinstance(argument, ast.keyword) and argument.arg == "msg":
         return None
+    if name in ("assertIn", "assertNotIn") and len(operands) == 2 and argument is operands[1]:
+        return value.compared(ast.NotIn() if "Not" in name else ast.In(), operands[0])
     if _ASSERTS_EQUALITY.fullmatch(name) and len(operands) == 2 and argument in operands:
         other = operands[1] if argument is operands[0] else operands[0]
         return value.compared(ast.NotEq() if "Not" in name else ast.Eq(), other)
@@ -247,3 +283,18 @@ def may_call_equal(place: Place) -> bool:
     source = source_of(place.file)
     names = [callee(call) for call in source.calls(place, ("equal",))]
     return not source.is_known or any(x == "equal" or not hasattr(torch.Tensor, x) for x in names)
+
+
+def is_meant_to_raise(stack: Stack) -> bool:
+    """Whether the call stands inside `pytest.raises` or its like, at any depth."""
+    around = (
+        node
+        for place in stack
+        for call in source_of(place.file).calls(place, ())
+        for node in source_of(place.file).ancestors(call)
+    )
+    for node in around:
+        calls = [x.context_expr for x in node.items] if isinstance(node, ast.With) else [node]
+        if any(isinstance(x, ast.Call) and _EXPECTS_ERROR.search(callee(x)) for x in calls):
+            return True
+    return False

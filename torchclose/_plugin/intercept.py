@@ -3,29 +3,34 @@
 import contextlib
 import functools
 import numbers
+import sys
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
 
+from _torchclose_imports import after_import
+
 from .. import testing
-from .._torch import adapter, host
-from .._torch.imports import after_import
+from .._core import devices
+from .._torch import adapter
 from .._torch.listening import (
     TEST_CASE_MODULE,
     AssertEqualPairs,
     Below,
+    is_better_left,
     is_profiled,
-    is_watched,
     listen,
     listen_under_vmap,
     never_compiled,
+    patch,
 )
-from .._torch.ranks import holds_dtensor
+from .._torch.ranks import dtensors_in
 from ..testing._request import PYTORCH_KEYWORDS
 from . import operands
+from .findings import Findings
 from .ledger import Ledger
 from .operands import Operands
 
@@ -49,8 +54,10 @@ _VERDICTS: dict[str, Callable[[Any], bool]] = {
 
 
 class Interceptor:
-    def __init__(self, take_over: bool, ledger: Ledger, undo: contextlib.ExitStack) -> None:
-        self.taken_over = 0
+    def __init__(
+        self, take_over: bool, ledger: Ledger, findings: Findings, undo: contextlib.ExitStack
+    ) -> None:
+        self._findings = findings
         self._take_over = take_over
         self._ledger = ledger
         self._undo = undo
@@ -68,16 +75,18 @@ class Interceptor:
         self._wrap(testing, "assert_almost_equal", operands.of_almost_equal)
         # It refines its steps where an entry fails, so no share says how near it came to failing.
         self._wrap(testing, "check_numeric_gradient", None)
+        if hasattr(testing, "check_kernel"):
+            self._wrap(testing, "check_kernel", None)
         after_import("numpy.testing", self._wrap_numpy)
         after_import(TEST_CASE_MODULE, self._wrap_test_case)
 
     def _allclose(self, below: Below, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> bool:
         verdict = None
         is_ours = self._take_over and a.dtype == b.dtype and a.dtype in _ALLCLOSE_DTYPES
-        if is_ours and not is_profiled() and a.device == b.device and host.has_kernel(a.device):
+        if is_ours and not is_profiled() and a.device == b.device and devices.has_kernel(a.device):
             with contextlib.suppress(RuntimeError):  # the error is PyTorch's to word
                 verdict = bool(below(_ours.allclose.default, a, b, *rest))
-                self.taken_over += 1
+                self._findings.taken_over += 1
         if verdict is None:
             verdict = bool(below(_aten.allclose.default, a, b, *rest))
         self._ledger.returned(
@@ -102,14 +111,14 @@ class Interceptor:
     def _assert_close(self, original: Callable[..., None], *args: Any, **options: Any) -> None:
         """Ours gives the verdict, and PyTorch's the exception, which tests may match."""
         is_ours = self._take_over and not adapter.MISSING and _is_pytorchs(options)
-        if not is_ours or is_watched(*args, options.get("actual"), options.get("expected")):
+        if not is_ours or is_better_left(*args, options.get("actual"), options.get("expected")):
             return original(*args, **options)
         try:
             _our_assert_close(*args, **options | _NO_DIAGNOSIS)
-            self.taken_over += 1
+            self._findings.taken_over += 1
             return None
         except AssertionError:
-            self.taken_over += 1
+            self._findings.taken_over += 1
             mismatch = True
         except Exception:  # not a verdict: PyTorch may handle the input, or has its own words
             mismatch = False
@@ -133,15 +142,16 @@ class Interceptor:
         @never_compiled
         def noting(*args: Any, **options: Any) -> Any:
             # PyTorch lets one rank assert on DTensors alone; we would wait for the others.
-            if torch.compiler.is_compiling() or holds_dtensor(args, options):
+            if torch.compiler.is_compiling() or dtensors_in(args, options):
                 return original(*args, **options)
             compared = functools.partial(describe, *args, **options) if describe else None
             with scope():
                 try:
                     with inside:
                         result = (judge or original)(*args, **options)
-                except AssertionError:
-                    torchclose_miss = ledger.asserted(name, False, compared, explains_itself)  # noqa: F841
+                except AssertionError as error:
+                    is_explained = explains_itself or _is_from_ours(error)
+                    torchclose_miss = ledger.asserted(name, False, compared, is_explained)  # noqa: F841
                     raise
                 ledger.asserted(name, True, compared, explains_itself)
             return result
@@ -157,11 +167,17 @@ class Interceptor:
     ) -> None:
         wrapper = self._noting(f"{module.__name__}.{name}", getattr(module, name), describe, judge)
         wrapper.__module__ = module.__name__  # where pickle looks for it
-        self._undo.enter_context(mock.patch.object(module, name, wrapper))
+        patch(module, name, wrapper, self._undo)
 
     def _wrap_numpy(self, module: ModuleType) -> None:
         if self._is_installed:
+            original = module.assert_allclose
             self._wrap(module, "assert_allclose", operands.of_numpy)
+            # The suite may have imported it by name before torch, whose import starts the plugin.
+            for name, other in list(sys.modules.items()):
+                if type(other) is ModuleType and not name.startswith("numpy."):
+                    for alias in [key for key, x in vars(other).items() if x is original]:
+                        patch(other, alias, module.assert_allclose, self._undo)
 
     def _wrap_test_case(self, module: ModuleType) -> None:
         if self._is_installed and (seen := AssertEqualPairs()).install(module, self._undo):
@@ -172,7 +188,12 @@ class Interceptor:
                 lambda *args, **options: operands.of_pairs(seen.pairs()),
                 scope=seen.noted,
             )
-            self._undo.enter_context(mock.patch.object(module.TestCase, "assertEqual", wrapper))
+            patch(module.TestCase, "assertEqual", wrapper, self._undo)
+
+
+def _is_from_ours(error: AssertionError) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is _our_assert_close.__code__ for frame, _ in frames)
 
 
 def _is_pytorchs(options: dict[str, Any]) -> bool:

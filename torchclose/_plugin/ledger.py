@@ -3,18 +3,19 @@
 import contextlib
 import sys
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 
 from .._core.text import printable
 from .._torch.context import isolated
 from .._torch.listening import Snapshot, is_profiled, unseen
 from .audit import Audit
-from .flow import Flow, Trail, flow_of, may_call_equal
-from .operands import Compared, failure_text
-from .sites import Site
+from .flow import Flow, Trail, flow_of, is_meant_to_raise, may_call_equal
+from .operands import Compared, message_for
+from .sites import Fate, Site
 from .stack import Stack, function_of, suite_stack
 
 # An assertion's wrapper keeps its Miss in a variable of this name, so that the tensors live exactly
@@ -31,22 +32,27 @@ class Miss:
     snapshot: Snapshot | str | None  # if it is ours to explain; or why there is none
     flow: Flow | None = None  # if it returned False
 
-    def explanation(self, error: BaseException) -> str | None:
+    def explanation(self) -> str | None:
         if not isinstance(self.snapshot, Snapshot):
             return self.snapshot
         if self.snapshot.is_stale():
             return "A tensor was changed in place afterwards, so the figures are lost."
         try:
-            with isolated():
-                text = failure_text(self.snapshot.tree)
+            with isolated(), quietly():
+                message = message_for(self.snapshot.tree)
         except Exception as trouble:
             return _excuse(trouble)
-        if text is None:
+        if message is None:
             return "By the rule of torchclose, the values are close."
-        # The report has PyTorch's lines already, unless a `msg` replaced them.
-        said = [x.args[0] for x in _chain(error) if x.args and isinstance(x.args[0], str)]
-        paragraphs = [x for x in text.split("\n\n") if not any(x in each for each in said)]
-        return (text if self.flow else "\n\n".join(paragraphs)) or None
+        return message.details if self.snapshot.tree[0].has_own_message else message.text
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The suite did not ask for the way through the host, and may count its warning a failure."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def _excuse(trouble: Exception) -> str:
@@ -102,7 +108,9 @@ class Ledger:
         self._explains = explains
         self._audit = audit
         self._suspects: dict[Stack, Miss] = {}  # each False that the test may yet fail on
-        self._unsettled: dict[Stack, Site] = {}
+        # Calls that failed: the latest from each place, and the ones before those.
+        self._unsettled: dict[Stack, tuple[Site, Flow | None]] = {}
+        self._passed_over: dict[Stack, tuple[Site, Flow | None]] = {}
 
     def returned(
         self, function: str, verdict: bool | Callable[[], bool], compared: Compared
@@ -118,12 +126,12 @@ class Ledger:
             passed = verdict() if callable(verdict) else verdict
             if stack in self._suspects and not flow_of(stack).is_collected:
                 del self._suspects[stack]
-                self._settle(stack, failed_the_test=False)
+                self._pass_over(stack)
             if not passed and (flow := flow_of(stack)).sinks:
                 snapshot = _snapshot(compared) if self._explains else None
                 self._suspects[stack] = Miss(function, stack, snapshot, flow)
             if self._audit and self._audit.is_a_check(stack):
-                self._measure(self._audit, stack, function, compared, passed)
+                self._measure(self._audit, stack, function, compared, passed, flow_of(stack))
 
     def asserted(
         self, function: str, passed: bool, compared: Compared | None, explains_itself: bool
@@ -136,11 +144,11 @@ class Ledger:
             if not (stack := suite_stack(sys._getframe())):
                 return None
             if not passed:
-                self._settle(stack, failed_the_test=False)
+                self._pass_over(stack)
                 is_ours = self._explains and not explains_itself
                 miss = Miss(function, stack, _snapshot(compared) if is_ours and compared else None)
             if self._audit:
-                self._measure(self._audit, stack, function, compared, passed)
+                self._measure(self._audit, stack, function, compared, passed, None)
         return miss
 
     def batched(self, caller: FrameType) -> None:
@@ -148,10 +156,16 @@ class Ledger:
         if self._audit and not self.busy.depth and not is_profiled():
             with contextlib.suppress(Exception):
                 if (stack := suite_stack(caller)) and self._audit.is_a_check(stack):
-                    self._audit.not_measured += 1
+                    self._audit.findings.not_measured += 1
 
     def _measure(
-        self, audit: Audit, stack: Stack, function: str, compared: Compared | None, passed: bool
+        self,
+        audit: Audit,
+        stack: Stack,
+        function: str,
+        compared: Compared | None,
+        passed: bool,
+        flow: Flow | None,
     ) -> None:
         try:
             operands = compared() if compared else None
@@ -159,16 +173,16 @@ class Ledger:
                 return
             site = audit.site_of_call(stack, function, operands, passed)
         except Exception:
-            audit.not_measured += 1
+            audit.findings.not_measured += 1
             return
         if passed:
-            audit.add(site)
-        elif self._unsettled.setdefault(stack, site) is not site:
-            self._unsettled[stack].merge(site)
+            audit.findings.add(site)
+        else:
+            _gather(self._unsettled, stack, site, flow)
 
-    def _settle(self, stack: Stack, failed_the_test: bool) -> None:
-        if self._audit and (site := self._unsettled.pop(stack, None)):
-            self._audit.add(site.settled(failed_the_test))
+    def _pass_over(self, stack: Stack) -> None:
+        if stack in self._unsettled:
+            _gather(self._passed_over, stack, *self._unsettled.pop(stack))
 
     def blame(self, error: BaseException) -> list[Miss]:
         """The comparisons that a test failed on with this exception."""
@@ -183,11 +197,33 @@ class Ledger:
         misses += dict.fromkeys(filter(None, raised))
         for miss in misses:
             self._suspects.pop(miss.stack, None)
-            self._settle(miss.stack, failed_the_test=True)
+            if self._audit and miss.stack in self._unsettled:
+                self._audit.findings.add(self._unsettled.pop(miss.stack)[0].settled(Fate.FAILED))
         return misses
 
-    def release(self) -> None:
-        """What the test has not failed on by now, it expected."""
+    def drop_tensors(self) -> None:
+        self._suspects = {key: replace(x, snapshot=None) for key, x in self._suspects.items()}
+
+    def close(self, test_failed: bool) -> None:
+        """Settles the calls that failed, but that no exception of the test was traced to."""
         self._suspects.clear()
-        for stack in list(self._unsettled):
-            self._settle(stack, failed_the_test=False)
+        for calls in (self._unsettled, self._passed_over):
+            while self._audit and calls:
+                stack, (site, flow) = calls.popitem()
+                self._audit.findings.add(site.settled(_fate(stack, flow, test_failed)))
+
+
+def _gather(
+    calls: dict[Stack, tuple[Site, Flow | None]], stack: Stack, site: Site, flow: Flow | None
+) -> None:
+    if (known := calls.setdefault(stack, (site, flow))[0]) is not site:
+        known.merge(site)
+
+
+def _fate(stack: Stack, flow: Flow | None, test_failed: bool) -> Fate:
+    """Of a comparison that returned False, or without a flow, one that raised."""
+    if flow is None or flow.sinks:  # it can fail a test, though perhaps only later
+        return Fate.UNCLEAR if test_failed and not is_meant_to_raise(stack) else Fate.MEANT
+    if flow.is_asserted:
+        return Fate.UNCLEAR if test_failed and flow.is_lost else Fate.MEANT
+    return Fate.UNCLEAR if flow.is_lost else Fate.MEANT if flow.decides else Fate.DROPPED

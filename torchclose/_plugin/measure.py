@@ -1,48 +1,27 @@
-"""Measures one call for the audit."""
+"""Measures one call for the audit, with one wait for each device."""
 
 import contextlib
-import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from .._core.comparison import Comparison
+from .._core import devices
+from .._core.operators import allclose
 from .._core.tolerance import Tolerance, default_tolerances
-from .._torch import adapter, host
+from .._torch import adapter
 from .._torch.context import has_own_operators
-from ..testing._check import Check, comparison, read
-from ..testing._tree import hold
+from ..testing import _criteria
+from ..testing._check import EVERY_ELEMENT, Check
+from ..testing._prepare import prepare
+from ..testing._readings import Readings, read, scalar
 from .operands import Operands
 from .sites import FLAKY_SHARE, MARGIN, NO_ADVICE, Site, Tolerances, loosest
 
 
 class Unmeasurable(Exception):
     """The call compared values, but not in a way that the audit can measure."""
-
-
-def _atols(tolerance: Tolerance) -> set[float]:
-    """Of a tensor, the least and the greatest that apply."""
-    if tolerance.atol_tensor is None:
-        return {float(tolerance.atol)}
-    atols = tolerance.atol_tensor.double()
-    if tolerance.mask is not None:
-        atols = atols.masked_select(tolerance.mask)
-    return {float(atols.min()), float(atols.max())} if atols.numel() else set()
-
-
-@functools.cache
-def _scalar(value: float, dtype: torch.dtype) -> torch.Tensor:
-    return torch.full((), value, dtype=dtype, device="cpu")
-
-
-def _zeros_would_pass(check: Check) -> bool:
-    tolerance, zero = check.tolerance, _scalar(0, check.expected.dtype)
-    if check.criteria.needs_statistics():
-        (passes,) = hold([[replace(check, actual=zero)]])
-    else:
-        passes = bool(host.allclose(zero, check.expected, tolerance))
-    return passes and not host.allclose(zero, check.expected, Tolerance(0, 0, mask=tolerance.mask))
 
 
 def _is_itself(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -53,86 +32,99 @@ def _is_itself(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.data_ptr() == b.data_ptr() and view(a) == view(b)
 
 
-def _is_all_nan(check: Check) -> bool:
-    both_nan = Tolerance(0, 0, equal_nan=True, mask=check.tolerance.mask)
-    return bool(host.allclose(check.expected, _scalar(math.nan, torch.float32), both_nan))
+def _atol_range(tolerance: Tolerance) -> torch.Tensor | None:
+    """Of a tensor, the least and the greatest entry that apply."""
+    atols, mask = tolerance.atol_tensor, tolerance.mask
+    if atols is None or not atols.numel():
+        return None
+    atols = atols if atols.itemsize > 1 else atols.float()
+    if mask is None:
+        return torch.stack(atols.aminmax())
+    return torch.stack([atols.where(mask, math.inf).min(), atols.where(mask, -math.inf).max()])
 
 
-def _warnings(check: Check, found: Comparison) -> list[str]:
-    """For a check that passed."""
-    names = []
-    if _zeros_would_pass(check):
-        names.append("zeros_would_pass")
-    if _is_itself(check.actual, check.expected):
-        names.append("compared_with_itself")
-    if found.worst_index is None and found.close and _is_all_nan(check):
-        names.append("all_nan")
-    return names
+class _Probe(Readings):
+    """A check once more, and again with zeros in place of actual. It keeps no operand."""
+
+    def __init__(self, check: Check, passed: bool) -> None:
+        actual, expected, tolerance = check.actual, check.expected, check.tolerance
+        self.criteria, self.dtypes = check.criteria, (check.dtype, expected.dtype)
+        self.given = float(tolerance.rtol), float(tolerance.atol)
+        self.is_itself, self.numel = _is_itself(actual, expected), check.shape.numel()
+        self.has_atol_tensor = tolerance.atol_tensor is not None
+        self.atol_range: Any = _atol_range(tolerance)
+        self.counts: Any = None
+        self.measurements: list[_criteria.Measurement] = []
+        is_bare = tolerance.mask is tolerance.atol_tensor is None and not tolerance.equal_nan
+        if passed and is_bare and self.given == (0, 0) and check.criteria == EVERY_ELEMENT:
+            return  # every figure is 0, and only zeros equal zeros
+        # The way through the host is slow, and its warning could fail the test.
+        if not devices.has_kernel(devices.device_for(actual, expected)):
+            raise Unmeasurable
+        self.counts, self.figures = torch.ops.torchclose.compare(actual, expected, *tolerance)
+        zero, nan = scalar(0.0), scalar(math.nan)
+        self.is_zero: Any = allclose(zero, expected, 0, 0, mask=tolerance.mask)
+        self.is_nan: Any = allclose(nan, expected, 0, 0, True, mask=tolerance.mask)
+        self.measurements = [_criteria.measure(replace(check, actual=zero))]
+        if check.criteria != EVERY_ELEMENT:
+            self.measurements.append(_criteria.measure(check))
+
+    def _verdict(self, position: int) -> _criteria.Verdict:
+        with contextlib.suppress(IndexError, ValueError):
+            return _criteria.judge(self.measurements[position])
+        return _criteria.Verdict(elements_fail=True)
+
+    def _sufficient(self, used: float) -> Tolerances:
+        """The check's own, scaled down, but no further than the dtype's: all machines round."""
+        if self.has_atol_tensor or self.criteria != EVERY_ELEMENT or math.inf in self.given:
+            return NO_ADVICE
+        limits = zip(self.given, default_tolerances(*self.dtypes), strict=True)
+        rtol, atol = (min(given, max(floor, given * used * MARGIN)) for given, floor in limits)
+        return rtol, atol
+
+    def fill_in(self, site: Site, passed: bool, test: str) -> bool:
+        """Once it has been read. Returns whether it compared any element."""
+        rtol, atol = self.given
+        if self.criteria.elementwise:
+            atols = (self.atol_range or ()) if self.has_atol_tensor else (atol,)
+            site.tolerances |= {(rtol, x) for x in atols if atols[0] <= atols[-1]}
+        numel = self.counts[0] if self.counts else self.numel
+        if passed and numel and self.is_itself:
+            site.warnings["compared_with_itself"] = test
+        if not self.counts:
+            return numel > 0
+        used, required_atol = self.figures[2:4] if self.criteria.elementwise else (0.0, 0.0)
+        as_a_whole = self._verdict(1).share_used
+        site.required_atol = max(site.required_atol, required_atol)
+        site.tolerance_used = max(site.tolerance_used, used, as_a_whole)
+        site.nonfinite_mismatches += int(self.counts[2])
+        if passed and numel:
+            if self._verdict(0) and not self.is_zero[0]:
+                site.warnings["zeros_would_pass"] = test
+            if self.is_nan[0]:
+                site.warnings["all_nan"] = test
+            site.near_limit |= used > FLAKY_SHARE and not self.criteria.max_mismatch_fraction
+            site.near_limit |= as_a_whole > FLAKY_SHARE
+            site.sufficient = loosest([site.sufficient, self._sufficient(used)])
+        return bool(numel)
 
 
-def _sufficient(check: Check, used: float) -> Tolerances:
-    """The check's own, scaled down, but no further than the dtype's: other machines round too."""
-    given = float(check.tolerance.rtol), float(check.tolerance.atol)
-    is_plain = check.tolerance.atol_tensor is None and not check.criteria.needs_statistics()
-    if not is_plain or math.inf in given:
-        return NO_ADVICE
-    floors = default_tolerances(check.dtype, check.expected.dtype)
-    rtol, atol = (min(x, max(low, x * used * MARGIN)) for x, low in zip(given, floors, strict=True))
-    return rtol, atol
-
-
-def _checks(operands: Operands) -> tuple[list[Check], bool]:
-    """Also whether it compared anything besides them, such as two bools."""
+def _probes(operands: Operands, passed: bool) -> tuple[list[_Probe], bool]:
+    """Also whether the call compared anything besides them, such as two bools."""
     if check := operands.plain_check():
-        return [check], False
-    checks, others = [], False
+        return [_Probe(check, passed)], False
+    probes, others = [], False
     with contextlib.suppress(adapter.Rejection):  # a failure without figures
-        for leaf in operands.leaves():
-            tensors = [x for x in (leaf.pair.actual, leaf.pair.expected) if torch.is_tensor(x)]
+        for item in operands.items():
+            tensors = [x for x in (item.pair.actual, item.pair.expected) if torch.is_tensor(x)]
             # A subclass would see its operators run a second time.
             if any(map(has_own_operators, tensors)):
                 raise Unmeasurable
             with contextlib.suppress(adapter.Rejection):
-                own = [check for check in leaf.checks() if not check.of_indices]
-                checks += own
+                own = [_Probe(check, passed) for check in prepare(item) if not check.of_indices]
+                probes += own
                 others |= not own and not any(x.is_meta for x in tensors)
-    return checks, others
-
-
-def _used_as_a_whole(check: Check) -> float:
-    if not check.criteria.bounds_the_whole():
-        return 0.0
-    (readings,) = read([check.measure()])
-    return check.criteria.share_used(readings, check.dtype)
-
-
-def _measure_check(site: Site, check: Check, passed: bool, test: str) -> bool:
-    """Whether it has any element."""
-    tolerance, criteria = check.tolerance, check.criteria
-    if criteria.elementwise:
-        site.tolerances |= {(float(tolerance.rtol), atol) for atol in _atols(tolerance)}
-    is_exact = tolerance.rtol == tolerance.atol == 0 and not tolerance.equal_nan
-    is_bare = tolerance.mask is tolerance.atol_tensor is None and not criteria.needs_statistics()
-    if passed and is_exact and is_bare:  # every figure is 0, and only zeros equal zeros
-        if check.actual.numel() and _is_itself(check.actual, check.expected):
-            site.warnings["compared_with_itself"] = test
-        return check.actual.numel() > 0
-    # The host's fallback warns, which could fail the test.
-    if not host.has_kernel(check.expected.device):
-        raise Unmeasurable
-    found = comparison(check.actual, check.expected, tolerance)
-    used, as_a_whole = 0.0, _used_as_a_whole(check)
-    if criteria.elementwise:
-        used = found.tolerance_used
-        site.required_atol = max(site.required_atol, found.required_atol)
-    site.tolerance_used = max(site.tolerance_used, used, as_a_whole)
-    site.nonfinite_mismatches += found.nonfinite_mismatches
-    if passed and found.numel:
-        site.warnings |= dict.fromkeys(_warnings(check, found), test)
-        site.near_limit |= used > FLAKY_SHARE and not criteria.max_mismatch_fraction
-        site.near_limit |= as_a_whole > FLAKY_SHARE
-        site.sufficient = loosest([site.sufficient, _sufficient(check, used)])
-    return found.numel > 0
+    return probes, others
 
 
 def measure(site: Site, compared: list[Operands] | None, passed: bool, test: str) -> None:
@@ -140,13 +132,13 @@ def measure(site: Site, compared: list[Operands] | None, passed: bool, test: str
     if compared is None:
         site.without_figures, site.sufficient = 1, NO_ADVICE
         return
-    has_elements = has_others = False
-    for operands in compared:
-        checks, others = _checks(operands)
-        has_others |= others
-        for check in checks:
-            has_elements |= _measure_check(site, check, passed, test)
-    if passed and not has_elements:
-        if has_others:
+    found = [_probes(operands, passed) for operands in compared]
+    probes = [probe for each, _ in found for probe in each]
+    read([*probes, *(x for probe in probes for x in probe.measurements)])
+    has_elements = [probe.fill_in(site, passed, test) for probe in probes]
+    if passed and not any(has_elements):
+        if any(has_others for _, has_others in found):
             raise Unmeasurable
         site.warnings["nothing_compared"] = test
+    if passed and any(operands.broadcasts for operands in compared):
+        site.warnings["shapes_broadcast"] = test

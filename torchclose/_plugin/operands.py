@@ -1,9 +1,7 @@
 """What each kind of call compared, as the call to our assert_close that would compare the same."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,21 +12,13 @@ from .._torch import adapter
 from .._torch.adapter import ItemId
 from .._torch.context import is_transformed
 from .._torch.listening import as_the_kernel_saw
-from ..testing import assert_close
-from ..testing._almost_equal import prepared
-from ..testing._check import Check
-from ..testing._criteria import Criteria
-from ..testing._leaves import Leaf, leaves
-from ..testing._operands import readable_dtype
-from ..testing._request import PYTORCH_KEYWORDS, Request
-from ..testing._tree import Finding, findings, report, suspects
+from ..testing._almost_equal import operands_and_tolerances
+from ..testing._check import EVERY_ELEMENT, Check
+from ..testing._message import Message, Wording, message, worded
+from ..testing._pipeline import failures, walk
+from ..testing._prepare import Item, readable_dtype
+from ..testing._request import ONLY_VALUES, PYTORCH_KEYWORDS, Request
 
-_DEFAULTS = {
-    name: parameter.default
-    for name, parameter in inspect.signature(assert_close).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY and name != "msg"
-}
-_ONLY_VALUES = dict.fromkeys(("check_device", "check_dtype", "check_layout"), False)
 _PLAIN_KEYWORDS = set(PYTORCH_KEYWORDS)
 
 
@@ -46,9 +36,11 @@ class Operands(NamedTuple):
     expected: Any
     keywords: dict[str, Any]
     id: ItemId = ()
+    broadcasts: bool = False  # the shapes differed, and neither side was a scalar
+    has_own_message: bool = False  # the call's exception opens with PyTorch's lines
 
-    def leaves(self) -> list[Leaf]:
-        return leaves(self.actual, self.expected, Request(**_DEFAULTS | self.keywords))
+    def items(self) -> list[Item]:
+        return walk(self.actual, self.expected, Request(**self.keywords))
 
     def plain_check(self) -> Check | None:
         """The commonest call, without the cost of walking a tree. None for any other."""
@@ -63,7 +55,7 @@ class Operands(NamedTuple):
         if not isinstance(rtol, float | int) or not isinstance(atol, float | int):
             return None
         tolerance = Tolerance(rtol, atol, bool(keywords.get("equal_nan")))
-        return Check(a, b, tolerance, Criteria(), a.dtype)
+        return Check(a, b, tolerance, EVERY_ELEMENT, a.dtype)
 
 
 # Nothing is worked out until it is needed.
@@ -71,11 +63,11 @@ Compared = Callable[[], list[Operands]]
 
 
 def of_assert_close(actual: Any, expected: Any, msg: Any = None, **keywords: Any) -> list[Operands]:
-    return [Operands(actual, expected, keywords)]
+    return [Operands(actual, expected, keywords, has_own_message=msg is None)]
 
 
 def of_equal(a: torch.Tensor, b: torch.Tensor) -> list[Operands]:
-    return [Operands(a, b, {**_ONLY_VALUES, "rtol": 0, "atol": 0})]
+    return [Operands(a, b, {**ONLY_VALUES, "rtol": 0, "atol": 0})]
 
 
 def of_operator(
@@ -83,7 +75,7 @@ def of_operator(
 ) -> list[Operands]:
     """Ours, and torch.allclose."""
     tolerance = Tolerance(rtol, atol, *rest)
-    keywords: dict[str, Any] = {**_ONLY_VALUES, "rtol": rtol, "atol": atol}
+    keywords: dict[str, Any] = {**ONLY_VALUES, "rtol": rtol, "atol": atol}
     keywords["equal_nan"] = tolerance.equal_nan
     if tolerance.symmetric:
         keywords["symmetric"] = True
@@ -91,17 +83,17 @@ def of_operator(
         keywords["mask"] = tolerance.mask
     if tolerance.atol_tensor is not None:
         keywords["atol"] = tolerance.atol_tensor
+    broadcasts = a.shape != b.shape and a.dim() > 0 and b.dim() > 0
     if a.shape != b.shape:
         with contextlib.suppress(RuntimeError):  # then the shapes are what there is to report
             a, b = torch.broadcast_tensors(a, b)
-    return [Operands(a, b, keywords)]
+    return [Operands(a, b, keywords, broadcasts=broadcasts)]
 
 
 def of_almost_equal(
     a: Any, b: Any, rtol: Any = None, atol: Any = None, names: Any = None, equal_nan: bool = False
 ) -> list[Operands]:
-    a, b, tolerance = prepared(a, b, rtol, atol, equal_nan)
-    return of_operator(a, b, *tolerance)
+    return of_operator(*operands_and_tolerances(a, b, rtol, atol), equal_nan)
 
 
 def of_numpy(
@@ -131,8 +123,9 @@ def of_pairs(pairs: list[Any]) -> list[Operands]:
         Operands(
             pair.actual,
             pair.expected,
-            {**_ONLY_VALUES, "rtol": pair.rtol, "atol": pair.atol, "equal_nan": pair.equal_nan},
+            {**ONLY_VALUES, "rtol": pair.rtol, "atol": pair.atol, "equal_nan": pair.equal_nan},
             pair.id,
+            has_own_message=True,
         )
         for pair in pairs
     ]
@@ -142,10 +135,10 @@ def of_kernel(describe: Callable[..., list[Operands]], *args: Any) -> Compared:
     return lambda: describe(*as_the_kernel_saw(args))
 
 
-def failure_text(compared: list[Operands]) -> str | None:
-    """The message that our assert_close has for them."""
-    found: list[Finding] = []
+def message_for(compared: list[Operands]) -> Message | None:
+    """That of our assert_close, if it fails on them."""
+    found: list[Wording] = []
     for operands in compared:
-        for finding in findings(suspects(operands.leaves()), explained=not found):
-            found.append(replace(finding, id=(*operands.id, *finding.id)))
-    return report(found).text if found else None
+        for wording in worded(failures(operands.items()), explained=not found):
+            found.append(wording._replace(id=(*operands.id, *wording.id)))
+    return message(found) if found else None

@@ -1,5 +1,6 @@
 """What the audit knows of one line of a test."""
 
+import enum
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,10 +9,12 @@ from .._core.comparison import round_up
 
 # By their names in the JSON report, the gravest first.
 WARNINGS = {
+    "result_dropped": "it returned False, and the test never looks at that",
     "zeros_would_pass": "all zeros would pass",
     "compared_with_itself": "a tensor is compared with itself",
     "nothing_compared": "nothing is compared",
     "all_nan": "both sides are NaN everywhere",
+    "shapes_broadcast": "the shapes differ, and pass only by broadcasting",
 }
 FLAKY_SHARE = 0.8
 MARGIN = 10
@@ -22,15 +25,23 @@ Tolerances = tuple[float, float]  # rtol and atol
 NO_ADVICE = math.inf, math.inf
 
 
+class Fate(enum.Enum):
+    """Of a comparison that failed."""
+
+    FAILED = enum.auto()  # the test failed on it
+    MEANT = enum.auto()
+    DROPPED = enum.auto()
+    UNCLEAR = enum.auto()
+
+
 @dataclass
 class Site:
-    """Its fields are plain values, which pytest-xdist's workers can send."""
-
     file: str
     line: int
     calls: int = 0
     failures: int = 0
     meant_to_fail: int = 0
+    unclear: int = 0
     without_figures: int = 0
     functions: set[str] = field(default_factory=set)
     tolerances: set[Tolerances] = field(default_factory=set)
@@ -48,6 +59,7 @@ class Site:
         self.calls += other.calls
         self.failures += other.failures
         self.meant_to_fail += other.meant_to_fail
+        self.unclear += other.unclear
         self.without_figures += other.without_figures
         self.functions |= other.functions
         self.tolerances |= other.tolerances
@@ -60,10 +72,13 @@ class Site:
         self.near_limit |= other.near_limit
         self.sufficient = loosest([self.sufficient, other.sufficient])
 
-    def settled(self, failed_the_test: bool) -> "Site":
+    def settled(self, fate: Fate) -> "Site":
         """For calls that failed. If they were meant to, their figures say nothing of the test."""
-        if failed_the_test:
-            self.failures = self.calls
+        if fate is not Fate.MEANT:
+            self.failures = self.calls * (fate is Fate.FAILED)
+            self.unclear = self.calls * (fate is Fate.UNCLEAR)
+            if fate is Fate.DROPPED and self.closest:
+                self.warnings["result_dropped"] = self.closest[1]
             return self
         return Site(
             self.file,
@@ -80,10 +95,9 @@ class Site:
 
     def suggestion(self) -> Tolerances | None:
         """For a very loose site whose calls show what it needs."""
-        is_telling = (
-            self.closest and self.tolerances and not self.warnings.keys() - {"zeros_would_pass"}
-        )
-        if not is_telling or self.failures or self.tolerance_used >= _LOOSE_SHARE:
+        is_vacuous = self.warnings.keys() - {"zeros_would_pass", "shapes_broadcast"}
+        is_telling = self.closest and self.tolerances and not is_vacuous
+        if not is_telling or self.failures or self.unclear or self.tolerance_used >= _LOOSE_SHARE:
             return None
         pairs = list(zip(self.sufficient, loosest(list(self.tolerances)), strict=True))
         if math.inf in self.sufficient or not any(MARGIN * new < old for new, old in pairs):
@@ -112,6 +126,7 @@ class Site:
             "compared_at": compared_at,
             "failures": self.failures,
             "meant_to_fail": self.meant_to_fail,
+            "unclear": self.unclear,
             "without_figures": self.without_figures,
             "likely_flaky": self.likely_flaky(),
             "suggested_tolerance": suggestion and named(suggestion),

@@ -64,6 +64,24 @@ class Source:
             if is_later and not any(_overwrites(x, variable) for x in between):
                 yield read
 
+    def is_local(self, store: ast.AST, variable: str) -> bool:
+        """Whether `later_reads` finds all who can see a value that was stored there."""
+        around = list(self.ancestors(store))
+        scope = next(x for x in around if isinstance(x, _SCOPES))
+        if isinstance(scope, ast.Module):
+            return False
+        nodes, root = list(ast.walk(scope)), variable.partition(".")[0].partition("[")[0]
+        is_bound = any(
+            isinstance(x, ast.Name) and x.id == root and isinstance(x.ctx, ast.Store) for x in nodes
+        )
+        is_shared = any(isinstance(x, ast.Global | ast.Nonlocal) and root in x.names for x in nodes)
+        # An earlier line of a loop, or of an inner function, runs later too.
+        rerun = [x for x in around if isinstance(x, ast.For | ast.While)]
+        rerun += [x for x in nodes[1:] if isinstance(x, ast.FunctionDef | ast.Lambda)]
+        line = self.statement(store).lineno
+        is_read_above = any(read.lineno < line for x in rerun for read in reads(x, variable))
+        return is_bound and root == variable and not (is_shared or is_read_above)
+
     def calls(self, place: Place, names: tuple[str, ...]) -> list[ast.Call]:
         """The call at that place. If its columns are lost, those on its line with these names."""
         on_line, span = self._calls.get(place.line, []), place.span()

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from .._core.comparison import round_up
 from .._core.text import counted, printable
+from .findings import Findings
 from .sites import WARNINGS, Site, loosest
 
-_SITES_SHOWN = 8
+_SITES_SHOWN = 10
 _TEST_WIDTH = 70
 
 
@@ -17,10 +19,13 @@ def _warned(name: str) -> Callable[[Site], bool]:
 
 _KINDS: dict[str, Callable[[Site], object]] = {
     "failed": lambda site: site.failures,
+    "False never checked": _warned("result_dropped"),
+    "unclear": lambda site: site.unclear,
     "zeros would pass": _warned("zeros_would_pass"),
     "compared with itself": _warned("compared_with_itself"),
     "nothing compared": _warned("nothing_compared"),
     "all NaN": _warned("all_nan"),
+    "shapes only broadcast": _warned("shapes_broadcast"),
     "likely flaky": Site.likely_flaky,
     "very loose": Site.suggestion,
 }
@@ -39,6 +44,8 @@ def _findings(site: Site) -> list[str]:
         findings.append(
             "failed" + (" on a NaN or an infinity" if site.nonfinite_mismatches else need)
         )
+    if site.unclear:
+        findings.append("not close; the audit cannot tell whether the test meant that")
     findings += [text for name, text in WARNINGS.items() if name in site.warnings]
     if site.likely_flaky():
         findings.append("likely flaky")
@@ -59,10 +66,11 @@ def _site_lines(site: Site) -> list[str]:
     if site.tolerances:
         rtols, atols = map(_span, zip(*site.tolerances, strict=True))
         facts += f" with rtol={rtols}, atol={atols}"
-    if not site.failures and (site.tolerance_used or site.tolerances - {(0, 0)}):
+    has_missed = site.failures or site.unclear or "result_dropped" in site.warnings
+    if not has_missed and (site.tolerance_used or site.tolerances - {(0, 0)}):
         facts += f", {100 * site.tolerance_used:.3g}% used"
     warned = [site.warnings[name] for name in WARNINGS if name in site.warnings]
-    is_about_closest = site.failures or site.likely_flaky() or not warned
+    is_about_closest = site.failures or site.unclear or site.likely_flaky() or not warned
     test = site.closest[1] if site.closest and is_about_closest else warned[0]
     test = printable(test.removeprefix(f"{site.file}::"))
     if len(test) > _TEST_WIDTH:
@@ -73,7 +81,8 @@ def _site_lines(site: Site) -> list[str]:
     ]
 
 
-def audit_lines(sites: list[Site], not_measured: int) -> list[str]:
+def _audit_lines(findings: Findings) -> list[str]:
+    sites, not_measured = findings.sites(), findings.not_measured
     calls, meant = sum(x.calls for x in sites), sum(x.meant_to_fail for x in sites)
     totals = f"{counted(calls, 'comparison')} at {counted(len(sites), 'site')}"
     totals += f", {meant} of them meant to fail" * (meant > 0)
@@ -84,7 +93,9 @@ def audit_lines(sites: list[Site], not_measured: int) -> list[str]:
     groups["very loose"].sort(key=_looseness)
     counts = [f"{len(group)} {name}" for name, group in groups.items() if group]
     if not counts:
-        return [f"{totals}. None needs attention." if sites else f"{totals}."]
+        is_complete = sites and not findings.crashed_tests
+        which = "None of the measured ones" if not_measured else "None"
+        return [f"{totals}. {which} needs attention." if is_complete else f"{totals}."]
     # In turns, so that many sites of one kind do not hide the others.
     in_turns = itertools.chain(*itertools.zip_longest(*groups.values()))
     flagged = list(dict.fromkeys(id(site) for site in in_turns if site))
@@ -96,3 +107,17 @@ def audit_lines(sites: list[Site], not_measured: int) -> list[str]:
     if more := len(flagged) - len(shown):
         lines.append(f"and {more} more; --torchclose-audit-json=FILE lists every site")
     return lines
+
+
+def show(findings: Findings, terminal: Any, take_over: bool, audit: bool) -> None:
+    if audit:
+        terminal.section("torchclose audit")
+        for line in _audit_lines(findings):
+            terminal.write_line(line)
+        if crashed := findings.crashed_tests:
+            terminal.write_line(
+                f"The audit is incomplete: it lacks the comparisons of {counted(len(crashed), 'test')} "
+                f"that crashed, such as {printable(crashed[0])}."
+            )
+    if take_over:
+        terminal.write_line(f"torchclose took over {counted(findings.taken_over, 'comparison')}")

@@ -35,7 +35,12 @@ class Value(NamedTuple):
             literal = ast.literal_eval(other)
         except (ValueError, TypeError):
             return Value(None) if isinstance(operator, _EQUAL | _UNEQUAL) else None
-        if isinstance(literal, list | tuple) and literal and all(x is True for x in literal):
+        if isinstance(operator, ast.In | ast.NotIn):  # as in `False not in verdicts`
+            if not isinstance(literal, bool) or not self.path:
+                return None
+            is_found = True if literal == self.truth else None
+            return Value(is_found) if isinstance(operator, ast.In) else Value(is_found).negated()
+        if isinstance(literal, list | tuple | set) and literal and all(x is True for x in literal):
             literal = True
         # As in `len(wrong) == 0`. What is falsy need not equal any one falsy value.
         if isinstance(literal, bool) or (self.truth and not literal):
@@ -64,7 +69,7 @@ def key_of(node: ast.AST | None) -> object:
     return node.value if isinstance(node, ast.Constant) else None
 
 
-def key_in(container: ast.Tuple | ast.List | ast.Dict, item: ast.AST) -> object:
+def key_in(container: ast.Tuple | ast.List | ast.Set | ast.Dict, item: ast.AST) -> object:
     if isinstance(container, ast.Dict):
         items = zip(container.keys, container.values, strict=True)
         return next((key_of(key) for key, value in items if value is item), None)

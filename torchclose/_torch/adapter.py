@@ -139,6 +139,13 @@ class TensorPair(_TensorLikePair):  # type: ignore[misc]
             self._parts.append(Part(actual, expected, options.get("identifier")))
 
 
+class UnrelatedPair(TensorPair):
+    """Two tensors of any classes, where PyTorch wants one class to inherit from the other."""
+
+    def _process_inputs(self, actual: Any, expected: Any, **_: Any) -> tuple[Any, Any]:
+        return actual, expected
+
+
 class _DataclassPair(_ObjectPair):  # type: ignore[misc]
     """Reached only under versions of PyTorch that do not look into dataclasses themselves."""
 

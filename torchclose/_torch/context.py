@@ -8,28 +8,26 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .._core.indexing import Index
 from .._core.sharding import is_sharded
+from .private import optional, required
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _INHERITED_FUNCTION_HOOKS = (
     vars(torch.Tensor)["__torch_function__"].__func__,
-    torch._C._disabled_torch_function_impl,
+    optional("torch._C._disabled_torch_function_impl"),
 )
 
 
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """As torch.compiler.disable, which would take seconds to import the compiler."""
-    disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+    disabled = (optional("torch._disable_dynamo") or torch.compiler.disable)(function)
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -39,45 +37,71 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 @contextlib.contextmanager
-def _suspend_all() -> Iterator[None]:
+def _untraced() -> Iterator[None]:
+    feature = "an assertion inside torch.jit.trace"
+    write = required("torch._C._set_tracing_state", feature)
+    state = required("torch._C._get_tracing_state", feature)()
+    try:
+        write(None)
+        yield
+    finally:
+        write(state)
+
+
+def _suspender(name: str, surrounding: str) -> Callable[[], Any]:
+    return lambda: required(name, f"an assertion inside {surrounding}")()
+
+
+# What tells that each surrounding is there, and the context that suspends it.
+_SURROUNDINGS = {
+    "torch._C._is_tracing": _untraced,
+    "torch._C._is_torch_function_mode_enabled": _suspender(
+        "torch._C.DisableTorchFunction", "a function mode"
+    ),
+    "torch._C._is_any_autocast_enabled": _suspender("torch._C._DisableAutocast", "autocast"),
+    "torch._C._functorch.peek_interpreter_stack": _suspender(
+        "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack", "torch.func"
+    ),
+    "torch._C._len_torch_dispatch_stack": _suspender(
+        "torch.utils._python_dispatch._disable_current_modes", "a dispatch mode"
+    ),
+}
+
+
+@contextlib.contextmanager
+def _suspended(suspenders: list[Callable[[], Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
-        stack.callback(set_tracing_state, torch._C._get_tracing_state())
-        set_tracing_state(None)
-        stack.enter_context(torch._C.DisableTorchFunction())
-        stack.enter_context(torch._C._DisableAutocast())
-        stack.enter_context(temporarily_clear_interpreter_stack())
-        if torch._C._len_torch_dispatch_stack():  # it imports much
-            stack.enter_context(_disable_current_modes())
+        for suspend in suspenders:
+            stack.enter_context(suspend())
         yield
 
 
 def isolated() -> contextlib.AbstractContextManager[None]:
     """Suspends modes (the default device is one), transforms, autocast and torch.jit.trace."""
-    surrounded = (
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
-        or _functorch.peek_interpreter_stack() is not None
-    )
-    return _suspend_all() if surrounded else contextlib.nullcontext()
+    present = [x for name, x in _SURROUNDINGS.items() if (is_on := optional(name)) and is_on()]
+    return _suspended(present) if present else contextlib.nullcontext()
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
-    return _functorch.is_functorch_wrapped_tensor(tensor)
+    is_wrapped = optional("torch._C._functorch.is_functorch_wrapped_tensor")
+    return bool(is_wrapped and is_wrapped(tensor))
+
+
+def _functorch(name: str, tensor: torch.Tensor) -> Any:
+    return required(f"torch._C._functorch.{name}", "an assertion inside torch.func")(tensor)
 
 
 def _peeled(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int | None]]:
     """What is inside the transforms' wrappers, and for each dimension the vmap that it is for."""
     levels: list[int | None] = [None] * tensor.dim()
     while is_transformed(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            levels.insert(_functorch.maybe_get_bdim(tensor), _functorch.maybe_get_level(tensor))
-        elif _functorch.is_functionaltensor(tensor):
+        if _functorch("is_batchedtensor", tensor):
+            level = _functorch("maybe_get_level", tensor)
+            levels.insert(_functorch("maybe_get_bdim", tensor), level)
+        elif _functorch("is_functionaltensor", tensor):
             # Applies the writes that were made through its views.
-            torch._sync(tensor)  # type: ignore[attr-defined]
-        tensor = _functorch.get_unwrapped(tensor)
+            required("torch._sync", "an assertion inside functionalize")(tensor)
+        tensor = _functorch("get_unwrapped", tensor)
     return tensor, levels
 
 

@@ -6,16 +6,14 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
-from torch._C._dynamo import eval_frame
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._core import devices
+from .._core.trees import Walk, is_container, replaced
 from . import adapter, vmap
 from .context import has_own_operators, is_transformed, isolated
+from .private import required
 
 TEST_CASE_MODULE = "torch.testing._internal.common_utils"
 
@@ -24,14 +22,47 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 # Runs an operator on the device's own kernel: below(operator, *args).
 Below = Callable[..., Any]
 
-_KEY = torch._C.DispatchKey.BackendSelect
 _COPIED_BYTES = 16 << 20
+
+
+def _private(name: str) -> Any:
+    return required(f"torch.{name}", "the pytest plugin")
+
+
+# Only the plugin imports this module. Looked up later, a missing name would fail a user's test.
+_Key = _private("_C.DispatchKey")
+_KEY = _Key.BackendSelect
+_Action = _private("_C._dynamo.eval_frame._FrameAction")
+_Strategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
+_set_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
+_no_function_hooks = _private("_C.DisableTorchFunction")
+_no_subclass_hooks = _private("_C.DisableTorchFunctionSubclass")
+_excluding_key = _private("_C._SetExcludeDispatchKeyGuard")
+_profiler_enabled = _private("_C._autograd._profiler_enabled")
+_function_modes = _private("overrides._get_current_function_mode_stack")
+_dispatch_modes = _private("_C._len_torch_dispatch_stack")
+_DefaultDevice = _private("utils._device.DeviceContext")
+_destroy = _private("library.Library._destroy")
+
+
+def patch(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor | None):
+        return [] if tree is None else [tree]
+    return [leaf.value for leaf in Walk(tree, is_leaf=_is_no_container).tensors()]
+
+
+def _is_no_container(node: Any) -> bool:
+    return not is_container(node)
 
 
 def never_compiled(function: _F) -> _F:
     """Unlike torch.compiler.disable, this adds no frame and breaks no graph."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
     return function
 
 
@@ -45,13 +76,13 @@ def listen(operator: Any, kernel: Callable[..., Any], undo: contextlib.ExitStack
     @never_compiled
     def run(keys: torch.DispatchKeySet, *args: Any) -> Any:
         rest = keys.remove(_KEY)
-        with torch._C.DisableTorchFunction():
-            if keys.has(torch._C.DispatchKey.Meta):  # there are no values, as when compiling
+        with _no_function_hooks():
+            if keys.has(_Key.Meta):  # there are no values, as when compiling
                 return operator.redispatch(rest, *args)
             return kernel(lambda each, *given: each.redispatch(rest, *given), *args)
 
     library = torch.library.Library(operator.namespace, "IMPL")
-    undo.callback(library._destroy)
+    undo.callback(_destroy, library)
     library.impl(operator, run, _KEY.name, with_keyset=True)
 
 
@@ -67,29 +98,31 @@ def listen_under_vmap(note: Callable[[FrameType], None], undo: contextlib.ExitSt
         note(sys._getframe(2))
         return first_step(*args)
 
-    undo.enter_context(mock.patch.object(vmap, "_batch_first", noting))
+    patch(vmap, "_batch_first", noting, undo)
 
 
 def is_profiled() -> bool:
     """Whether a test would notice an added kernel or a wait for the GPU, even `isolated`."""
-    return torch._C._autograd._profiler_enabled() or (
+    return bool(_profiler_enabled()) or (
         torch.cuda.is_initialized()
         and (torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode() > 0)
     )
 
 
-def is_watched(*operands: Any) -> bool:
-    """Whether a test can tell which operators an assertion calls on these trees."""
-    modes = _get_current_function_mode_stack()
+def is_better_left(*operands: Any) -> bool:
+    """Whether an assertion on these trees should stay PyTorch's.
+
+    A test may be able to tell which operators it calls. And on a device without our kernel,
+    PyTorch's own operators beat a copy to the host.
+    """
     return (
         is_profiled()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or any(not isinstance(mode, DeviceContext) for mode in modes)
+        or _dispatch_modes() > 0
+        or any(not isinstance(mode, _DefaultDevice) for mode in _function_modes())
         or any(
-            isinstance(leaf, torch.Tensor) and has_own_operators(leaf)
+            has_own_operators(tensor) or not devices.has_kernel(tensor.device)
             for tree in operands
-            if type(tree) is not torch.Tensor and tree is not None
-            for leaf in tree_leaves(tree)
+            for tensor in _tensors_in(tree)
         )
     )
 
@@ -97,7 +130,7 @@ def is_watched(*operands: Any) -> bool:
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """As `isolated`, and no subclass hears of an attribute that is read."""
-    with isolated(), torch._C.DisableTorchFunctionSubclass():
+    with isolated(), _no_subclass_hooks():
         yield
 
 
@@ -116,9 +149,10 @@ class Snapshot:
         self._spare_bytes = _COPIED_BYTES
         self._versions: list[tuple[torch.Tensor, int]] = []
         # Inside a kernel, that key is off, and an alias would not share the count of writes.
-        counting = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+        counting = _excluding_key(_Key.ADInplaceOrView, False)
         with counting, isolated():
-            self.tree = tree_map_only(torch.Tensor, self._kept, tree)
+            kept = {id(tensor): self._kept(tensor) for tensor in _tensors_in(tree)}
+            self.tree = replaced(tree, kept, is_leaf=_is_no_container)
 
     def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
         if has_own_operators(tensor) or tensor.layout != torch.strided or is_transformed(tensor):
@@ -151,7 +185,7 @@ class AssertEqualPairs(threading.local):
                 self._calls.append((args, options))
             return original(*args, **options)
 
-        undo.enter_context(mock.patch.object(module, "not_close_error_metas", noting))
+        patch(module, "not_close_error_metas", noting, undo)
         return True
 
     @contextlib.contextmanager

@@ -32,3 +32,9 @@ def required(name: str, feature: str) -> Any:
     if (found := optional(name)) is None:
         raise missing(name, feature)
     return found
+
+
+def has_registered_kernel(operator: str, key: str) -> bool:
+    """False if this torch cannot tell."""
+    has_kernel = optional("torch._C._dispatch_has_kernel_for_dispatch_key")
+    return bool(has_kernel and has_kernel(operator, key))

@@ -1,15 +1,15 @@
 """Lets the ranks that hold a tree's DTensors agree on something."""
 
-import dataclasses
 import hashlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from .._core.sharding import DTENSOR_MODULE, is_sharded
+from .._core.trees import Walk, is_container
 
 _T = TypeVar("_T")
 
@@ -17,24 +17,12 @@ _T = TypeVar("_T")
 MeshKey = tuple[int, tuple[int, ...], tuple[int, ...], int, str]
 
 
-def dtensors_in(*trees: Any) -> Iterator[Any]:
+def dtensors_in(*trees: Any) -> list[Any]:
     """Needs no agreement between the trees, whose structures may differ."""
     if DTENSOR_MODULE not in sys.modules or not (dist.is_available() and dist.is_initialized()):
-        return
-    for tree in trees:
-        if is_sharded(tree):
-            yield tree
-        elif isinstance(tree, Mapping):
-            yield from dtensors_in(*tree.values())
-        elif isinstance(tree, Sequence) and not isinstance(tree, str):
-            yield from dtensors_in(*tree)
-        elif dataclasses.is_dataclass(type(tree)):
-            fields = (field for field in dataclasses.fields(tree) if field.compare)
-            yield from dtensors_in(*(getattr(tree, field.name) for field in fields))
-
-
-def holds_dtensor(*trees: Any) -> bool:
-    return any(True for _ in dtensors_in(*trees))
+        return []
+    walk = Walk(trees, "the inputs", is_leaf=lambda node: not is_container(node))
+    return [leaf.value for leaf in walk.leaves if is_sharded(leaf.value)]
 
 
 class Ranks:

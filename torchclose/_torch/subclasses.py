@@ -7,16 +7,18 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._library.simple_registry import find_torch_dispatch_rule
+
+from _torchclose_imports import after_import
 
 from .._core.sharding import DTENSOR_MODULE
-from .imports import after_import
+from .private import optional
 
 
 def _register(subclass: type, rule: Callable[..., Any]) -> None:
+    find_rule = optional("torch._library.simple_registry.find_torch_dispatch_rule")
     for name in ("allclose", "isclose", "compare"):
         # PyTorch keeps the rules of an earlier import of this package, and refuses a second one.
-        if find_torch_dispatch_rule(getattr(torch.ops.torchclose, name).default, subclass) is None:
+        if not (find_rule and find_rule(getattr(torch.ops.torchclose, name).default, subclass)):
             torch.library.register_torch_dispatch(f"torchclose::{name}", subclass, rule)
 
 

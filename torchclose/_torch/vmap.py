@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from .._core import library  # noqa: F401 - the rules need its operators
+from .._core.devices import device_for
+from .private import has_registered_kernel
 
 _ops = torch.ops.torchclose
 
@@ -19,7 +21,7 @@ def _batch_first(size: int, dims: _BatchDims, arguments: tuple[Any, ...]) -> lis
     """The arguments, each tensor as a view with the batch in front and the operands' rank."""
     operands = arguments[:2]
     rank = max(x.dim() + (dim is None) for x, dim in zip(operands, dims, strict=False))
-    device = next((x.device for x in operands if not x.is_cpu), operands[0].device)
+    device = device_for(*operands)
 
     def batched(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
         if dim is not None:
@@ -66,7 +68,5 @@ def _compare(info: Any, dims: _BatchDims, *given: Any) -> tuple[tuple[Any, ...],
 
 for _name, _rule in {"allclose": _allclose, "isclose": _isclose, "compare": _compare}.items():
     # The dispatcher keeps the rules of an earlier import of this package.
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(
-        f"torchclose::{_name}", "FuncTorchBatched"
-    ):
+    if not has_registered_kernel(f"torchclose::{_name}", "FuncTorchBatched"):
         torch.library.register_vmap(f"torchclose::{_name}", _rule)

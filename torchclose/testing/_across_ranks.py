@@ -14,15 +14,18 @@ from .._torch import adapter
 from .._torch.adapter import ItemId
 from .._torch.context import isolated
 from .._torch.ranks import MeshKey, Ranks
-from ._check import Check
-from ._leaves import Leaf, leaves
+from ._check import EVERY_ELEMENT, Check
+from ._criteria import Measurement, judge, measure
+from ._message import Message, Wording, message, worded
+from ._pipeline import failures, walk
+from ._prepare import Item, prepare
+from ._readings import read
 from ._request import Request
-from ._tree import Finding, Report, findings, hold, report, suspects
 
 __tracebackhide__ = True
 
 _KINDS = AssertionError, TypeError, ValueError, NotImplementedError
-_DIFFERENT_CALLS = Report(
+_DIFFERENT_CALLS = Message(
     ValueError,
     "torchclose: expected every rank to give assert_close the same DTensors and criteria, but "
     "their items, shapes, dtypes, placements or keywords differ between the ranks",
@@ -36,31 +39,31 @@ def _order(id: ItemId) -> tuple[tuple[int, Any], ...]:
     )
 
 
-def _report_of(error: Exception) -> Report:
+def _message_of(error: Exception) -> Message:
     if isinstance(error, adapter.Rejection):
-        return Report.of_structure(error)
-    return Report(
+        return Message.of_structure(error)
+    return Message(
         next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError), str(error)
     )
 
 
-def _plan(leaf: Leaf, check: Check) -> str:
+def _plan(item: Item, check: Check) -> str:
     """All that decides which collectives a check makes."""
-    tensors = check.actual, check.expected, *leaf.companions
+    tensors = check.actual, check.expected, *item.companions
     described = [
         None if x is None else (tuple(x.shape), x.dtype, getattr(x, "placements", None))
         for x in tensors
     ]
-    return repr((_order(leaf.pair.id), check.criteria, described))
+    return repr((_order(item.id), check.criteria, described))
 
 
-def _on_shards(leaf: Leaf, check: Check) -> Check | None:
+def _on_shards(item: Item, check: Check) -> Check | None:
     """A check of this rank's shards, if all of those together amount to the given one."""
     actual: Any = check.actual
     expected: Any = check.expected
     if (
-        check.criteria.needs_statistics()
-        or leaf.companions.given()
+        check.criteria != EVERY_ELEMENT
+        or item.companions.given()
         or actual.device_mesh != expected.device_mesh
         or actual.placements != expected.placements
         or any(placement.is_partial() for placement in actual.placements)
@@ -70,78 +73,82 @@ def _on_shards(leaf: Leaf, check: Check) -> Check | None:
         actual, expected = actual.to_local(), expected.to_local()
     if actual.shape != expected.shape:
         text = f"The shapes of the shards differ: {actual.shape} != {expected.shape}."
-        raise adapter.Rejection(AssertionError, text, id=leaf.pair.id)
+        raise adapter.Rejection(AssertionError, text, id=item.id)
     return replace(check, actual=actual, expected=expected)
 
 
 @dataclass
-class _Progress:
-    error: Report | None = None
-    found: list[Finding] = field(default_factory=list)
-    sharded: dict[MeshKey, list[Leaf]] = field(default_factory=lambda: defaultdict(list))
+class _Share:
+    """This rank's part of the work."""
+
+    error: Message | None = None
+    found: list[Wording] = field(default_factory=list)
+    sharded: dict[MeshKey, list[Item]] = field(default_factory=lambda: defaultdict(list))
     plans: dict[MeshKey, list[str]] = field(default_factory=lambda: defaultdict(list))
     shards_pass: bool = True
 
-    def _enrol(self, leaf: Leaf, ranks: Ranks) -> list[Check]:
-        """Notes what the leaf needs from other ranks, and returns what this one can check alone."""
+    def _enrol(self, item: Item, ranks: Ranks) -> list[Measurement]:
+        """Notes what the item needs from other ranks, and measures what this one can alone."""
         try:
-            checks = leaf.checks()
-            local = [_on_shards(leaf, check) for check in checks]
+            checks = prepare(item)
+            local = [_on_shards(item, check) for check in checks]
         except adapter.Rejection as rejection:
-            self.found.append(Finding.of(rejection))
+            self.found.append(Wording(item.id, rejection.type, rejection.msg, rejection.msg))
             return []
         if checks:
-            key = ranks.key(leaf.pair.actual.device_mesh)
-            self.sharded[key].append(leaf)
-            self.plans[key] += [_plan(leaf, check) for check in checks]
+            key = ranks.key(item.pair.actual.device_mesh)
+            self.sharded[key].append(item)
+            self.plans[key] += [_plan(item, check) for check in checks]
             self.shards_pass &= key in ranks.keys and all(local)
-        return [check for check in local if check]
+        with isolated():
+            return [measure(check) for check in local if check]
 
-    def work_alone(self, all_leaves: list[Leaf], ranks: Ranks) -> None:
-        all_leaves = sorted(all_leaves, key=lambda leaf: _order(leaf.pair.id))
-        plain = [leaf for leaf in all_leaves if not is_sharded(leaf.pair.actual)]
-        sharded = (leaf for leaf in all_leaves if is_sharded(leaf.pair.actual))
-        verdicts = hold(self._enrol(leaf, ranks) for leaf in sharded)
-        self.shards_pass &= all(verdicts)
-        self.found += findings(suspects(plain))
+    def work_alone(self, items: list[Item], ranks: Ranks) -> None:
+        items = sorted(items, key=lambda item: _order(item.id))
+        sharded = (item for item in items if is_sharded(item.pair.actual))
+        measured = [x for item in sharded for x in self._enrol(item, ranks)]
+        with isolated():
+            read(measured)
+        self.shards_pass &= all(map(judge, measured))
+        self.found += worded(failures([x for x in items if not is_sharded(x.pair.actual)]))
 
     def work_together(self) -> None:
         # The ranks of one mesh get the same figures, so they also stop at the same point.
         for key in sorted(self.sharded):
             try:
-                self.found += findings(suspects(self.sharded[key]))
+                self.found += worded(failures(self.sharded[key]))
             except (ValueError, RuntimeError) as error:
-                self.error = self.error or _report_of(error)
+                self.error = self.error or _message_of(error)
 
-    def outcome(self) -> tuple[Any, Report] | None:
+    def outcome(self) -> tuple[Any, Message] | None:
         """With a key that puts first the one that all ranks should raise."""
         if self.error:
             return (), self.error
-        self.found.sort(key=lambda finding: _order(finding.id))
-        return (_order(self.found[0].id), report(self.found)) if self.found else None
+        self.found.sort(key=lambda wording: _order(wording.id))
+        return (_order(self.found[0].id), message(self.found)) if self.found else None
 
 
 def judge_across_ranks(
     actual: Any, expected: Any, request: Request, meshes: Sequence[Any]
-) -> Report | None:
+) -> Message | None:
     with isolated():
         ranks = Ranks(meshes)
-    progress = _Progress()
+    share = _Share()
     try:
-        progress.work_alone(leaves(actual, expected, request), ranks)
+        share.work_alone(walk(actual, expected, request), ranks)
     except Exception as error:
-        progress = _Progress(_report_of(error))
-        progress.plans = {key: ["stopped"] for key in ranks.keys}
+        share = _Share(_message_of(error))
+        share.plans = {key: ["stopped"] for key in ranks.keys}
     with isolated():
-        unfinished = bool(progress.error or progress.found or not progress.shards_pass)
-        plans = {key: "\n".join(lines) for key, lines in progress.plans.items()}
+        unfinished = bool(share.error or share.found or not share.shards_pass)
+        plans = {key: "\n".join(lines) for key, lines in share.plans.items()}
         unfinished, differ = ranks.poll(unfinished, plans)
     if not unfinished and not differ:
         return None
     if not differ:
-        progress.work_together()
+        share.work_together()
     with isolated():
-        outcomes = ranks.gather(progress.outcome())
+        outcomes = ranks.gather(share.outcome())
     failed = {rank: outcome for rank, outcome in sorted(outcomes.items()) if outcome}
     if not failed:
         return _DIFFERENT_CALLS if differ else None
@@ -149,4 +156,4 @@ def judge_across_ranks(
     chosen = failed[rank][1]
     if all(outcome == failed[rank] for outcome in outcomes.values()):
         return chosen
-    return chosen._replace(text=f"{chosen.text}\n\nThis is what rank {rank} found.")
+    return chosen._replace(opening=chosen.text, details=f"This is what rank {rank} found.")

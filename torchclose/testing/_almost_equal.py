@@ -1,16 +1,19 @@
+"""MXNet's assertion: other defaults and looser inputs for the pipeline of assert_close."""
+
 from typing import Any
 
 import torch
 
 from .._core.arrays import as_tensor
 from .._core.dtypes import is_float8, is_integer
-from .._core.tolerance import Tolerance
-from .._torch import host
-from .._torch.context import has_own_operators, isolated, plain_samples, uncompiled
-from ._check import comparison
-from ._failure import Failure
-from ._first_lines import count_line
-from ._operands import readable
+from .._torch import adapter
+from .._torch.context import isolated, uncompiled
+from ._assert_close import leave_to_pytorch
+from ._message import Message, message, worded
+from ._pipeline import failures
+from ._plain import plain_verdict
+from ._prepare import Item
+from ._request import ONLY_VALUES, Request
 
 __tracebackhide__ = True
 
@@ -35,76 +38,43 @@ def _operand(value: Any, name: str) -> torch.Tensor:
         tensor = as_tensor(value)
         if type(value) in (float, complex, list, tuple) and not is_integer(tensor.dtype):
             # PyTorch has rounded Python's numbers to its default dtype.
-            return torch.tensor(value, dtype=torch.promote_types(tensor.dtype, torch.float64))
-        return tensor
+            tensor = torch.tensor(value, dtype=torch.promote_types(tensor.dtype, torch.float64))
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"torchclose: expected `{name}` to be a tensor, a numeric array or a number, "
             f"but got {type(value).__name__}: {error}"
         ) from None
+    if tensor.is_meta:
+        raise RuntimeError(f"torchclose: expected `{name}` to have values, but got a meta tensor")
+    return tensor
 
 
-def _mismatch(
-    a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance, names: tuple[str, str]
-) -> str | None:
-    if a.device != b.device:
-        device = b.device if a.is_cpu else a.device
-        a, b = a.to(device), b.to(device)
-    dtypes = a.dtype, b.dtype
-    a, b = readable([a, b])  # type: ignore[assignment]
-    if host.allclose(a, b, tolerance):
-        return None
-    a, b = torch.broadcast_tensors(a, b)
-    failure = Failure(
-        a,
-        b,
-        tolerance,
-        comparison(a, b, tolerance),
-        f"{names[0]} and {names[1]}",
-        names,
-        dtype=dtypes[0],
-        diagnosed=dtypes == (a.dtype, b.dtype),
-    )
-    return "\n\n".join(filter(None, failure.explain()))
-
-
-def _mismatch_of_subclasses(
-    a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance, names: tuple[str, str]
-) -> str | None:
-    """Only their own `isclose` knows what their data means."""
-    dtype = torch.promote_types(a.dtype, b.dtype)
-    device = b.device if a.is_cpu else a.device
-    a, b = a.to(device, dtype), b.to(device, dtype)
-    close = torch.isclose(a, b, tolerance.rtol, tolerance.atol, tolerance.equal_nan)
-    if close.all():
-        return None
-    count = count_line(int((~close).sum()), close.numel())
-    return f"{names[0]} and {names[1]} are not close!\n\n{count}"
-
-
-def prepared(
-    a: Any, b: Any, rtol: float | None, atol: float | None, equal_nan: bool
-) -> tuple[torch.Tensor, torch.Tensor, Tolerance]:
+def operands_and_tolerances(
+    a: Any, b: Any, rtol: float | None, atol: float | None
+) -> tuple[torch.Tensor, torch.Tensor, float, float]:
     with isolated():
         a, b = _operand(a, "a"), _operand(b, "b")
-    defaults = map(max, _default_tolerances(a.dtype), _default_tolerances(b.dtype))
-    rtol, atol = (
-        default if given is None else given
-        for given, default in zip((rtol, atol), defaults, strict=True)
-    )
-    return a, b, Tolerance(rtol, atol, equal_nan)
+    usual_rtol, usual_atol = map(max, _default_tolerances(a.dtype), _default_tolerances(b.dtype))
+    return a, b, usual_rtol if rtol is None else rtol, usual_atol if atol is None else atol
 
 
 @uncompiled
-def _failure_text(
+def _outcome(
     a: Any, b: Any, rtol: float | None, atol: float | None, names: tuple[str, str], equal_nan: bool
-) -> str | None:
-    a, b, tolerance = prepared(a, b, rtol, atol, equal_nan)
-    if has_own_operators(a) or has_own_operators(b):
-        return _mismatch_of_subclasses(a, b, tolerance, names)
-    with isolated():
-        texts = (_mismatch(*pair, tolerance, names) for _, pair in plain_samples([a, b]))  # type: ignore[arg-type,call-arg]
-        return next(filter(None, texts), None)
+) -> Message | None:
+    a, b, rtol, atol = operands_and_tolerances(a, b, rtol, atol)
+    if plain_verdict(a, b, rtol, atol, equal_nan, False):
+        return None
+    if a.shape != b.shape:
+        shape = torch.broadcast_tensors(a, b)[0].shape
+        a, b = a.expand(shape), b.expand(shape)
+    request = Request(rtol=rtol, atol=atol, equal_nan=equal_nan, **ONLY_VALUES)
+    request.names, request.subject = names, f"{names[0]} and {names[1]}"
+    if adapter.MISSING:
+        leave_to_pytorch(a, b, request, None)
+        return None
+    found = failures([Item(adapter.UnrelatedPair(a, b, **request.pytorch_options()), request)])
+    return message(worded(found)) if found else None
 
 
 def assert_almost_equal(
@@ -117,9 +87,28 @@ def assert_almost_equal(
 ) -> None:
     """Asserts that `a` is close to the reference `b`, with MXNet's signature and tolerances.
 
-    Each is a tensor or a NumPy array, on any device. Shapes broadcast, and dtypes may differ.
+    Args:
+        a: A tensor on any device, a NumPy array, a number or a list of numbers.
+        b: The reference, of any of those kinds. Shapes broadcast, and dtypes may differ.
+        rtol: The relative tolerance. The default is MXNet's for the looser dtype.
+        atol: The absolute tolerance, with a default from the same table.
+        names: What the message calls `a` and `b`.
+        equal_nan: Whether a NaN is close to a NaN.
+
+    Returns:
+        None.
+
+    Raises:
+        AssertionError: If an element is not close. The message is that of `assert_close`.
+        TypeError: If `a` or `b` holds no numbers.
+        RuntimeError: If the shapes do not broadcast, or a tolerance is negative.
+
+    Example:
+        >>> import torch
+        >>> from torchclose.testing import assert_almost_equal
+        >>> assert_almost_equal(torch.full((2, 3), 0.1), 0.1)
     """
     if isinstance(names, str) or len(names) != 2:
         raise ValueError(f"torchclose: expected `names` to be two strings, but got {names!r}")
-    if text := _failure_text(a, b, rtol, atol, names, equal_nan):
-        raise AssertionError(text)
+    if outcome := _outcome(a, b, rtol, atol, names, equal_nan):
+        raise outcome.error()

@@ -1,3 +1,5 @@
+"""The drop-in for PyTorch's assert_close."""
+
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,16 +10,17 @@ from torch.testing import assert_close as pytorch_assert_close  # before any plu
 
 from .._torch import adapter
 from .._torch.context import uncompiled
-from .._torch.ranks import dtensors_in, holds_dtensor
+from .._torch.ranks import dtensors_in
 from ._across_ranks import judge_across_ranks
-from ._leaves import leaves
+from ._criteria import Verdict
+from ._message import Message, message, worded
+from ._pipeline import Failure, failures, walk
 from ._plain import plain_verdict
 from ._request import DEFAULT_FACTOR, Request
-from ._tree import Report, findings, report, suspects
 
 __tracebackhide__ = True
 
-_Message = str | Callable[[str], str] | None
+_Msg = str | Callable[[str], str] | None
 
 
 @functools.cache
@@ -25,9 +28,9 @@ def _warn_once(text: str) -> None:
     warnings.warn(text, stacklevel=1)
 
 
-def _leave_to_pytorch(actual: Any, expected: Any, request: Request, msg: _Message) -> None:
+def leave_to_pytorch(actual: Any, expected: Any, request: Request, msg: _Msg) -> None:
     cause = f"torchclose: torch {torch.__version__} no longer has or uses {adapter.MISSING}"
-    if not request.judges_as_pytorch() or holds_dtensor(actual, expected):
+    if not request.judges_as_pytorch() or dtensors_in(actual, expected):
         raise RuntimeError(
             f"{cause}, which assert_close needs for DTensors and for its own keywords. Update "
             "torchclose; until then, torchclose.compare still works."
@@ -37,24 +40,24 @@ def _leave_to_pytorch(actual: Any, expected: Any, request: Request, msg: _Messag
 
 
 @uncompiled
-def _errors(
-    actual: Any, expected: Any, msg: _Message, known_to_fail: bool, **keywords: Any
-) -> list[Exception]:
+def _outcome(
+    actual: Any, expected: Any, msg: _Msg, known_to_fail: bool, **keywords: Any
+) -> Message | None:
     request = Request(**keywords)
-    outcome = None
     if adapter.MISSING:
-        _leave_to_pytorch(actual, expected, request, msg)
-    elif meshes := [tensor.device_mesh for tensor in dtensors_in(actual, expected)]:
-        outcome = judge_across_ranks(actual, expected, request, meshes)
+        leave_to_pytorch(actual, expected, request, msg)
+        return None
+    if meshes := [tensor.device_mesh for tensor in dtensors_in(actual, expected)]:
+        return judge_across_ranks(actual, expected, request, meshes)
+    try:
+        items = walk(actual, expected, request)
+    except adapter.Rejection as rejection:
+        return Message.of_structure(rejection)
+    if known_to_fail and len(items) == 1:  # so that a large pair is not read once more
+        found = [Failure(items[0], Verdict(elements_fail=True))]
     else:
-        try:
-            pending = leaves(actual, expected, request)
-        except adapter.Rejection as rejection:
-            return [Report.of_structure(rejection).error(msg)]
-        failing = pending if known_to_fail and len(pending) == 1 else suspects(pending)
-        found = findings(failing, explained=not isinstance(msg, str))
-        outcome = report(found) if found else None
-    return [outcome.error(msg)] if outcome else []
+        found = failures(items)
+    return message(worded(found, explained=not isinstance(msg, str))) if found else None
 
 
 def assert_close(
@@ -80,17 +83,52 @@ def assert_close(
 ) -> None:
     """A drop-in for `torch.testing.assert_close` that is faster and says more when it fails.
 
-    `symmetric` chooses the rule of `math.isclose`. `max_mismatch_fraction` excuses that share of
-    each tensor's elements, but never a mismatch with a NaN or an infinity. `dims` names the
-    dimensions in the message.
+    The arguments up to `msg` are PyTorch's, with its defaults. `mask`, `baseline` and a tensor
+    `atol` may each be a tree like `actual`.
 
-    `mask` is True where elements are compared, and `atol` may be a tensor. Both broadcast, and for
-    a tree may be trees themselves.
+    Args:
+        actual: A tensor, an array or a number, or sequences, mappings and dataclasses of them.
+        expected: The reference, of the same structure.
+        allow_subclasses: Whether a tensor may be compared with one of a subclass.
+        rtol: The relative tolerance. Give both `rtol` and `atol`, or neither for the dtype's.
+        atol: The absolute tolerance: a number, or a tensor that broadcasts to `actual`.
+        equal_nan: Whether a NaN is close to a NaN.
+        check_device: Whether the devices must be equal.
+        check_dtype: Whether the dtypes must be equal.
+        check_layout: Whether the layouts must be equal.
+        check_stride: Whether the strides must be equal.
+        msg: A text to replace the message, or a function from the message to a new one.
+        symmetric: Uses the rule of `math.isclose`, in which neither side is the reference.
+        max_mismatch_fraction: The share of each tensor's elements that may mismatch. It never
+            excuses a NaN or an infinity.
+        dims: Names of the dimensions, for the diagnosis.
+        mask: A bool tensor that is True where elements are compared. It broadcasts to `actual`.
+        baseline: The result of a plain implementation in actual's dtype. `expected` is then the
+            exact result, and `actual` must be about as accurate as the baseline, as a whole and in
+            each slice. It takes the place of `rtol` and `atol`.
+        baseline_factor: How many times the baseline's error is allowed.
+        max_relative_l2: A bound on `norm(actual - expected) / norm(expected)`. Single elements
+            are then judged only if `rtol` and `atol` are given.
 
-    With `baseline`, a plain implementation's result, `expected` is the exact result, and there is
-    no tolerance: the largest error and the relative L2 error must each be within `baseline_factor`
-    of the baseline's. `max_relative_l2` bounds the relative L2 error of each tensor; single
-    elements are then judged only if `rtol` and `atol` are given.
+    Returns:
+        None.
+
+    Raises:
+        AssertionError: If the structures, attributes or values differ. The message starts with
+            PyTorch's lines, and goes on to say where the values differ, and why.
+        TypeError: If two leaves cannot be compared, or an argument has the wrong type.
+        ValueError: If the keywords contradict each other, or a pass would mean nothing.
+
+    Example:
+        >>> import torch
+        >>> from torchclose.testing import assert_close
+        >>> x = torch.linspace(-3, 3, 1000)
+        >>> assert_close(x.sigmoid(), 1 / (1 + (-x).exp()))
+        >>> assert_close(x * 2, x)
+        Traceback (most recent call last):
+        AssertionError: Tensor-likes are not close!
+        ...
+        What: actual is 2 times expected...
     """
     verdict = None
     if (
@@ -103,7 +141,7 @@ def assert_close(
         verdict = plain_verdict(actual, expected, rtol, atol, equal_nan, symmetric)
         if verdict:
             return
-    errors = _errors(
+    outcome = _outcome(
         actual,
         expected,
         msg,
@@ -124,6 +162,5 @@ def assert_close(
         baseline_factor=baseline_factor,
         max_relative_l2=max_relative_l2,
     )
-    if errors:
-        # Left in a variable, it would tie the inputs into a cycle that only the collector frees.
-        raise errors.pop()
+    if outcome:
+        raise outcome.error(msg)

@@ -1,6 +1,5 @@
 """The tensors that go with a leaf: its mask, its atol and its baseline."""
 
-import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -9,7 +8,7 @@ import torch
 
 from .._core.arrays import as_tensor
 from .._core.sharding import is_sharded
-from .._core.text import printable
+from .._core.trees import is_container, path_name
 from .._torch.adapter import ItemId
 from .._torch.context import isolated
 from ._request import Request
@@ -17,22 +16,13 @@ from ._request import Request
 __tracebackhide__ = True
 
 
-def item_name(id: ItemId) -> str:
-    return printable("".join(str([key]) for key in id))
-
-
 def refuse(kind: type[Exception], id: ItemId, name: str, wanted: str, got: object) -> NoReturn:
-    raise kind(f"torchclose: expected `{name}`{item_name(id)} {wanted}, but got {got}")
+    raise kind(f"torchclose: expected `{name}`{path_name(id)} {wanted}, but got {got}")
 
 
 def is_wider(dtype: torch.dtype, other: torch.dtype) -> bool:
     kinds = {(each.is_floating_point, each.is_complex) for each in (dtype, other)}
     return len(kinds) == 1 and dtype.itemsize > other.itemsize
-
-
-def _is_container(node: Any) -> bool:
-    is_collection = isinstance(node, Mapping | Sequence) and not isinstance(node, str)
-    return is_collection or dataclasses.is_dataclass(type(node))
 
 
 def _child(node: Any, key: Any) -> Any:
@@ -42,7 +32,7 @@ def _child(node: Any, key: Any) -> Any:
 def _at(name: str, tree: Any, actual: Any, id: ItemId, may_stop_short: bool) -> Any:
     """The tree's entry for a leaf of `actual`. One that stops short serves all leaves below it."""
     for depth, key in enumerate(id):
-        if not _is_container(tree):
+        if not is_container(tree):
             if may_stop_short:
                 break
             refuse(ValueError, id[:depth], name, "to be nested like `actual`", type(tree).__name__)
@@ -51,7 +41,7 @@ def _at(name: str, tree: Any, actual: Any, id: ItemId, may_stop_short: bool) -> 
         try:
             tree, actual = _child(tree, key), _child(actual, key)
         except (LookupError, AttributeError, TypeError):
-            wanted = f"to have the item {item_name((key,))} like `actual`"
+            wanted = f"to have the item {path_name((key,))} like `actual`"
             refuse(ValueError, id[:depth], name, wanted, f"a {type(tree).__name__} without it")
     return tree
 
@@ -128,3 +118,6 @@ class Companions(NamedTuple):
             refuse(ValueError, id, "baseline", wanted, baseline.dtype)
         if is_sharded(actual) and not is_sharded(baseline):
             refuse(TypeError, id, "baseline", "to be a DTensor like `actual`", "a plain tensor")
+
+
+NO_COMPANIONS = Companions()

@@ -1,154 +1,176 @@
-"""What must hold for a pair of tensors, judged from the few numbers that the operators return."""
+"""Measures a check without waiting for its device, and judges the few numbers that come back."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from .._core.dtypes import is_integer
+from .._core.comparison import Comparison, read_statistics, round_up
+from .._core.precision import WORST_ERROR, precision_of
+from .._core.tolerance import Tolerance
+from .._torch import host
+from ._check import EVERY_ELEMENT, Check, Criteria
+from ._readings import Readings, local, scalar
 
 __tracebackhide__ = True
 
-# The results of the operator calls in `Check.measure`, by name.
-Readings = dict[str, list[float]]
+
+@dataclass
+class Measurement(Readings):
+    criteria: Criteria
+    dtype: torch.dtype
+    mask_is_empty: Any = None
+    is_close: Any = None
+    atol_is_valid: Any = None
+    counts: Any = None
+    figures: Any = None
+    baseline_counts: Any = None
+    baseline_figures: Any = None
+    zero_figures: Any = None
 
 
-class Errors(NamedTuple):
-    """Some of a Comparison's fields."""
+class Objection(NamedTuple):
+    """An error of the tensor as a whole, beside what it may be."""
 
-    numel: float
-    mismatches: float
-    nonfinite: float
-    largest: float
-    relative_l2: float
-
-    @staticmethod
-    def of(name: str, readings: Readings) -> "Errors":
-        counts, figures = readings[f"{name} counts"], readings[f"{name} figures"]
-        return Errors(counts[0], counts[1], counts[2], figures[0], figures[4])
-
-
-def half_step(dtype: torch.dtype, size: float) -> float:
-    """The most that rounding moves a value up to this size. Integers are not rounded."""
-    if is_integer(dtype):
-        return 0.0
-    limits = torch.finfo(dtype.to_real())
-    return limits.eps * max(size, limits.smallest_normal) / 2
-
-
-class _Ratio(NamedTuple):
     name: str
     error: float
-    baseline: float
-    floor: float  # on few elements, a baseline can be exact by luck
+    limit: float
+    baseline: float | None = None
+    unit: float = 0.0  # the baseline's error, or the floor under it
 
-    def limit(self, factor: float) -> float:
-        return factor * max(self.baseline, self.floor)
+    def share_used(self) -> float:
+        if self.error == 0 or self.limit == math.inf:
+            return 0.0
+        return self.error / self.limit if self.limit else math.inf
 
-    def line(self, factor: float) -> str:
-        unit = self.limit(1)
-        ratio = f"{self.error / unit:.4g}x" if unit else "against"
-        note = f", counted as {unit:.3g}" if unit > self.baseline else ""
+    def summary(self) -> str:
+        return f"{self.name}: {self.error:.4g}"
+
+    def line(self) -> str:
+        if self.baseline is None:
+            return f"{self.summary()} (up to {self.limit:g} allowed)"
+        if not self.unit:
+            return f"{self.name}: {self.error:.3g}, against the baseline's (0)"
+        note = f", counted as {self.unit:.3g}" if self.unit > self.baseline else ""
         return (
-            f"{self.name}: {self.error:.3g}, {ratio} the baseline's "
-            f"({self.baseline:.3g}{note}; up to {factor:g}x allowed)"
+            f"{self.name}: {self.error:.3g}, {self.error / self.unit:.4g}x the baseline's "
+            f"({self.baseline:.3g}{note}; up to {self.limit / self.unit:g}x allowed)"
         )
 
 
-def _ratios(readings: Readings, dtype: torch.dtype) -> tuple[_Ratio, _Ratio]:
-    actual, baseline, zeros = (Errors.of(x, readings) for x in ("actual", "baseline", "zeros"))
-    floor = half_step(dtype, zeros.largest)
-    relative_floor = floor / zeros.largest if zeros.largest else math.inf
-    return (
-        _Ratio("Largest error", actual.largest, baseline.largest, floor),
-        _Ratio("Relative L2 error", actual.relative_l2, baseline.relative_l2, relative_floor),
+class Verdict(NamedTuple):
+    """Truthy for a pass."""
+
+    elements_fail: bool = False  # under the tolerance that the user gave, or its default
+    nonfinite: int = 0  # mismatches with a NaN or an infinity, where there is no such tolerance
+    objections: tuple[Objection, ...] = ()
+    share_used: float = 0.0  # the largest, among the bounds on the tensor as a whole
+
+    def __bool__(self) -> bool:
+        return not (self.elements_fail or self.nonfinite or self.objections)
+
+
+def comparison(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Comparison:
+    """Waits for the device."""
+    counts, figures = map(local, host.compare(actual, expected, tolerance))
+    return read_statistics(counts, figures, actual, expected)
+
+
+def measure(check: Check) -> Measurement:
+    expected, tolerance = check.expected, check.tolerance
+    found = Measurement(check.criteria, check.dtype)
+    if tolerance.mask is not None:
+        found.mask_is_empty = host.allclose(tolerance.mask, scalar(False), Tolerance(0, 0))
+    if check.criteria == EVERY_ELEMENT:
+        found.is_close = host.allclose(check.actual, expected, tolerance)
+        return found
+    found.counts, found.figures = host.compare(check.actual, expected, tolerance)
+    if check.baseline is not None:
+        statistics = host.compare(check.baseline, expected, tolerance)
+        found.baseline_counts, found.baseline_figures = statistics
+        _, found.zero_figures = host.compare(scalar(0.0), expected, tolerance)
+    if tolerance.atol_tensor is not None and check.criteria.max_mismatch_fraction:
+        # Only a negative or NaN atol keeps a value from being close to itself.
+        found.atol_is_valid = host.allclose(expected, expected, tolerance._replace(equal_nan=True))
+    return found
+
+
+def _against_baseline(found: Measurement, factor: float) -> list[Objection]:
+    size = found.zero_figures[0]
+    floor = WORST_ERROR * precision_of(found.dtype).rounding(size)
+
+    def bound(name: str, at: int, floor: float) -> Objection:
+        unit = max(found.baseline_figures[at], floor)
+        return Objection(name, found.figures[at], factor * unit, found.baseline_figures[at], unit)
+
+    largest = bound("Largest error", 0, floor)
+    l2 = bound("Relative L2 error", 4, floor / size if size else math.inf)
+    # A NaN is wrong whatever the baseline is worth.
+    if not found.counts[2] and found.baseline_counts[2]:
+        raise ValueError(
+            "torchclose: expected `baseline` to have a NaN or an infinity only where "
+            f"`expected` has the same, but {found.baseline_counts[2]:.0f} of its elements differ"
+        )
+    if not found.counts[2] and 0 < size <= largest.limit and l2.limit >= 1:
+        raise ValueError(
+            "torchclose: expected `baseline` to be accurate enough that zeros would fail, but "
+            f"its relative L2 error counts as {l2.unit:.3g}, and `baseline_factor` is {factor:g}"
+        )
+    # Against all zeros, no error has a relative size.
+    return [largest, l2] if size else [largest]
+
+
+def judge(found: Measurement) -> Verdict:
+    """For a measurement that has been read. Raises ValueError if a pass would mean nothing."""
+    criteria = found.criteria
+    if found.mask_is_empty == [True]:
+        raise ValueError("torchclose: expected `mask` to select an element, but it selects none")
+    if criteria == EVERY_ELEMENT:
+        return Verdict(not found.is_close[0])
+    numel, mismatches, nonfinite = map(int, found.counts[:3])
+    too_many = mismatches > 0 and mismatches / numel > criteria.max_mismatch_fraction
+    elements_fail = too_many or nonfinite > 0 or found.atol_is_valid == [False]
+    groups = []
+    if criteria.baseline_factor is not None:
+        groups.append(_against_baseline(found, criteria.baseline_factor))
+    if criteria.max_relative_l2 is not None:
+        groups.append([Objection("Relative L2 error", found.figures[4], criteria.max_relative_l2)])
+    return Verdict(
+        criteria.elementwise and elements_fail,
+        0 if criteria.elementwise else nonfinite,
+        tuple(x for group in groups if not all(x.error <= x.limit for x in group) for x in group),
+        max((x.share_used() for group in groups for x in group), default=0.0),
     )
 
 
-def _against_baseline(readings: Readings, dtype: torch.dtype, factor: float) -> list[str]:
-    actual, baseline, zeros = (Errors.of(x, readings) for x in ("actual", "baseline", "zeros"))
-    largest, l2 = _ratios(readings, dtype)
-    # A NaN is wrong whatever the baseline is worth.
-    if not actual.nonfinite:
-        if baseline.nonfinite:
-            raise ValueError(
-                "torchclose: expected `baseline` to have a NaN or an infinity only where "
-                f"`expected` has the same, but {baseline.nonfinite:.0f} of its elements differ"
-            )
-        if 0 < zeros.largest <= largest.limit(factor) and l2.limit(factor) >= 1:
-            raise ValueError(
-                "torchclose: expected `baseline` to be accurate enough that zeros would fail, but "
-                f"its relative L2 error counts as {l2.limit(1):.3g}, and `baseline_factor` is "
-                f"{factor:g}"
-            )
-        if all(ratio.error <= ratio.limit(factor) for ratio in (largest, l2)):
-            return []
-    # Against all zeros, no error has a relative size.
-    return [ratio.line(factor) for ratio in ((largest, l2) if zeros.largest else (largest,))]
+def _typical_size(check: Check, tolerance: Tolerance) -> float:
+    """The root mean square of expected, where it is selected and finite."""
+    largest = comparison(scalar(0.0), check.expected, tolerance).max_abs_error
+    # A constant far above all values differs from each by about itself.
+    far = 1024 * largest
+    if not 0 < far < math.inf:
+        return largest
+    return far / comparison(scalar(far), check.expected, tolerance).relative_l2
 
 
-def _share(error: float, limit: float) -> float:
-    if error == 0 or limit == math.inf:
-        return 0.0
-    return error / limit if limit else math.inf
-
-
-@dataclass(frozen=True)
-class Criteria:
-    elementwise: bool = True
-    max_mismatch_fraction: float = 0.0
-    max_relative_l2: float | None = None
-    baseline_factor: float | None = None
-
-    def needs_statistics(self) -> bool:
-        return self != _EVERY_ELEMENT
-
-    def bounds_the_whole(self) -> bool:
-        return self.baseline_factor is not None or self.max_relative_l2 is not None
-
-    def share_used(self, readings: Readings, dtype: torch.dtype) -> float:
-        """The largest, among the bounds on the tensor as a whole."""
-        shares = []
-        if (factor := self.baseline_factor) is not None:
-            shares += [_share(x.error, x.limit(factor)) for x in _ratios(readings, dtype)]
-        if self.max_relative_l2 is not None:
-            shares.append(_share(Errors.of("actual", readings).relative_l2, self.max_relative_l2))
-        return max(shares)
-
-    def judge(self, readings: Readings, dtype: torch.dtype) -> tuple[bool, list[str]]:
-        """Whether the elements pass one by one, and what there is against the tensor as a whole.
-
-        Raises ValueError if a pass would mean nothing.
-        """
-        if readings.get("mask is all False") == [True]:
-            raise ValueError(
-                "torchclose: expected `mask` to select an element, but it selects none"
-            )
-        if not self.needs_statistics():
-            return bool(readings["close"][0]), []
-        actual = Errors.of("actual", readings)
-        elements_pass = not actual.nonfinite and readings.get("atol is valid") != [False]
-        if self.elementwise and actual.mismatches:
-            elements_pass &= actual.mismatches / actual.numel <= self.max_mismatch_fraction
-        objections = []
-        if actual.nonfinite and not self.elementwise:
-            objections.append(
-                f"Mismatches with a NaN or an infinity: {actual.nonfinite:.0f} (none allowed; "
-                "the errors are those of the finite pairs)"
-            )
-        if self.baseline_factor is not None:
-            objections += _against_baseline(readings, dtype, self.baseline_factor)
-        if self.max_relative_l2 is not None and not actual.relative_l2 <= self.max_relative_l2:
-            allowed = f"up to {self.max_relative_l2:g} allowed"
-            objections.append(f"Relative L2 error: {actual.relative_l2:.4g} ({allowed})")
-        return elements_pass, objections
-
-    def hold(self, readings: Readings, dtype: torch.dtype) -> bool:
-        try:
-            return self.judge(readings, dtype) == (True, [])
-        except ValueError:
-            return False
-
-
-_EVERY_ELEMENT = Criteria()
+def locate(check: Check, verdict: Verdict) -> tuple[Tolerance, Comparison]:
+    """A tolerance that passes errors of the allowed size, but under which something fails."""
+    tolerance = Tolerance(0, 0, check.tolerance.equal_nan, mask=check.tolerance.mask)
+    factor, size = check.criteria.baseline_factor, _typical_size(check, tolerance)
+    if check.baseline is None or factor is None:
+        rtol = check.criteria.max_relative_l2 or 0.0
+        atol = rtol * size
+    else:
+        rtol = WORST_ERROR * precision_of(check.dtype).eps
+        needed = comparison(check.baseline, check.expected, tolerance._replace(rtol=rtol))
+        rtol, atol = factor * rtol, factor * max(needed.required_atol, rtol * size)
+    for _ in range(2):
+        short = tolerance._replace(rtol=float(round_up(rtol)), atol=float(round_up(atol)))
+        found = comparison(check.actual, check.expected, short)
+        if not found.close:
+            return short, found
+        if not found.tolerance_used:
+            break
+        rtol, atol = (x * found.tolerance_used / 2 for x in (rtol, atol))
+    return tolerance, comparison(check.actual, check.expected, tolerance)

@@ -12,6 +12,7 @@ from .._core.operators import isclose
 from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
 from .._torch import adapter, host
+from ._check import Check
 
 _PIECE_ELEMENTS = 1 << 17
 
@@ -67,21 +68,15 @@ def _atol_at(index: Index, shape: torch.Size, tolerance: Tolerance) -> object:
     return f"{tolerance.atol_tensor.expand(shape)[index].item():.6g}"
 
 
-def first_lines(
-    leaders: Leaders,
-    shape: torch.Size,
-    dtype: torch.dtype,
-    tolerance: Tolerance,
-    found: Comparison,
-    identifier: adapter.Identifier,
-) -> str:
+def first_lines(leaders: Leaders, check: Check, found: Comparison) -> str:
+    shape, dtype, tolerance = check.shape, check.dtype, check.tolerance
     first, absolute, relative = leaders
     rtol, atol = tolerance.rtol, _atol_at(absolute.at, shape, tolerance)
     if not shape:
-        return adapter.scalar_lines(first.actual, first.expected, rtol, atol, identifier)
+        return adapter.scalar_lines(first.actual, first.expected, rtol, atol, check.identifier)
     count = count_line(found.mismatches, found.numel)
     if is_float8(dtype) and rtol == atol == 0:
-        return adapter.bitwise_lines(count, first.at, identifier)
+        return adapter.bitwise_lines(count, first.at, check.identifier)
     integers = isinstance(absolute.actual, int) and isinstance(absolute.expected, int)
     difference = abs(absolute.actual - absolute.expected) if integers else absolute.score
     return adapter.tensor_lines(
@@ -90,5 +85,5 @@ def first_lines(
         (relative.score, relative.at),
         rtol,
         atol,
-        identifier,
+        check.identifier,
     )

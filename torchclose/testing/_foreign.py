@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from .._core.sharding import is_sharded
 from .._torch import adapter
-from ._criteria import Criteria
+from ._check import Criteria
 from ._first_lines import count_line
 from ._request import Request
 
@@ -20,8 +21,21 @@ def _close(a: torch.Tensor, b: torch.Tensor, pair: Any, symmetric: bool) -> torc
     return close | torch.isclose(a, b, pair.rtol, 0) | torch.isclose(b, a, pair.rtol, 0)
 
 
+def _shards(pair: Any, request: Request) -> Any:
+    """On DTensors PyTorch would make collectives of its own."""
+    actual, expected = pair.actual, pair.expected
+    if actual.placements != expected.placements:
+        raise TypeError(
+            f"torchclose: expected DTensors of {actual.dtype} to have the same placements, "
+            f"but got {actual.placements} and {expected.placements}"
+        )
+    options = request.pytorch_options()
+    return adapter.TensorPair(actual.to_local(), expected.to_local(), id=pair.id, **options)
+
+
 def judge_with_pytorch(pair: Any, request: Request, has_companions: bool, what: str) -> None:
     """Raises Rejection for a mismatch. `what` names the trait that keeps our kernels out."""
+    pair = _shards(pair, request) if is_sharded(pair.actual) else pair
     fraction = request.criteria.max_mismatch_fraction
     if has_companions or request.criteria != Criteria(max_mismatch_fraction=fraction):
         text = (

@@ -10,7 +10,7 @@ import torch
 
 from .._explain.wording import dimension_names
 from .._torch.context import is_transformed, isolated
-from ._criteria import Criteria
+from ._check import EVERY_ELEMENT, Criteria
 
 __tracebackhide__ = True
 
@@ -20,6 +20,7 @@ PYTORCH_KEYWORDS = (
     *("allow_subclasses", "rtol", "atol", "equal_nan"),
     *("check_device", "check_dtype", "check_layout", "check_stride"),
 )
+ONLY_VALUES: dict[str, Any] = {"check_device": False, "check_dtype": False, "check_layout": False}
 
 
 def _unboxed(value: Any) -> Any:
@@ -43,21 +44,24 @@ def _number(name: str, value: Any, allowed: str, low: float, high: float) -> flo
 
 @dataclass(kw_only=True)
 class Request:
-    allow_subclasses: bool
-    rtol: Any
-    atol: Any
-    equal_nan: bool
-    check_device: bool
-    check_dtype: bool
-    check_layout: bool
-    check_stride: bool
-    symmetric: bool
-    max_mismatch_fraction: float
-    dims: Sequence[str] | None
-    mask: Any
-    baseline: Any
-    baseline_factor: float
-    max_relative_l2: float | None
+    allow_subclasses: bool = True
+    rtol: Any = None
+    atol: Any = None
+    equal_nan: bool = False
+    check_device: bool = True
+    check_dtype: bool = True
+    check_layout: bool = True
+    check_stride: bool = False
+    symmetric: bool = False
+    max_mismatch_fraction: float = 0.0
+    dims: Sequence[str] | None = None
+    mask: Any = None
+    baseline: Any = None
+    baseline_factor: float = DEFAULT_FACTOR
+    max_relative_l2: float | None = None
+    # What the message calls each of the two tensors, and both together.
+    names: tuple[str, str] = ("actual", "expected")
+    subject: str | None = None
 
     def __post_init__(self) -> None:
         self.rtol, self.atol = _unboxed(self.rtol), _unboxed(self.atol)
@@ -101,10 +105,22 @@ class Request:
             )
         return Criteria(elementwise, fraction, l2, factor if has_baseline else None)
 
+    def check_dims(self, pairs: Sequence[Any]) -> None:
+        """In a tree, the names go to the tensors with that many dimensions."""
+        if self.dims is None:
+            return
+        ranks = {x.dim() for pair in pairs for x in (pair.actual, pair.expected)}
+        if len(self.dims) not in ranks:
+            counts = " or ".join(map(str, sorted(ranks))) or "no"
+            raise ValueError(
+                f"torchclose: expected `dims` to have a name for each dimension, but got "
+                f"{len(self.dims)} for tensors with {counts} dimensions"
+            )
+
     def judges_as_pytorch(self) -> bool:
         """Whether PyTorch's assert_close could give the verdict."""
         plain = self.mask is None and not self.has_atol_tensors and not self.symmetric
-        return plain and self.criteria == Criteria()
+        return plain and self.criteria == EVERY_ELEMENT
 
     def pytorch_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in PYTORCH_KEYWORDS}

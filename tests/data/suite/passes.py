@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchclose
-from torchclose.testing._failure import Failure
+from torchclose.testing import _message
 
 one, two = torch.ones(3), torch.full((3,), 2.0)
 
@@ -116,7 +116,7 @@ def test_the_functions_can_be_pickled():
 
 def test_an_expected_failure_is_not_diagnosed_or_kept(monkeypatch):
     diagnosed = []
-    monkeypatch.setattr(Failure, "explain", diagnosed.append)
+    monkeypatch.setattr(_message, "diagnose", lambda *args, **_: diagnosed.append(args))
     large = torch.zeros(5_000_000)
     storage = StorageWeakRef(large.untyped_storage())
     assert not torch.allclose(large, torch.ones(()))

@@ -1,4 +1,7 @@
-"""Waits for a module that is slow to import until the user imports it."""
+"""Waits for a module until the user imports it.
+
+It lies outside the package because the pytest entry point needs it before torch is imported.
+"""
 
 import importlib.abc
 import importlib.util
@@ -10,7 +13,7 @@ from typing import Any
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         self._name = name
         self._callback = callback
         self._searching = False
@@ -34,7 +37,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
     if name in sys.modules:
         callback(sys.modules[name])
     else:

@@ -1,0 +1,184 @@
+"""The last step: failures become text. PyTorch's lines come first, and ours below them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .._core.comparison import Comparison
+from .._core.sharding import is_sharded
+from .._core.text import printable
+from .._core.tolerance import Tolerance
+from .._core.trees import path_name
+from .._explain.diagnosis import diagnose, excess
+from .._torch import adapter
+from .._torch.adapter import ItemId
+from .._torch.context import isolated
+from ._check import Check
+from ._criteria import Verdict, comparison, locate
+from ._first_lines import Leaders, Mismatch, count_line, find_leaders, first_lines
+from ._pipeline import Failure
+
+__tracebackhide__ = True
+
+_ITEMS_SHOWN = 8
+_NAME_WIDTH = 80
+_SUMMARY_WIDTH = 120
+
+
+class Wording(NamedTuple):
+    """Of one failure. Unlike a Failure it holds no tensor, so that ranks can exchange it."""
+
+    id: ItemId
+    kind: type[Exception] = AssertionError
+    summary: str = ""
+    opening: str = ""  # what PyTorch says too, where it gives the same verdict
+    details: str = ""
+
+
+class Message(NamedTuple):
+    """An exception that is yet to be raised."""
+
+    kind: type[Exception]
+    opening: str
+    details: str = ""
+    takes_msg: bool = False
+
+    @staticmethod
+    def of_structure(rejection: adapter.Rejection) -> "Message":
+        """As in PyTorch, `msg` does not apply to it."""
+        return Message(rejection.type, adapter.with_item(rejection.msg, rejection.id))
+
+    @property
+    def text(self) -> str:
+        return _paragraphs(self.opening, self.details)
+
+    def error(self, msg: str | Callable[[str], str] | None = None) -> Exception:
+        if self.takes_msg and isinstance(msg, str):
+            return self.kind(msg)
+        return self.kind(msg(self.text) if self.takes_msg and callable(msg) else self.text)
+
+
+def worded(failures: Sequence[Failure], explained: bool = True) -> list[Wording]:
+    """Only the first gets more than a summary, and only those that a message lists get that.
+
+    On DTensors it makes collectives.
+    """
+    listed = [_wording(x, explained and not at) for at, x in enumerate(failures[:_ITEMS_SHOWN])]
+    return listed + [Wording(failure.id) for failure in failures[_ITEMS_SHOWN:]]
+
+
+def message(wordings: Sequence[Wording]) -> Message:
+    first, details = wordings[0], wordings[0].details
+    if len(wordings) > 1:
+        shown = wordings if len(wordings) <= _ITEMS_SHOWN else wordings[: _ITEMS_SHOWN - 1]
+        names = [_clipped(path_name(each.id), _NAME_WIDTH) for each in shown]
+        lines = [f"{len(wordings)} items failed:"]
+        for name, each in zip(names, shown, strict=True):
+            summary = printable(" ".join(each.summary.split()))
+            lines.append(f"  {name}: {_clipped(summary, _SUMMARY_WIDTH)}")
+        if len(shown) < len(wordings):
+            lines.append(f"  and {len(wordings) - len(shown)} more")
+        details = _paragraphs("\n".join(lines), details and f"In {names[0]}:\n{details}")
+    return Message(first.kind, adapter.with_item(first.opening, first.id), details, takes_msg=True)
+
+
+def _wording(failure: Failure, explained: bool) -> Wording:
+    if rejection := failure.rejection:
+        return Wording(failure.id, rejection.type, rejection.msg, rejection.msg)
+    check, verdict = failure.check(), failure.verdict
+    with isolated():
+        if verdict.elements_fail:
+            texts = _of_elements(check, verdict, explained)
+        else:
+            texts = _of_the_whole(check, verdict, explained)
+    return Wording(failure.id, AssertionError, *texts)
+
+
+def _of_elements(check: Check, verdict: Verdict, explained: bool) -> tuple[str, str, str]:
+    found = comparison(check.actual, check.expected, check.tolerance)
+    if not check.shape and not check.diagnosed:  # two numbers
+        opening = _first_lines(check, found, None)
+        return opening, opening, ""
+    if not explained:
+        return _summary(found), "", ""
+    # No atol answers an objection to the whole.
+    leaders, lines = _diagnosis(check, check.tolerance, found, not verdict.objections)
+    details = "\n".join([*(x.line() for x in verdict.objections), *lines])
+    return _summary(found), _first_lines(check, found, leaders), details
+
+
+def _of_the_whole(check: Check, verdict: Verdict, explained: bool) -> tuple[str, str, str]:
+    lines = [objection.line() for objection in verdict.objections]
+    summary = "; ".join(objection.summary() for objection in verdict.objections)
+    if verdict.nonfinite:
+        summary = f"Mismatches with a NaN or an infinity: {verdict.nonfinite}"
+        lines.insert(0, f"{summary} (none allowed; the errors are those of the finite pairs)")
+    if not explained:
+        return summary, "", ""
+    opening = _paragraphs(_heading(check), "\n".join(lines))
+    if not check.shape and not is_sharded(check.actual):
+        return summary, opening, f"Expected {check.expected.item()} but got {check.actual.item()}."
+    tolerance, found = locate(check, verdict)
+    if found.close:
+        return summary, opening, ""
+    located = [
+        f"Located with rtol={tolerance.rtol:g}, atol={tolerance.atol:g}, "
+        "which play no part in the verdict:",
+        count_line(found.mismatches, found.numel),
+        *_diagnosis(check, tolerance, found, False)[1],
+    ]
+    return summary, opening, "\n".join(located)
+
+
+def _summary(found: Comparison) -> str:
+    text = f"{found.mismatches} / {found.numel} mismatched"
+    if found.nonfinite_mismatches:
+        text += f", {found.nonfinite_mismatches} with a NaN or an infinity"
+    if found.mismatches > found.nonfinite_mismatches:
+        text += f", the worst {excess(found.tolerance_used)} at {found.worst_index}"
+    return text
+
+
+def _heading(check: Check) -> str:
+    default, identifier = "Tensor-likes" if check.shape else "Scalars", check.identifier
+    return (
+        f"{identifier(default) if callable(identifier) else identifier or default} are not close!"
+    )
+
+
+def _diagnosis(
+    check: Check, tolerance: Tolerance, found: Comparison, tolerance_was_given: bool
+) -> tuple[Leaders | None, list[str]]:
+    if not check.diagnosed:
+        return None, []
+    try:
+        diagnosis = diagnose(
+            *(check.actual, check.expected, tolerance, found, check.names, check.dims),
+            tolerance_was_given=tolerance_was_given,
+        )
+        notable = diagnosis.notable
+        first, absolute, relative = (
+            Mismatch(x.index, x.score, x.actual, x.expected)
+            for x in (notable.first[0], notable.by_absolute[0], notable.by_relative[0])
+        )
+        return (first, absolute, relative), list(diagnosis.lines)
+    except Exception as error:  # the mismatch is what the caller must hear of
+        return None, [printable(f"The diagnosis failed: {error!r:.200}")]
+
+
+def _first_lines(check: Check, found: Comparison, leaders: Leaders | None) -> str:
+    try:
+        if leaders is None and not is_sharded(check.actual):
+            leaders = find_leaders(check.actual, check.expected, check.tolerance)
+        if leaders is not None:
+            return first_lines(leaders, check, found)
+    except Exception:  # likewise; the memory may have run out
+        pass
+    return _paragraphs(_heading(check), count_line(found.mismatches, found.numel))
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."

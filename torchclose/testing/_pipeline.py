@@ -1,0 +1,76 @@
+"""An assertion goes one way: walk, prepare, measure, judge. What fails comes out as data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._torch import adapter
+from .._torch.adapter import ItemId
+from .._torch.context import isolated
+from ._check import Check
+from ._companions import NO_COMPANIONS, Companions
+from ._criteria import Measurement, Verdict, judge, measure
+from ._prepare import Item, prepare
+from ._readings import read
+from ._request import Request
+
+__tracebackhide__ = True
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An item that does not pass, for its values or, if it has a `rejection`, before them."""
+
+    item: Item
+    verdict: Verdict
+    position: int = 0  # among the item's checks
+    rejection: adapter.Rejection | None = None
+
+    @property
+    def id(self) -> ItemId:
+        return self.item.id
+
+    def check(self) -> Check:
+        """Prepared again, since a tree's converted copies might not all fit in memory."""
+        return prepare(self.item)[self.position]
+
+
+def walk(actual: Any, expected: Any, request: Request) -> list[Item]:
+    """Pairs the leaves of two trees. Raises Rejection if their structures differ."""
+    extended = not request.judges_as_pytorch()
+    items = []
+    for pair in adapter.pairs(actual, expected, extended, **request.pytorch_options()):
+        has_values = extended and isinstance(pair, adapter.TensorPair | adapter.NumberPair)
+        companions = Companions.of(request, actual, pair.id) if has_values else NO_COMPANIONS
+        items.append(Item(pair, request, companions))
+    request.check_dims([x.pair for x in items if isinstance(x.pair, adapter.TensorPair)])
+    return items
+
+
+def failures(items: Sequence[Item]) -> list[Failure]:
+    """In the order of the items. It waits once for each device."""
+    measured: list[list[Measurement] | adapter.Rejection] = []
+    for item in items:
+        try:
+            checks = [] if item.has_equal_numbers() else prepare(item)
+        except adapter.Rejection as rejection:
+            measured.append(rejection.with_traceback(None))
+        else:
+            with isolated():
+                measured.append(list(map(measure, checks)))
+    with isolated():
+        read(x for each in measured if isinstance(each, list) for x in each)
+    return [failure for pair in zip(items, measured, strict=True) if (failure := _judged(*pair))]
+
+
+def _judged(item: Item, measured: list[Measurement] | adapter.Rejection) -> Failure | None:
+    if not isinstance(measured, list):
+        return Failure(item, Verdict(elements_fail=True), rejection=measured)
+    for position, measurement in enumerate(measured):
+        try:
+            verdict = judge(measurement)
+        except ValueError as error:
+            raise ValueError(adapter.with_item(str(error), item.id)) from None
+        if not verdict:
+            return Failure(item, verdict, position)
+    return None

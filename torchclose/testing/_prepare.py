@@ -1,0 +1,198 @@
+"""Turns a pair of leaves into checks that the kernels can read."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from .._core import devices
+from .._core.indexing import Index
+from .._core.sharding import is_sharded
+from .._core.tolerance import Tolerance
+from .._torch import adapter
+from .._torch.adapter import Identifier, ItemId, Part
+from .._torch.context import has_own_operators, isolated, plain_samples
+from ._check import EVERY_ELEMENT, Check
+from ._companions import NO_COMPANIONS, Companions, is_wider
+from ._foreign import judge_with_pytorch
+from ._request import Request
+
+__tracebackhide__ = True
+
+_NUMBER_DTYPES = {int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+class Item(NamedTuple):
+    """Two leaves at the same place of two trees, in one of the adapter's pairs."""
+
+    pair: Any
+    request: Request
+    companions: Companions = NO_COMPANIONS
+
+    @property
+    def id(self) -> ItemId:
+        return tuple(self.pair.id)
+
+    def has_equal_numbers(self) -> bool:
+        """Those pass any criterion, and long lists of them should cost no operator calls."""
+        actual, expected = self.pair.actual, self.pair.expected
+        is_number = isinstance(self.pair, adapter.NumberPair) and not self.companions.given()
+        return is_number and type(actual) is type(expected) and actual == expected
+
+
+def prepare(item: Item) -> list[Check]:
+    """Raises Rejection for a mismatch that it finds on the way. Makes no collective."""
+    if isinstance(item.pair, adapter.TensorPair):
+        return _tensor_checks(item)
+    if isinstance(item.pair, adapter.NumberPair) and _has_plain_numbers(item):
+        return _number_checks(item)
+    adapter.verdict_of_pytorch(item.pair)
+    return []
+
+
+def _has_plain_numbers(item: Item) -> bool:
+    numbers = item.pair.actual, item.pair.expected
+    too_large = any(isinstance(x, int) and not -(2**63) <= x < 2**63 for x in numbers)
+    wrong_type = item.request.check_dtype and type(numbers[0]) is not type(numbers[1])
+    return not too_large and not wrong_type
+
+
+def _number_checks(item: Item) -> list[Check]:
+    pair, request, companions = item
+    if companions.mask is not None and companions.mask.dim() > 0:  # it is for the tensors
+        companions = companions._replace(mask=None)
+    with isolated():
+        actual, expected = (
+            torch.tensor(number, dtype=_NUMBER_DTYPES[type(number)], device="cpu")
+            for number in (pair.actual, pair.expected)
+        )
+    if companions.given():
+        companions.validate(actual, replace(request, check_dtype=False), item.id)
+    return [replace(x, diagnosed=False) for x in _checks(item, Part(actual, expected), companions)]
+
+
+def _tensor_checks(item: Item) -> list[Check]:
+    pair, request, given = item.pair, item.request, item.companions.given()
+    actual, expected = pair.actual, pair.expected
+    pair.check_attributes("baseline" in given and is_wider(expected.dtype, actual.dtype))
+    if actual.is_meta or expected.is_meta:
+        return []
+    # Jagged tensors are a subclass, but one whose values can be taken out.
+    trait = _subclass_among(*(x for x in (actual, expected) if x.layout != torch.jagged))
+    if not trait:
+        parts = [Part(_strided(actual), _strided(expected))] if given else pair.parts()
+        companions = Companions(**{name: _strided(x) for name, x in given.items()})
+        tensors = *parts[-1][:2], *companions.given().values()
+        trait = _subclass_among(*tensors) or _packed_among(*tensors)
+    if trait:
+        judge_with_pytorch(pair, request, bool(given), trait)
+        return []
+    for part in parts:
+        # Jagged tensors of one shape can still hold different numbers of values.
+        if part.actual.shape != part.expected.shape:
+            text = f"The shapes of the values differ: {part.actual.shape} != {part.expected.shape}."
+            raise adapter.Rejection(AssertionError, text, id=item.id)
+    companions.validate(parts[-1].actual, request, item.id)
+    return [check for part in parts for check in _checks(item, part, companions)]
+
+
+def _checks(item: Item, part: Part, companions: Companions) -> list[Check]:
+    """One, or under vmap one for each sample."""
+    pair, request, _ = item
+    criteria, dims, dtypes = (
+        request.criteria,
+        request.dims,
+        (part.actual.dtype, part.expected.dtype),
+    )
+    tolerance = Tolerance(pair.rtol, pair.atol, bool(pair.equal_nan), bool(request.symmetric))
+    if part.are_indices:
+        criteria, tolerance = EVERY_ELEMENT, Tolerance(0, 0)
+    # The values of a sparse or jagged tensor have dimensions of their own.
+    is_whole = not part.are_indices and part.actual.shape == getattr(pair.actual, "shape", None)
+    if dims is not None and not (is_whole and len(dims) == part.actual.dim()):
+        dims = None
+    checks = []
+    with isolated():
+        for index, sample in plain_samples([part.actual, part.expected, *companions]):
+            actual, expected, mask, atol, baseline = _readable(sample)
+            check = Check(
+                actual,
+                expected,
+                tolerance._replace(mask=mask, atol_tensor=atol),
+                criteria,
+                dtypes[0],
+                baseline,
+                _in_sample(part.identifier or request.subject, index),
+                request.names,
+                dims,
+                # A diagnosis would take a wider dtype's rounding for that of the given one.
+                diagnosed=(actual.dtype, expected.dtype) == dtypes,
+                of_indices=part.are_indices,
+            )
+            checks.append(check)
+    return checks
+
+
+def _in_sample(identifier: Identifier, index: Index) -> Identifier:
+    if not index:
+        return identifier
+    name = identifier if callable(identifier) else lambda default: identifier or default
+    return lambda default: f"{name(default)} of vmap's sample {', '.join(map(str, index))}"
+
+
+def _subclass_among(*tensors: torch.Tensor) -> str | None:
+    return next((f"a {type(x).__name__}" for x in tensors if has_own_operators(x)), None)
+
+
+def _packed_among(*tensors: torch.Tensor) -> str | None:
+    return next((f"the dtype {x.dtype}" for x in tensors if not readable_dtype(x.dtype)), None)
+
+
+@functools.cache
+def readable_dtype(dtype: torch.dtype) -> torch.dtype | None:
+    """This one if the kernels read it, else one that holds its values, if it has any."""
+    with isolated():
+        try:
+            described = torch.empty(1, dtype=dtype, device="meta")
+            torch.ops.torchclose.allclose(described, described)
+        except RuntimeError:
+            wide = torch.complex64 if dtype.is_complex else torch.float32
+            try:
+                return torch.empty(1, dtype=dtype, device="cpu").to(wide).dtype
+            except RuntimeError:
+                return None
+    return dtype
+
+
+def _strided(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout == torch.jagged:
+        return tensor.values()
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _readable(tensors: Sequence[Any]) -> list[Any]:
+    """On one device and in dtypes that the kernels read. Only those that need it are copied."""
+    tensors = [x if x is None else x.to(readable_dtype(x.dtype)) for x in tensors]
+    present = [x for x in tensors if x is not None]
+    device = devices.device_for(*present)
+    if is_sharded(present[0]) and not devices.has_kernel(device):
+        return [x if x is None else x.cpu() for x in tensors]
+    if all(x.device == device for x in present):
+        return tensors
+    if any(x.dtype in (torch.float64, torch.complex128) and any(x.stride()) for x in present):
+        device = devices.device_with_float64(device)
+    return [x if x is None else _moved(x, device) for x in tensors]
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """What was expanded is not written out, and a number that was stays on the host."""
+    if tensor.device == device or is_sharded(tensor) or not tensor.numel():
+        return tensor.to(device)
+    if tensor.is_cpu and not any(tensor.stride()):
+        return tensor[(0,) * tensor.dim()]
+    compact = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+    return compact.to(device).expand(tensor.shape)
