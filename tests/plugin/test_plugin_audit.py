@@ -61,6 +61,7 @@ def test_a_site_through_wrappers(sites):
         "compared_at": "wrappers.py:9",
         "failures": 0,
         "meant_to_fail": 0,
+        "unclear": 0,
         "without_figures": 0,
         "likely_flaky": False,
         "suggested_tolerance": None,

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from torchclose import explain
 from torchclose._plugin.audit import Audit
+from torchclose._plugin.findings import Findings
 from torchclose._plugin.intercept import Interceptor
 from torchclose._plugin.ledger import Ledger
 from torchclose.testing import assert_close
@@ -137,9 +138,9 @@ def a_passing_state_dict_needs_one_collective(mesh):
 
 def the_plugin_adds_no_collective(mesh):
     replica = spread(ONES, mesh, Replicate())
-    ledger = Ledger(explains=True, audit=Audit(Path.cwd()))
+    ledger = Ledger(explains=True, audit=Audit(Path.cwd(), findings := Findings()))
     with ExitStack() as undo:
-        interceptor = Interceptor(True, ledger, undo)
+        interceptor = Interceptor(True, ledger, findings, undo)
         if dist.get_rank() == 0:
             torch.testing.assert_close({"w": [replica], "b": ONES}, {"w": [replica], "b": ONES})
             torch.testing.assert_close(actual=replica, expected=replica)

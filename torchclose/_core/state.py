@@ -64,6 +64,11 @@ class State:
         if errors:
             raise errors[0]
 
+    def rewind(self) -> None:
+        """Undoes the changes so far, and keeps the steps for the next ones."""
+        for step, args in reversed(self._steps):
+            step(*args)
+
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         self.on_restore(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)

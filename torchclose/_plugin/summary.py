@@ -116,8 +116,8 @@ def show(findings: Findings, terminal: Any, take_over: bool, audit: bool) -> Non
             terminal.write_line(line)
         if crashed := findings.crashed_tests:
             terminal.write_line(
-                f"The audit is incomplete: it lacks the comparisons of {counted(len(crashed), 'test')} "
-                f"that crashed, such as {printable(crashed[0])}."
+                "The audit is incomplete: it lacks the comparisons of "
+                f"{counted(len(crashed), 'test')} that crashed, such as {printable(crashed[0])}."
             )
     if take_over:
         terminal.write_line(f"torchclose took over {counted(findings.taken_over, 'comparison')}")

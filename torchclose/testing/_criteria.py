@@ -51,7 +51,7 @@ class Objection(NamedTuple):
         if self.baseline is None:
             return f"{self.summary()} (up to {self.limit:g} allowed)"
         if not self.unit:
-            return f"{self.name}: {self.error:.3g}, against the baseline's (0)"
+            return f"{self.name}: {self.error:.3g}, against the baseline's (0; none allowed)"
         note = f", counted as {self.unit:.3g}" if self.unit > self.baseline else ""
         return (
             f"{self.name}: {self.error:.3g}, {self.error / self.unit:.4g}x the baseline's "

@@ -1,12 +1,12 @@
 """The last step: failures become text. PyTorch's lines come first, and ours below them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._core.comparison import Comparison
 from .._core.sharding import is_sharded
 from .._core.text import printable
-from .._core.tolerance import Tolerance
 from .._core.trees import path_name
 from .._explain.diagnosis import diagnose, excess
 from .._torch import adapter
@@ -81,6 +81,12 @@ def message(wordings: Sequence[Wording]) -> Message:
     return Message(first.kind, adapter.with_item(first.opening, first.id), details, takes_msg=True)
 
 
+def text_of_mismatch(check: Check) -> str:
+    """For a check that is known to fail its tolerance."""
+    with isolated():
+        return _paragraphs(*_of_elements(check, Verdict(elements_fail=True), True)[1:])
+
+
 def _wording(failure: Failure, explained: bool) -> Wording:
     if rejection := failure.rejection:
         return Wording(failure.id, rejection.type, rejection.msg, rejection.msg)
@@ -101,7 +107,7 @@ def _of_elements(check: Check, verdict: Verdict, explained: bool) -> tuple[str, 
     if not explained:
         return _summary(found), "", ""
     # No atol answers an objection to the whole.
-    leaders, lines = _diagnosis(check, check.tolerance, found, not verdict.objections)
+    leaders, lines = _diagnosis(check, found, not verdict.objections)
     details = "\n".join([*(x.line() for x in verdict.objections), *lines])
     return _summary(found), _first_lines(check, found, leaders), details
 
@@ -115,18 +121,16 @@ def _of_the_whole(check: Check, verdict: Verdict, explained: bool) -> tuple[str,
     if not explained:
         return summary, "", ""
     opening = _paragraphs(_heading(check), "\n".join(lines))
-    if not check.shape and not is_sharded(check.actual):
-        return summary, opening, f"Expected {check.expected.item()} but got {check.actual.item()}."
     tolerance, found = locate(check, verdict)
     if found.close:
         return summary, opening, ""
-    located = [
+    located = (
         f"Located with rtol={tolerance.rtol:g}, atol={tolerance.atol:g}, "
-        "which play no part in the verdict:",
-        count_line(found.mismatches, found.numel),
-        *_diagnosis(check, tolerance, found, False)[1],
-    ]
-    return summary, opening, "\n".join(located)
+        "which play no part in the verdict: these elements"
+    )
+    check = replace(check, tolerance=tolerance, identifier=located)
+    leaders, lines = _diagnosis(check, found, tolerance_was_given=False)
+    return summary, opening, _paragraphs(_first_lines(check, found, leaders), "\n".join(lines))
 
 
 def _summary(found: Comparison) -> str:
@@ -140,19 +144,18 @@ def _summary(found: Comparison) -> str:
 
 def _heading(check: Check) -> str:
     default, identifier = "Tensor-likes" if check.shape else "Scalars", check.identifier
-    return (
-        f"{identifier(default) if callable(identifier) else identifier or default} are not close!"
-    )
+    subject = identifier(default) if callable(identifier) else identifier or default
+    return f"{subject} are not close!"
 
 
 def _diagnosis(
-    check: Check, tolerance: Tolerance, found: Comparison, tolerance_was_given: bool
+    check: Check, found: Comparison, tolerance_was_given: bool
 ) -> tuple[Leaders | None, list[str]]:
     if not check.diagnosed:
         return None, []
     try:
         diagnosis = diagnose(
-            *(check.actual, check.expected, tolerance, found, check.names, check.dims),
+            *(check.actual, check.expected, check.tolerance, found, check.names, check.dims),
             tolerance_was_given=tolerance_was_given,
         )
         notable = diagnosis.notable

@@ -2,10 +2,10 @@
 
 import torch
 
-from ..._core.comparison import compare_under
 from ..._core.indexing import unravel
 from ..._core.tolerance import Tolerance
-from .._failure import Failure
+from .._check import EVERY_ELEMENT, Check
+from .._message import text_of_mismatch
 from .inputs import Input, share_memory
 from .subject import Subject
 
@@ -122,7 +122,7 @@ def wrong(
 def _compared(
     given: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, against: str
 ) -> str:
-    found = compare_under(given, expected, tolerance)
     names = ("autograd", against)
-    failure = Failure(given, expected, tolerance, found, " and ".join(names), names)
-    return "\n\n".join(failure.explain())
+    subject = " and ".join(names)
+    check = Check(given, expected, tolerance, EVERY_ELEMENT, given.dtype, None, subject, names)
+    return text_of_mismatch(check)
