@@ -1,5 +1,5 @@
 """The measure of accuracy in plain PyTorch."""
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN202
 
 import math
 from typing import NamedTuple
