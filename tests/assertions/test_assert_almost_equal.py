@@ -114,6 +114,16 @@ def test_ml_dtypes_that_pytorch_lacks_are_refused_by_name(check, name):
         check(array, array)
 
 
+def test_classes_need_not_be_related_and_meta_tensors_are_refused():
+    class Tagged(torch.Tensor):
+        pass
+
+    tagged, parameter = torch.ones(2).as_subclass(Tagged), torch.nn.Parameter(torch.ones(2))
+    assert_almost_equal(tagged, parameter)
+    with pytest.raises(RuntimeError, match="`b` to have values"):
+        assert_almost_equal(parameter, parameter.to("meta"))
+
+
 def test_a_default_device_does_not_swallow_lists():
     with torch.device("meta"), pytest.raises(AssertionError):
         assert_almost_equal([1.0, 2.0], [1.0, 3.0])

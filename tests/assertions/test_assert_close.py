@@ -189,14 +189,18 @@ def suggested_atols(text):
     return [float(atol) for atol in re.findall(r"\nWould pass with atol=(\S+)", text)]
 
 
-@given(seed=generate.seeds)
-def test_any_failure_has_a_message_whose_atol_passes(seed):
-    a, b, tolerance = generate.random_problem(seed)
-    a, b = torch.broadcast_tensors(a, b)
-    options = {**dict(zip(tolerance._fields[:4], tolerance, strict=False)), "check_dtype": False}
-    if outcome(assert_close, a, b, **options)[0] is not None:
-        for atol in suggested_atols(message(a, b, **options)):
+def test_a_suggested_atol_passes():
+    suggestions = 0
+    for seed in range(150):
+        a, b, tolerance = generate.random_problem(seed)
+        a, b = torch.broadcast_tensors(a, b)
+        options = dict(zip(tolerance._fields[:4], tolerance, strict=False), check_dtype=False)
+        kind, text = outcome(assert_close, a, b, **options)
+        assert kind in (None, AssertionError) and "diagnosis failed" not in text, seed
+        for atol in suggested_atols(text):
             assert_close(a, b, **{**options, "atol": atol})
+            suggestions += 1
+    assert suggestions >= 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int32])
@@ -290,6 +294,7 @@ def test_a_failure_does_not_keep_its_inputs_alive():
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float64, torch.int16, torch.int64, torch.complex128], ids=str
 )
+@pytest.mark.slow
 def test_a_large_failure_needs_little_memory(dtype, transposed):
     expected = torch.arange(2**14).to(dtype).repeat(2**13 // dtype.itemsize, 1)
     expected = expected.T if transposed else expected
@@ -301,6 +306,7 @@ def test_a_large_failure_needs_little_memory(dtype, transposed):
     assert f"Mismatched elements: {expected.numel() - zeros} / {expected.numel()}" in texts[0]
 
 
+@pytest.mark.slow
 def test_helper_frames_stay_out_of_tracebacks(pytester):
     pytester.makepyfile("""
         import torch

@@ -40,8 +40,9 @@ def of_dtype(dtype, wrong):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_works_at_least_as_well_as_in_pytorch(dtype):
     right, wrong = of_dtype(dtype, False), of_dtype(dtype, True)
-    if outcome(torch.testing.assert_close, right, of_dtype(dtype, False))[0] is not None:
-        assert outcome(assert_close, wrong, right)[0] is not None
+    refusal = outcome(torch.testing.assert_close, right, of_dtype(dtype, False))[0]
+    if refusal and outcome(assert_close, right, of_dtype(dtype, False))[0] is refusal:
+        assert refusal is not AssertionError and outcome(assert_close, wrong, right)[0] is refusal
         return
     assert_close(right, of_dtype(dtype, False))
     assert_close([right], [of_dtype(dtype, False)])
@@ -80,6 +81,17 @@ def test_subclasses_that_override_a_hook_get_pytorchs_verdict():
     assert outcome(assert_almost_equal, hot, two, rtol=0.01, atol=0)[0] is AssertionError
     with pytest.raises(TypeError, match="but got a Celsius"):
         assert_close(one, two, max_relative_l2=0.1)
+
+
+@pytest.mark.parametrize("check", [assert_close, assert_almost_equal])
+def test_a_subclass_gets_one_verdict_from_each_entry_point(check):
+    close, far = (TwoTensor(EYE * factor, EYE * factor) for factor in (1.005, 1.5))
+    check(close, TwoTensor(EYE, EYE), rtol=0.01, atol=0)
+    kind, text = outcome(check, far, TwoTensor(EYE, EYE), rtol=0.01, atol=0)
+    assert kind is AssertionError and "Greatest absolute difference: 0.5" in text
+    jagged = torch.nested.nested_tensor([EYE[0], EYE[1, :2]], layout=torch.jagged)
+    check(jagged * 1, jagged)
+    assert "2 / 6" in outcome(check, jagged * 2, jagged)[1]
 
 
 def test_other_subclasses_get_the_whole_message():
@@ -150,7 +162,9 @@ def assert_trees_close(actual, expected):
 
 
 @pytest.mark.parametrize("check", [assert_close, assert_trees_close, assert_almost_equal])
-@pytest.mark.parametrize("name", SURROUNDINGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "compile")) for x in SURROUNDINGS]
+)
 def test_verdict_and_message_do_not_depend_on_the_surroundings(name, check):
     x = torch.rand(6, 8) + 1
     right, wrong = x.clone(), x.clone()
@@ -221,6 +235,7 @@ def test_a_mismatch_is_reported_when_nothing_more_can_be_worked_out():
     assert kind is AssertionError and "Mismatched elements: 4 / 16" in text
 
 
+@pytest.mark.slow
 def test_when_pytorchs_private_names_move():
     code = """
         import importlib, sys

@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 from support.process import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_ranks_never_hang_or_disagree(tmp_path):

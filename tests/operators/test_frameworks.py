@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchclose
 from torchclose._core import library
 
+pytestmark = pytest.mark.slow
+
 ops = torch.ops.torchclose
 DATA = Path(__file__).parents[1] / "data"
 

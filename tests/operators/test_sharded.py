@@ -9,6 +9,8 @@ import pytest
 import torch
 from support.process import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 

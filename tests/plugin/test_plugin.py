@@ -5,6 +5,8 @@ import re
 import pytest
 from support.suites import SUITE, names_in, run_suite
 
+pytestmark = pytest.mark.slow
+
 SOURCE = (SUITE / "failures.py").read_text()
 
 

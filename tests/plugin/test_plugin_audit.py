@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.suites import SUITE, run_suite
 
-from torchclose._plugin.sites import WARNINGS
+pytestmark = pytest.mark.slow
 
 NAMES = {
     (file, number): found[1]
@@ -146,14 +146,15 @@ def test_the_terminal_shows_every_kind_on_one_screen(alone, sites):
         "2 without figures; 3 more could not be measured."
     )
     assert "4 nothing compared, 1 all NaN, 5 likely flaky, 1 very loose." in lines[1]
-    for finding in (*WARNINGS.values(), "failed, needs atol=3", "likely flaky"):
+    warnings = "zeros would pass", "with itself", "nothing is compared", "NaN everywhere"
+    for finding in (*warnings, "failed, needs atol=3", "likely flaky"):
         assert any(finding in line for line in lines[2:])
     assert lines[-3:-1] == [
         f"audited.py:{sites['loose']['line']}: very loose, "
         "would pass with rtol=0.000306, atol=0.000306",
         "    2 calls with rtol=0.25, atol=0.25, 0.0122% used, in test_loose[6.103515625e-05]",
     ]
-    assert len(lines) < 24 and re.match(r"and \d+ more", lines[-1])
+    assert len(lines) < 25 and re.match(r"and \d+ more", lines[-1])
 
 
 def test_workers_and_taking_over_give_the_same_sites(sites, tmp_path):

@@ -140,11 +140,11 @@ def the_plugin_adds_no_collective(mesh):
     replica = spread(ONES, mesh, Replicate())
     ledger = Ledger(explains=True, audit=Audit(Path.cwd(), findings := Findings()))
     with ExitStack() as undo:
-        interceptor = Interceptor(True, ledger, findings, undo)
+        Interceptor(True, ledger, findings, undo)
         if dist.get_rank() == 0:
             torch.testing.assert_close({"w": [replica], "b": ONES}, {"w": [replica], "b": ONES})
             torch.testing.assert_close(actual=replica, expected=replica)
-    assert interceptor.taken_over == 0
+    assert findings.taken_over == 0
     assert agreed(replica, replica) == (None, "")
 
 

@@ -16,7 +16,34 @@ from .tolerance import Tolerance, tolerance_for
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """What `compare` found; truthy when close. The figures range over the finite pairs."""
+    """What `compare` found; truthy when close. It is immutable and holds no tensor.
+
+    From `max_abs_error` on, the fields cover only the finite pairs, so that one NaN hides nothing.
+    In a ratio, 0 / 0 counts as 0.
+
+    Attributes:
+        close: Whether there is no mismatch.
+        numel: How many elements were compared.
+        mismatches: How many of them are not close.
+        nonfinite_mismatches: How many of the mismatches have a NaN or an infinity.
+        max_abs_error: The largest difference. Between integers it is an exact `int`.
+        max_rel_error: The largest difference over what `rtol` multiplies: `abs(expected)`, or with
+            `symmetric` the larger magnitude.
+        tolerance_used: The largest difference over its bound. Above 1 is a mismatch.
+        worst_index: Where that is, in the broadcast shape. The lowest index wins a tie. None if
+            no pair is finite.
+        required_atol: The smallest single `atol` at which the finite pairs pass, at this `rtol`.
+        max_ulp: How many representable values of the coarser dtype a pair is apart, at most.
+            Complex values count part by part.
+        relative_l2: `norm(actual - expected) / norm(expected)`.
+        cosine: The cosine similarity. It is 1 for equal tensors, and 0 if only one is all zeros.
+
+    Example:
+        >>> import torch, torchclose
+        >>> found = torchclose.compare(torch.tensor([3.0, 9.0]), torch.tensor([3.0, 4.0]))
+        >>> bool(found), found.max_abs_error, found.relative_l2
+        (False, 5.0, 1.0)
+    """
 
     close: bool
     numel: int
@@ -74,8 +101,30 @@ def compare(
 ) -> Comparison:
     """Measures in one pass how far `actual` is from `expected`.
 
-    A tolerance that is left out is that of `torch.testing.assert_close` for the looser dtype.
-    `atol` may be a tensor. Elements where the bool `mask` is False count in no figure.
+    Args:
+        actual: A strided tensor, as for `allclose`.
+        expected: The reference. Shapes broadcast and dtypes may differ.
+        rtol: The relative tolerance. The default is `assert_close`'s for the looser dtype.
+        atol: The absolute tolerance, with a default likewise: a number, or a tensor that
+            broadcasts, which errors call `atol_tensor`.
+        equal_nan: Whether a NaN is close to a NaN.
+        symmetric: Uses the rule of `math.isclose`, in which neither side is the reference.
+        mask: A bool tensor that is True where elements are compared. The other elements count in
+            no field, and indices stay those of the whole tensor.
+
+    Returns:
+        A `Comparison`, after a wait for the device. If no element is compared, it is close and
+        its `numel` is 0.
+
+    Raises:
+        TypeError: If `actual`, `expected` or `mask` is no tensor.
+        RuntimeError: For the inputs that `allclose` refuses.
+
+    Example:
+        >>> import torch, torchclose
+        >>> found = torchclose.compare(torch.tensor([1.0, 2.5]), torch.tensor([1.0, 2.0]))
+        >>> found.mismatches, found.worst_index
+        (1, (1,))
     """
     return compare_under(
         actual, expected, tolerance_for(actual, expected, rtol, atol, equal_nan, symmetric, mask)

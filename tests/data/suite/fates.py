@@ -1,0 +1,82 @@
+"""A comment gives what the audit must say of each comparison that does not pass."""
+
+import contextlib
+
+import pytest
+import torch
+import wrappers
+from torch.testing import assert_close
+
+one, two = torch.ones(4), torch.full((4,), 2.0)
+
+
+def test_dropped():
+    torch.allclose(one, two)  # fate: dropped
+    wrappers.close(one, two)  # fate: dropped
+    print(one.equal(two))  # fate: dropped
+    unused = torch.allclose(one, two)  # noqa: F841 # fate: dropped
+    assert one.dim(), torch.allclose(one, one)
+    if not torch.allclose(one, two):  # fate: dropped
+        print("they differ")
+
+
+def test_meant():
+    assert not torch.allclose(one, two)  # fate: meant
+    if torch.allclose(one, two):  # fate: meant
+        raise ValueError("the weights have not moved")
+    with pytest.raises(AssertionError):
+        assert_close(one, two)  # fate: meant
+
+
+def test_meant_though_the_test_fails():
+    with pytest.raises(AssertionError):
+        wrappers.check(one, two)  # fate: meant
+    assert one.dim() == 2
+
+
+def test_in_a_loop():
+    oks = [torch.allclose(x, one) for x in (one, two)]  # fate: failed
+    for ok in oks:
+        assert ok
+
+
+def test_numbered():
+    oks = [torch.allclose(x, one) for x in (two, one)]  # fate: failed
+    for at, ok in enumerate(oks):
+        assert ok, at
+
+
+def test_by_membership():
+    oks = [torch.allclose(x, one) for x in (one, two)]  # fate: failed
+    assert False not in oks
+
+
+@pytest.fixture
+def soft():
+    caught = []
+
+    @contextlib.contextmanager
+    def check():
+        try:
+            yield
+        except AssertionError as failure:
+            caught.append(str(failure))
+
+    yield check
+    assert not caught
+
+
+def test_soft(soft):
+    with soft():
+        assert torch.allclose(one, two)  # fate: unclear
+    with soft():
+        assert_close(one, two)  # fate: unclear
+
+
+def test_handed_on(record_property):
+    record_property("close", torch.allclose(one, two))  # fate: unclear
+
+
+def test_broadcast():
+    assert torch.allclose(one[:, None], one * 1)  # fate: broadcast
+    assert torch.allclose(one, torch.tensor(1.0))

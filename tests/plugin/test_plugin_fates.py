@@ -1,0 +1,61 @@
+"""What the audit makes of a comparison that did not pass, and that no finding gets lost."""
+
+import json
+import re
+
+import pytest
+from support.suites import SUITE, run_suite
+
+pytestmark = pytest.mark.slow
+
+
+def fates_of(site):
+    found = {
+        "dropped": "result_dropped" in site["warnings"],
+        "broadcast": "shapes_broadcast" in site["warnings"],
+        "meant": site["meant_to_fail"],
+        "failed": site["failures"],
+        "unclear": site["unclear"],
+    }
+    return [name for name, holds in found.items() if holds]
+
+
+def test_each_comparison_gets_its_fate(tmp_path):
+    printed, _ = run_suite(tmp_path, "--torchclose-audit-json=audit.json", "fates.py")
+    sites = json.loads((tmp_path / "audit.json").read_text())["sites"]
+    assert {site["line"]: fates_of(site) for site in sites if fates_of(site)} == {
+        number: [found[1]]
+        for number, line in enumerate((SUITE / "fates.py").read_text().splitlines(), 1)
+        if (found := re.search(r"# fate: (\w+)", line))
+    }
+    for finding in ("never looks at", "cannot tell whether", "only by broadcasting"):
+        assert finding in printed
+
+
+def test_torch_is_the_suites_to_import_and_a_crash_loses_only_its_own_test(pytester):
+    pytester.makeconftest("""
+        import sys
+        from numpy.testing import assert_allclose
+        assert "torch" not in sys.modules
+    """)
+    pytester.makepyfile(
+        test_it="""
+        import os
+        import conftest
+
+        def test_zeros_would_pass():
+            from torchclose.testing import assert_close
+            assert_close([0.0], [1e-8])
+            conftest.assert_allclose(1.0, 1.0)
+
+        def test_crash():
+            os._exit(1)
+    """
+    )
+    flags = "-n1", "--max-worker-restart=0", "--torchclose-audit-json=audit.json"
+    result = pytester.runpytest_subprocess(*flags)
+    result.assert_outcomes(passed=1, failed=1)
+    report = json.loads((pytester.path / "audit.json").read_text())
+    assert [(x["line"], x["zeros_would_pass"]) for x in report["sites"]] == [(6, True), (7, False)]
+    assert report["crashed_tests"] == ["test_it.py::test_crash"]
+    assert "The audit is incomplete" in result.stdout.str()
