@@ -7,11 +7,12 @@ PYTHON := $(if $(filter 1,$(HAS_TORCH)),python3,$(abspath $(VENV))/bin/python)
 endif
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
+.DELETE_ON_ERROR:
 JOBS := $(shell nproc)
 export MAX_JOBS ?= $(JOBS)
 # An install builds for every usual card, which takes several times as long.
 export TORCHCLOSE_ARCH_LIST_WITHOUT_GPU ?= 9.0+PTX
-# Finds ninja in an environment that is not activated.
+# Finds the tools of an environment that is not activated.
 export PATH := $(if $(findstring /,$(PYTHON)),$(dir $(PYTHON)):)$(PATH)
 
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
@@ -23,7 +24,7 @@ demo: build
 
 build: $(filter %/bin/python,$(PYTHON))
 	$(PYTHON) -m pip install --quiet --requirement requirements-dev.txt
-	$(PYTHON) setup.py --quiet build_ext --inplace | sed -uE 's,^(\[[0-9/]+\]) .* -c \S*/(csrc/\S+) .*,\1 \2,'
+	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
 
 $(abspath $(VENV))/bin/python:
@@ -65,20 +66,18 @@ lint: build
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(MAKE) --no-print-directory --jobs=$(JOBS) --keep-going tidy
 
-# The .cu files are read as C++, through the tests' stand-in for CUDA.
-TIDIED = $(filter %.cpp %.cu,$(CXX_FILES))
-TORCH_INCLUDE = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').origin[:-11])")include
-PYTHON_INCLUDE = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))")
-CUDA_INCLUDE = $(dir $(shell command -v nvcc))../include
+# For an editor, and for clang-tidy. Without nvcc, there are no headers for the CUDA runtime.
+compile_commands.json: $(CXX_FILES) csrc/flags.mk tools/compile_commands.py
+	$(PYTHON) tools/compile_commands.py $(UNITS) > $@
 
-tidy: $(TIDIED:%=tidy/%)
+UNITS = $(filter %.cpp %.cu,$(CXX_FILES))
+tidy: $(UNITS:%=tidy/%)
 
-tidy/%:
+tidy/%: compile_commands.json
 	@echo clang-tidy $*
-	@clang-tidy --quiet $* -- -x c++ -std=c++20 -Itests/cuda_host -Icsrc \
-	  $(addprefix -isystem,$(TORCH_INCLUDE) $(PYTHON_INCLUDE) $(CUDA_INCLUDE))
+	@clang-tidy --quiet -p . $*
 
 clean:
-	rm -rf build dist *.egg-info torchclose/*.so torchclose/_build.py
+	rm -rf build dist *.egg-info compile_commands.json torchclose/{_lib,_build.py,*.so}
 
 include tests/native.mk

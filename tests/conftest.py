@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import strict as strict_device
 from support.backends import Operators
 from support.cuda_host import NATIVE, CudaOnHost, make
 
@@ -26,11 +27,40 @@ def _needs_gpu():
         pytest.skip("no GPU")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--strict-device",
+        action="store_true",
+        help="run the Python layers' device tests on the emulated device, and no other tests",
+    )
+
+
+def pytest_configure(config):
+    if config.option.strict_device:
+        strict_device.start()
+
+
+# These test the kernels and CUDA itself, which the emulated device does not have.
+_BELOW_PYTHON = {"operators", "cuda_kernels"}
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if item.get_closest_marker("strict") is None:
+            return not config.option.strict_device
+        return config.option.strict_device and item.path.parent.name not in _BELOW_PYTHON
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item, call):
     report = yield
+    if report.failed and strict_device.is_the_tests_own_float64(call.excinfo):
+        report.outcome, report.longrepr = "skipped", (*item.location[:2], "the test needs float64")
     if report.skipped and os.environ.get("TORCHCLOSE_FORBID_SKIPS"):
-        report.outcome, report.longrepr = "failed", f"skips are forbidden: {report.longrepr[2]}"
+        report.outcome, report.longrepr = "failed", f"skips are forbidden: {report.longrepr}"
     return report
 
 
@@ -40,13 +70,26 @@ def _seed():
 
 
 _ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+_STRICT_MARKS = [pytest.mark.strict, pytest.mark.filterwarnings("ignore:torchclose has no kernel")]
+_ON_STRICT = [pytest.param(mode, marks=_STRICT_MARKS) for mode in strict_device.MODES]
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.rehearsal), _ON_GPU])
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.rehearsal), _ON_GPU, *_ON_STRICT])
 def device(request):
     if request.param == "cuda":
         _needs_gpu()
-    return request.param
+    if request.param in strict_device.MODES:
+        with strict_device.in_mode(strict_device.MODES[request.param]):
+            yield strict_device.NAME
+    else:
+        yield request.param
+
+
+@pytest.fixture(params=_ON_STRICT)
+def strict(request):
+    """Each mode of the device "strict", for a test that makes sense on no other."""
+    with strict_device.in_mode(strict_device.MODES[request.param]):
+        yield strict_device.MODES[request.param]
 
 
 @pytest.fixture(params=[_ON_GPU])

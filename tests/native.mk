@@ -11,8 +11,8 @@ SANITIZE_tsan = -fsanitize=thread
 TEST_FLAGS = $(CXX_FLAGS) -g1 -MMD -MP -Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-psabi \
 	$(addprefix -I,$(SHADOW) tests/cuda_host csrc)
 
-CORE_SOURCES = $(filter-out %/register.cpp,$(wildcard csrc/cpu/*.cpp)) $(wildcard tests/cpp/*.cpp)
-KERNELS = all_close mask record profile
+CORE_SOURCES = $(filter-out csrc/cpu/register%,$(wildcard csrc/cpu/*.cpp tests/cpp/*.cpp))
+KERNELS = $(filter-out runtime,$(basename $(notdir $(wildcard csrc/cuda/*.cu))))
 LISTINGS = $(KERNELS:%=$(NATIVE)/sm_90/%.txt)
 
 .PHONY: native googletest test-aarch64

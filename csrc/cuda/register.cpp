@@ -1,12 +1,19 @@
 // Joins the CUDA folds to PyTorch: its dispatcher, its current stream and its allocator.
+// It includes no CUDA header, so one adapter serves every build of a torch version.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty.h>
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/library.h>
+
+#include <array>
+#include <atomic>
+#include <limits>
 
 #include "cuda/folds.h"
 #include "cuda/profile.h"
+#include "cuda/runtime.h"
 #include "prepare.h"
 #include "prepare_profile.h"
 
@@ -17,18 +24,55 @@ namespace {
 class Scope {
  public:
   Scope(at::Device device, int blocks_per_multiprocessor) : guard_(device) {
-    const c10::DeviceIndex index = guard_.current_device().index();
-    int multiprocessors = 0;
-    C10_CUDA_CHECK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
-    gpu = {c10::cuda::getCurrentCUDAStream(index).stream(),
-           multiprocessors * blocks_per_multiprocessor};
+    const at::Device current = guard_.current_device();
+    gpu = {c10::impl::VirtualGuardImpl(at::kCUDA).getStream(current).native_handle(),
+           use_device(current.index()) * blocks_per_multiprocessor};
   }
 
   Gpu gpu{};
 
  private:
-  c10::cuda::CUDAGuard guard_;
+  c10::DeviceGuard guard_;
 };
+
+std::string why_on_host(at::Device device) {
+  // ROCm's torch calls its devices cuda.
+  if (at::detail::getCUDAHooks().hasROCM()) {
+    return "this torch is built for ROCm";
+  }
+  const c10::DeviceGuard guard(device);
+  return why_no_kernel(larger<int>(guard.current_device().index(), 0));
+}
+
+bool has_kernel(at::Device device) {
+  enum class Answer : char { kNotAsked, kYes, kNo };
+  static std::array<std::atomic<Answer>, std::numeric_limits<uint8_t>::max() + 1> answers;
+  std::atomic<Answer>& answer = answers[static_cast<uint8_t>(device.index())];
+  if (answer == Answer::kNotAsked) {
+    answer = why_on_host(device).empty() ? Answer::kYes : Answer::kNo;
+  }
+  return answer == Answer::kYes;
+}
+
+// The operators of torchclose/_torch/host.py.
+constexpr char kAllcloseOnHost[] = "torchclose::_allclose_on_host";
+constexpr char kIscloseOnHost[] = "torchclose::_isclose_on_host";
+constexpr char kCompareOnHost[] = "torchclose::_compare_on_host";
+
+// Like `kernel`, but hands a card that the kernels cannot run on to the operator named `on_host`.
+template <auto function, const char* on_host>
+auto kernel_or(const at::Tensor& a, const at::Tensor& b, double rtol, double atol, bool equal_nan,
+               bool symmetric, const OptionalTensor& mask, const OptionalTensor& atol_tensor) {
+  const Call call(a, b, rtol, atol, equal_nan, symmetric, mask, atol_tensor);
+  if (has_kernel(call.device())) {
+    return function(call);
+  }
+  const auto fallback = c10::Dispatcher::singleton().findSchema({on_host, ""});
+  TORCH_CHECK(fallback, "torchclose has no kernel for ", call.device(), ": ",
+              why_on_host(call.device()), ". Outside of Python, move the tensors to the CPU");
+  return fallback->typed<decltype(kernel<function>)>().call(a, b, rtol, atol, equal_nan, symmetric,
+                                                            mask, atol_tensor);
+}
 
 at::Tensor allclose(const Call& call) {
   const Scope scope(call.device(), kVerdictBlocksPerMultiprocessor);
@@ -72,10 +116,15 @@ void fill_profile(const ProfileProblem& problem, at::Device device, ProfileTarge
 
 }  // namespace
 
+TORCH_LIBRARY_FRAGMENT(torchclose, library) {
+  // Private: why the kernels cannot run on a CUDA device, or "" if they can.
+  library.def("_why_on_host(Device device) -> str", why_on_host);
+}
+
 TORCH_LIBRARY_IMPL(torchclose, CUDA, library) {
-  library.impl("allclose", kernel<allclose>);
-  library.impl("isclose", kernel<isclose>);
-  library.impl("compare", kernel<compare>);
+  library.impl("allclose", kernel_or<allclose, kAllcloseOnHost>);
+  library.impl("isclose", kernel_or<isclose, kIscloseOnHost>);
+  library.impl("compare", kernel_or<compare, kCompareOnHost>);
   library.impl("_record", kernel<record>);
   library.impl("_profile", profile_kernel<fill_profile>);
 }

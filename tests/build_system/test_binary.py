@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86-64 only")
 def test_avx_stays_in_the_code_that_is_chosen_at_run_time():
     listing = subprocess.check_output(
-        ["objdump", "-d", "--no-show-raw-insn", library.PATH], text=True
+        ["objdump", "-d", "--no-show-raw-insn", library.KERNELS_PATH], text=True
     )
     functions = re.findall(r"^\w+ <(.*)>:\n((?:.+\n)+)", listing, re.M)
     with_avx = {name for name, code in functions if re.search(r"\tv\w+ .*%[xyz]mm", code)}

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +9,9 @@ import torch._lazy.ts_backend
 from support.outcomes import message, outcome
 
 import torchclose
+from torchclose._core import devices
+from torchclose._core.comparison import read_statistics
+from torchclose._core.library import BUILD
 from torchclose._torch import host
 from torchclose.testing import _first_lines, assert_almost_equal, assert_close
 
@@ -87,18 +89,35 @@ def test_there_is_one_warning():
     assert "fast path" in str(warning.message)
 
 
+@pytest.mark.skipif(
+    torch.cuda.is_available() or not BUILD.CUDA_ARCHITECTURES, reason="needs kernels and no GPU"
+)
+def test_the_cuda_kernels_hand_over_to_the_host_where_they_cannot_run():
+    """With no driver they run nowhere, so tensors on the CPU can stand in for a card's."""
+    actual, expected = pair()
+
+    def as_on_cuda(name):
+        cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+        return getattr(torch.ops.torchclose, name).default.redispatch(cuda, actual, expected)
+
+    assert "driver" in torch.ops.torchclose._why_on_host(torch.device("cpu"))
+    assert as_on_cuda("allclose").item() is False
+    assert torch.equal(as_on_cuda("isclose"), torch.isclose(actual, expected))
+    assert read_statistics(*as_on_cuda("compare"), actual, expected).mismatches == 3
+
+
 @pytest.mark.parametrize(
-    ("error", "served"),
+    ("built_for", "hip", "of_cuda", "cause"),
     [
-        (None, False),
-        ("CUDA error: no kernel image is available for execution on the device", True),
-        ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", True),
+        ("9.0", None, "", None),
+        ("9.0", None, "no kernel image", "is for 9.0, and CUDA says: no kernel image"),
+        ("", None, "", "CPU-only"),
+        ("9.0", "7.0", "", "NVIDIA"),
     ],
 )
-def test_a_gpu_that_takes_no_built_architecture_is_recognized(error, served):
-    with (
-        mock.patch.object(host, "_served", []),
-        mock.patch.object(torch, "empty"),
-        mock.patch.object(host.operators, "allclose", side_effect=error and RuntimeError(error)),
-    ):
-        assert host.has_kernel.__wrapped__(torch.device("cuda", 0)) is not served
+def test_why_a_card_has_no_kernel(built_for, hip, of_cuda, cause, monkeypatch):
+    monkeypatch.setattr(BUILD, "CUDA_ARCHITECTURES", built_for)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.ops.torchclose, "_why_on_host", lambda _: of_cuda, raising=False)
+    found = devices.why_no_kernel.__wrapped__(torch.device("cuda", 0))
+    assert found is None if cause is None else cause in found

@@ -200,7 +200,7 @@ def test_the_instruction_set_follows_pytorch():
         _native.force_instruction_set("mmx")
 
 
-def test_another_torch_version_gets_the_command_that_fixes_it():
+def test_a_torch_that_is_too_old_is_named():
     message = run_python("""
         import torch
         torch.__version__ = "2.3.0"
@@ -209,7 +209,7 @@ def test_another_torch_version_gets_the_command_that_fixes_it():
         except ImportError as error:
             print(error)
     """)
-    assert "but this is torch 2.3.0" in message and "pip install --no-build-isolation" in message
+    assert "needs torch 2.11 or newer, but this is torch 2.3.0" in message
 
 
 def test_the_package_may_be_imported_twice():

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from . import operators
 from .library import BUILD
 
 HOST = torch.device("cpu")
+# Every device of these types has the kernels. Of the CUDA devices, each is asked.
+TYPES_WITH_KERNELS = {"cpu", "meta"}
 
 
 def device_for(*values: Any) -> torch.device:
@@ -22,20 +23,25 @@ def moved_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
+def why_no_kernel(device: torch.device) -> str | None:
+    if device.type in TYPES_WITH_KERNELS:
+        return None
+    if device.type != "cuda" or torch.version.hip is not None:
+        return "The fast path needs tensors on the CPU or on an NVIDIA GPU."
+    if not BUILD.CUDA_ARCHITECTURES:
+        cause = "This build is CPU-only."
+    elif of_cuda := torch.ops.torchclose._why_on_host(device):
+        cause = f"This build is for {BUILD.CUDA_ARCHITECTURES}, and CUDA says: {of_cuda}."
+    else:
+        return None
+    return (
+        f"{cause} For the fast path, install torchclose from source on this machine, with "
+        "TORCHCLOSE_CUDA=1 and the nvcc of a CUDA toolkit that the driver supports."
+    )
+
+
 def has_kernel(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return device.type in ("cpu", "meta")
-    if not BUILD.CUDA_ARCHITECTURES or torch.version.hip is not None:
-        return False
-    # Only a launch tells whether the driver takes one of the architectures that were built.
-    probe = torch.empty(1, device=device)
-    try:
-        operators.allclose(probe, probe)
-    except RuntimeError as error:
-        if any(cause in str(error) for cause in ("no kernel image", "PTX")):
-            return False
-        raise
-    return True
+    return why_no_kernel(device) is None
 
 
 @functools.cache

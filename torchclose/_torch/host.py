@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from .._core import operators
+from .._core.devices import device_for, has_kernel, why_no_kernel
 from .._core.dtypes import both_integer
 from .._core.indexing import Block, blocks, index_in, ravel
 from .._core.tolerance import Tolerance
+
+__all__ = ["PIECE_ELEMENTS", "allclose", "compare", "has_kernel", "pieces", "warn_of_copies"]
 
 PIECE_ELEMENTS = 1 << 21
 
@@ -23,44 +26,21 @@ _WORST_INDEX = 0  # the first field of a record in csrc/core/record.h
 
 
 @functools.cache
-def has_kernel(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return device.type in ("cpu", "meta")
-    if "CUDA" in _served:
-        return False
-    # Only a launch tells whether the driver takes one of the architectures that were built.
-    probe = torch.empty(1, device=device)
-    try:
-        operators.allclose(probe, probe)
-    except RuntimeError as error:
-        if any(cause in str(error) for cause in ("no kernel image", "PTX")):
-            return False
-        raise
-    return True
-
-
-@functools.cache
-def _warn_once(device_type: str) -> None:
-    remedy = "The fast path needs tensors on the CPU or on an NVIDIA GPU."
-    if device_type == "cuda" and torch.version.hip is None:
-        remedy = (
-            "For the fast path, reinstall torchclose on this machine, with the CUDA toolkit's nvcc "
-            "and TORCHCLOSE_CUDA=1."
-        )
+def _warn_once(device_type: str, cause: str | None) -> None:
     warnings.warn(
         f"torchclose has no kernel for this {device_type} device, so it copies the tensors to the "
-        f"host piece by piece. {remedy}",
+        f"host piece by piece. {cause}",
         stacklevel=1,
     )
 
 
-def _device(a: torch.Tensor, b: torch.Tensor) -> torch.device:
-    return b.device if a.is_cpu else a.device
+def warn_of_copies(device: torch.device) -> None:
+    _warn_once(device.type, why_no_kernel(device))
 
 
 def _checked_shape(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Size:
     """Makes the operator's own checks, and raises its errors."""
-    device = _device(a, b)
+    device = device_for(a, b)
 
     def described(name: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -115,17 +95,17 @@ def _compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
 
 def allclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
     """The operator, for any device. Without a kernel, its result is on the CPU."""
-    if has_kernel(_device(a, b)):
+    if has_kernel(device_for(a, b)):
         return operators.allclose(a, b, *tolerance)
-    _warn_once(_device(a, b).type)
+    warn_of_copies(device_for(a, b))
     return _allclose(a, b, tolerance)
 
 
 def compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
-    """Likewise."""
-    if has_kernel(_device(a, b)):
+    """Runs the compare operator, on the host if the device has no kernel."""
+    if has_kernel(device_for(a, b)):
         return _ops.compare(a, b, *tolerance)
-    _warn_once(_device(a, b).type)
+    warn_of_copies(device_for(a, b))
     return _compare(a, b, tolerance)
 
 
@@ -133,21 +113,31 @@ def _kernel(function: Callable[..., Any], stays_on_host: bool = False) -> Callab
     def run(
         a: torch.Tensor, b: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, *rest: Any
     ) -> Any:
-        _warn_once(_device(a, b).type)
+        warn_of_copies(device_for(a, b))
         result = function(a, b, Tolerance(rtol, atol, *rest))
-        return result if stays_on_host else result.to(_device(a, b))
+        return result if stays_on_host else result.to(device_for(a, b))
 
     return run
 
 
-_served = [
-    backend
-    for backend in _OTHER_BACKENDS
-    if not torch._C._dispatch_has_kernel_for_dispatch_key("torchclose::allclose", backend)
-]
-_library = torch.library.Library("torchclose", "IMPL")
-for _backend in _served:
-    _library.impl("allclose", _kernel(_allclose), _backend)
-    _library.impl("isclose", _kernel(_isclose), _backend)
-    # Its figures are float64, which not every device has.
-    _library.impl("compare", _kernel(_compare, stays_on_host=True), _backend)
+def _register(library: torch.library.Library) -> None:
+    kernels = {
+        "allclose": _kernel(_allclose),
+        "isclose": _kernel(_isclose),
+        # Its figures are float64, which not every device has.
+        "compare": _kernel(_compare, stays_on_host=True),
+    }
+    has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
+    for name, kernel in kernels.items():
+        for backend in _OTHER_BACKENDS:
+            if not has_kernel_for(f"torchclose::{name}", backend):
+                library.impl(name, kernel, backend)
+        # csrc/cuda/register.cpp calls this one for a card that the kernels cannot run on.
+        if not hasattr(_ops, on_host := f"_{name}_on_host"):
+            schema = str(getattr(_ops, name).default._schema)
+            library.define(on_host + schema[schema.index("(") :])
+            library.impl(on_host, kernel, "CompositeExplicitAutograd")
+
+
+_library = torch.library.Library("torchclose", "FRAGMENT")
+_register(_library)

@@ -1,0 +1,55 @@
+"""Compiles an adapter for a torch that the package has none for, once for all processes."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .compiler import BINDING, KERNELS, Builder, Torch, digest
+
+
+def adapter_for(torch: Torch, built: Path, with_cuda: bool) -> Path:
+    """The folder of an adapter between `torch` and the kernel library in the folder `built`."""
+    sources = sorted(path for path in (built / "csrc").rglob("*") if path.is_file())
+    key = digest(torch, built, with_cuda, BINDING, *map(Path.read_bytes, sources))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
+    folder = cache / "torchclose" / "adapters" / f"torch{torch.version}-{key}"
+    if folder.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # The system releases this kind of lock when its holder dies.
+    with open(f"{folder}.lock", "a") as lock:
+        with contextlib.suppress(OSError):  # without locks, each process builds for itself
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        if not folder.exists():
+            _build(torch, built, with_cuda, folder)
+    return folder
+
+
+def _build(torch: Torch, built: Path, with_cuda: bool, folder: Path) -> None:
+    with (
+        tempfile.TemporaryDirectory(prefix=f"{folder.name}.partial-", dir=folder.parent) as scratch,
+        ThreadPoolExecutor() as pool,
+    ):
+        builder = Builder(built / "csrc", Path(scratch))
+        objects = builder.compile_adapter(pool, torch, with_cuda)
+        print(
+            f"torchclose: compiling an adapter for torch {torch.version} into {folder.parent}. "
+            "This happens once, and takes about a minute.",
+            file=sys.stderr,
+            flush=True,
+        )
+        result, search = Path(scratch, "adapter"), [str(built), str(torch.folder / "lib")]
+        builder.link_adapter([x.result() for x in objects], torch, built / KERNELS, result, search)
+        # In one step, so that no process ever sees half an adapter.
+        try:
+            result.rename(folder)
+        except OSError:
+            if not folder.exists():
+                raise
