@@ -1,10 +1,8 @@
 """Checks fused attention against a plain reference, from Python and inside TorchScript."""
 
-import sys
 import tempfile
+import timeit
 import warnings
-from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +13,7 @@ from torch.jit._serialization import load
 
 import torchclose
 
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-from timing import MIB, duration, extra_memory, medians
+MIB = 1 << 20
 
 
 def plain_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -27,14 +24,6 @@ class CheckedAttention(torch.nn.Module):
     def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         fused = F.scaled_dot_product_attention(q, k, v)
         return torchclose.allclose(fused, plain_attention(q, k, v), rtol=1e-4, atol=1e-5)
-
-
-def memory_of(check: Callable[[], object], device: str) -> int:
-    if device == "cpu":
-        return extra_memory(check)
-    torch.cuda.reset_peak_memory_stats()
-    check()
-    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
 def main() -> None:
@@ -48,9 +37,9 @@ def main() -> None:
         "torchclose.allclose": lambda: bool(torchclose.allclose(fused, plain, 1e-4, 1e-5)),
         "torch.allclose": lambda: torch.allclose(fused, plain, 1e-4, 1e-5),
     }
-    for name, seconds in medians(checks).items():
-        memory = memory_of(checks[name], device) / MIB
-        print(f"{name:20} {checks[name]()}  {duration(seconds):>8}  {memory:6.1f} MiB extra")
+    for name, check in checks.items():
+        seconds = sorted(timeit.repeat(check, number=1, repeat=5))[2]
+        print(f"{name:20} {check()}  {seconds * 1e3:8.2f} ms")
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch has deprecated TorchScript

@@ -12,9 +12,9 @@ import pytest
 from .findings import Findings
 from .flow import flow_of
 from .measure import measure
-from .operands import Operands
+from .operands import AssertCall
 from .sites import Site
-from .stack import Place, Stack, is_installed
+from .stack import CallPlace, Stack, is_installed
 
 _HELPER_NAMES = re.compile("test|assert|verify|compare|close|same|match", re.IGNORECASE)
 
@@ -25,7 +25,7 @@ class Audit:
         self._root = os.path.join(root, "")
         self._test = self._file = ""
         self._names: set[str] = set()
-        self._places: dict[Stack, Place] = {}
+        self._places: dict[Stack, CallPlace] = {}
 
     def begin(self, node: pytest.Item | pytest.Collector) -> None:
         self._test, self._file = node.nodeid, str(node.path)
@@ -50,7 +50,7 @@ class Audit:
     def _is_test_file(self, file: str) -> bool:
         return _real(file) == _real(self._file)
 
-    def _place_of(self, stack: Stack) -> Place:
+    def _place_of(self, stack: Stack) -> CallPlace:
         """The test's own line. A fixture or a thread has none, so it gives its own."""
         own = [place for place in stack if self._is_test_file(place.file)]
         local = [x for x in stack if x.file.startswith(self._root) and not is_installed(x.file)]
@@ -58,7 +58,7 @@ class Audit:
         return (named or own[::-1] or local[::-1] or stack)[0]
 
     def site_of_call(
-        self, stack: Stack, function: str, compared: list[Operands] | None, passed: bool
+        self, stack: Stack, function: str, compared: list[AssertCall] | None, passed: bool
     ) -> Site:
         place = self._places.get(stack) or self._places.setdefault(stack, self._place_of(stack))
         site = Site(place.file.removeprefix(self._root), place.line, calls=1, functions={function})

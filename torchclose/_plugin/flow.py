@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from .source import callee, reads, source_of
-from .stack import Place, Stack
-from .value import Value, key_in, key_of
+from .stack import CallPlace, Stack
+from .value import Truth, key_in, key_of
 
 # For each function that an exception passed through, by file and name: the lines it was at.
 Trail = dict[tuple[str, str], set[int]]
@@ -30,7 +30,7 @@ _ASSERTS_EQUALITY = re.compile(r"assert(\w*Equal|Is|IsNot)")
 _SHOWS = re.compile("print|info|debug|warn|warning|error|log|str|repr|format")
 _EXPECTS_ERROR = re.compile("raises|suppress", re.IGNORECASE)
 
-_TRUTHY = Value(True)
+_TRUTHY = Truth(True)
 
 
 class _Sink(NamedTuple):
@@ -47,13 +47,13 @@ class Flow:
         self.decides = False  # between two ways to go on
         self.is_lost = False  # it goes somewhere that the source does not show
         self._stack = stack
-        self._seen: set[tuple[ast.AST, int, Value]] = set()
-        self._enter(0, Value(False))
+        self._seen: set[tuple[ast.AST, int, Truth]] = set()
+        self._enter(0, Truth(False))
 
     def ends_in(self, trail: Trail) -> bool:
         """Whether an exception left one of the sinks, in the same call of its function."""
 
-        def lines(place: Place) -> set[int]:
+        def lines(place: CallPlace) -> set[int]:
             return trail.get((place.file, place.function), set())
 
         return any(
@@ -62,7 +62,7 @@ class Flow:
             for depth, sink in self.sinks
         )
 
-    def _enter(self, depth: int, value: Value) -> None:
+    def _enter(self, depth: int, value: Truth) -> None:
         """The call that the frame at this depth is making gives that value."""
         calls = []
         if depth < len(self._stack):
@@ -78,7 +78,7 @@ class Flow:
     def _sink(self, node: ast.stmt | ast.expr, depth: int) -> None:
         self.sinks.append(_Sink(depth, range(node.lineno, (node.end_lineno or 0) + 1)))
 
-    def _follow(self, node: ast.AST, depth: int, value: Value | None) -> None:
+    def _follow(self, node: ast.AST, depth: int, value: Truth | None) -> None:
         if value is None or (node, depth, value) in self._seen:
             return
         self._seen.add((node, depth, value))
@@ -144,13 +144,13 @@ class Flow:
             case _:
                 self.is_lost = True
 
-    def _assertion(self, node: ast.stmt | ast.expr, depth: int, condition: Value | None) -> None:
+    def _assertion(self, node: ast.stmt | ast.expr, depth: int, condition: Truth | None) -> None:
         self.is_asserted = True
         self.is_lost |= condition is None
         if condition is not None and not condition.truth:
             self._sink(node, depth)
 
-    def _call(self, call: ast.Call, node: ast.AST, depth: int, value: Value) -> None:
+    def _call(self, call: ast.Call, node: ast.AST, depth: int, value: Truth) -> None:
         name, parent = callee(call), source_of(self._stack[depth].file).parent[call]
         if node is call.func or name in _KEEPS_ITEMS:
             self._follow(call, depth, value)
@@ -168,7 +168,7 @@ class Flow:
         elif not _SHOWS.fullmatch(name):
             self.is_lost = True
 
-    def _leave_comprehension(self, node: ast.AST, depth: int, value: Value) -> None:
+    def _leave_comprehension(self, node: ast.AST, depth: int, value: Truth) -> None:
         self.is_collected = True
         here = self._stack[depth]
         if here.function in _COMPREHENSIONS:  # it has a frame of its own
@@ -176,7 +176,7 @@ class Flow:
             depth = next(outer, depth)
         self._follow(node, depth, value)
 
-    def _store(self, target: ast.AST, store: ast.AST, depth: int, value: Value) -> None:
+    def _store(self, target: ast.AST, store: ast.AST, depth: int, value: Truth) -> None:
         source = source_of(self._stack[depth].file)
         for variable, held in value.assigned_to(target):
             self.is_collected |= isinstance(store, ast.AugAssign) or any(reads(store, variable))
@@ -191,7 +191,7 @@ class Flow:
         if other and isinstance(other[-1], ast.Return | ast.Continue):
             block = block + source_of(self._stack[depth].file).siblings(choice)[1]
         for failure in _failures(block):
-            self._assertion(failure, depth, Value(False))
+            self._assertion(failure, depth, Truth(False))
         for statement in block:
             match statement:
                 case ast.Raise():
@@ -242,16 +242,16 @@ def _first(node: ast.expr) -> ast.expr:
     return node.elts[0] if isinstance(node, ast.Tuple) and node.elts else node
 
 
-def _flag(node: ast.expr) -> Value | None:
+def _flag(node: ast.expr) -> Truth | None:
     """A bool, or a message that stands for True."""
     constant = key_of(node)
     if isinstance(constant, bool):
-        return Value(constant)
+        return Truth(constant)
     is_message = isinstance(node, ast.JoinedStr) or (isinstance(constant, str) and constant)
     return _TRUTHY if is_message else None
 
 
-def _attribute(value: Value, name: str) -> Value | None:
+def _attribute(value: Truth, name: str) -> Truth | None:
     if value.path[:1] == (name,):
         return value.at(name)
     if name in ("values", "items") and (item := value.at(None)):
@@ -261,7 +261,7 @@ def _attribute(value: Value, name: str) -> Value | None:
     return value.whole() if name in _KEEPS_TRUTH else None
 
 
-def _condition(assertion: ast.Call, argument: ast.AST, value: Value) -> Value | None:
+def _condition(assertion: ast.Call, argument: ast.AST, value: Truth) -> Truth | None:
     """What a call such as assertTrue or assertEqual needs to be truthy."""
     name, operands = callee(assertion), assertion.args[:2]
     if isinstance(argument, ast.keyword) and argument.arg == "msg":
@@ -278,7 +278,7 @@ flow_of = functools.lru_cache(maxsize=4096)(Flow)
 
 
 @functools.cache
-def may_call_equal(place: Place) -> bool:
+def may_call_equal(place: CallPlace) -> bool:
     """PyTorch's kernels call it too, as on the sizes of nested tensors, and they have no frame."""
     source = source_of(place.file)
     names = [callee(call) for call in source.calls(place, ("equal",))]

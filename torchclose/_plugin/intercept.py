@@ -32,7 +32,7 @@ from ..testing._request import PYTORCH_KEYWORDS
 from . import operands
 from .findings import Findings
 from .ledger import Ledger
-from .operands import Operands
+from .operands import AssertCall
 
 __tracebackhide__ = True
 
@@ -131,7 +131,7 @@ class Interceptor:
         self,
         name: str,
         original: Callable[..., Any],
-        describe: Callable[..., list[Operands]] | None,
+        describe: Callable[..., list[AssertCall]] | None,
         judge: Callable[..., Any] | None = None,
         scope: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> Callable[..., Any]:
@@ -162,7 +162,7 @@ class Interceptor:
         self,
         module: ModuleType,
         name: str,
-        describe: Callable[..., list[Operands]] | None,
+        describe: Callable[..., list[AssertCall]] | None,
         judge: Callable[..., Any] | None = None,
     ) -> None:
         wrapper = self._noting(f"{module.__name__}.{name}", getattr(module, name), describe, judge)

@@ -16,7 +16,7 @@ from ..testing import _criteria
 from ..testing._check import EVERY_ELEMENT, Check
 from ..testing._prepare import prepare
 from ..testing._readings import Readings, read, scalar
-from .operands import Operands
+from .operands import AssertCall
 from .sites import FLAKY_SHARE, MARGIN, NO_ADVICE, Site, Tolerances, loosest
 
 
@@ -109,7 +109,7 @@ class _Probe(Readings):
         return bool(numel)
 
 
-def _probes(operands: Operands, passed: bool) -> tuple[list[_Probe], bool]:
+def _probes(operands: AssertCall, passed: bool) -> tuple[list[_Probe], bool]:
     """Also whether the call compared anything besides them, such as two bools."""
     if check := operands.plain_check():
         return [_Probe(check, passed)], False
@@ -127,7 +127,7 @@ def _probes(operands: Operands, passed: bool) -> tuple[list[_Probe], bool]:
     return probes, others
 
 
-def measure(site: Site, compared: list[Operands] | None, passed: bool, test: str) -> None:
+def measure(site: Site, compared: list[AssertCall] | None, passed: bool, test: str) -> None:
     """Fills in the figures and warnings of a new site. None is a check that has no operands."""
     if compared is None:
         site.without_figures, site.sufficient = 1, NO_ADVICE

@@ -31,7 +31,7 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-class Operands(NamedTuple):
+class AssertCall(NamedTuple):
     actual: Any
     expected: Any
     keywords: dict[str, Any]
@@ -59,20 +59,22 @@ class Operands(NamedTuple):
 
 
 # Nothing is worked out until it is needed.
-Compared = Callable[[], list[Operands]]
+Compared = Callable[[], list[AssertCall]]
 
 
-def of_assert_close(actual: Any, expected: Any, msg: Any = None, **keywords: Any) -> list[Operands]:
-    return [Operands(actual, expected, keywords, has_own_message=msg is None)]
+def of_assert_close(
+    actual: Any, expected: Any, msg: Any = None, **keywords: Any
+) -> list[AssertCall]:
+    return [AssertCall(actual, expected, keywords, has_own_message=msg is None)]
 
 
-def of_equal(a: torch.Tensor, b: torch.Tensor) -> list[Operands]:
-    return [Operands(a, b, {**ONLY_VALUES, "rtol": 0, "atol": 0})]
+def of_equal(a: torch.Tensor, b: torch.Tensor) -> list[AssertCall]:
+    return [AssertCall(a, b, {**ONLY_VALUES, "rtol": 0, "atol": 0})]
 
 
 def of_operator(
     a: torch.Tensor, b: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, *rest: Any
-) -> list[Operands]:
+) -> list[AssertCall]:
     """Ours, and torch.allclose."""
     tolerance = Tolerance(rtol, atol, *rest)
     keywords: dict[str, Any] = {**ONLY_VALUES, "rtol": rtol, "atol": atol}
@@ -87,12 +89,12 @@ def of_operator(
     if a.shape != b.shape:
         with contextlib.suppress(RuntimeError):  # then the shapes are what there is to report
             a, b = torch.broadcast_tensors(a, b)
-    return [Operands(a, b, keywords, broadcasts=broadcasts)]
+    return [AssertCall(a, b, keywords, broadcasts=broadcasts)]
 
 
 def of_almost_equal(
     a: Any, b: Any, rtol: Any = None, atol: Any = None, names: Any = None, equal_nan: bool = False
-) -> list[Operands]:
+) -> list[AssertCall]:
     return of_operator(*operands_and_tolerances(a, b, rtol, atol), equal_nan)
 
 
@@ -104,7 +106,7 @@ def of_numpy(
     equal_nan: bool = True,
     *_: Any,
     **__: Any,
-) -> list[Operands]:
+) -> list[AssertCall]:
     import numpy
 
     arrays = numpy.asanyarray(actual), numpy.asanyarray(desired)
@@ -117,10 +119,10 @@ def of_numpy(
     return of_operator(a, b, float(rtol), float(atol), bool(equal_nan), False, mask)
 
 
-def of_pairs(pairs: list[Any]) -> list[Operands]:
+def of_pairs(pairs: list[Any]) -> list[AssertCall]:
     """Those of PyTorch's TestCase.assertEqual."""
     return [
-        Operands(
+        AssertCall(
             pair.actual,
             pair.expected,
             {**ONLY_VALUES, "rtol": pair.rtol, "atol": pair.atol, "equal_nan": pair.equal_nan},
@@ -131,11 +133,11 @@ def of_pairs(pairs: list[Any]) -> list[Operands]:
     ]
 
 
-def of_kernel(describe: Callable[..., list[Operands]], *args: Any) -> Compared:
+def of_kernel(describe: Callable[..., list[AssertCall]], *args: Any) -> Compared:
     return lambda: describe(*as_the_kernel_saw(args))
 
 
-def message_for(compared: list[Operands]) -> Message | None:
+def message_for(compared: list[AssertCall]) -> Message | None:
     """That of our assert_close, if it fails on them."""
     found: list[Wording] = []
     for operands in compared:

@@ -7,12 +7,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 
-from .stack import Place
+from .stack import CallPlace
 
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Module
 
 
-class Source:
+class SourceFile:
     def __init__(self, file: str) -> None:
         self.parent: dict[ast.AST, ast.AST] = {}
         self._calls: dict[int, list[ast.Call]] = defaultdict(list)
@@ -82,7 +82,7 @@ class Source:
         is_read_above = any(read.lineno < line for x in rerun for read in reads(x, variable))
         return is_bound and root == variable and not (is_shared or is_read_above)
 
-    def calls(self, place: Place, names: tuple[str, ...]) -> list[ast.Call]:
+    def calls(self, place: CallPlace, names: tuple[str, ...]) -> list[ast.Call]:
         """The call at that place. If its columns are lost, those on its line with these names."""
         on_line, span = self._calls.get(place.line, []), place.span()
         exact = [
@@ -114,4 +114,4 @@ def callee(call: ast.Call) -> str:
 
 
 # A test and its helpers take a few files at a time, and a syntax tree is large.
-source_of = functools.lru_cache(maxsize=32)(Source)
+source_of = functools.lru_cache(maxsize=32)(SourceFile)

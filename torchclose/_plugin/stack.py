@@ -38,7 +38,7 @@ class _Role(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class CallPlace:
     """One call in the source. It holds no frame, which would keep the test's tensors alive."""
 
     file: str
@@ -54,9 +54,9 @@ class Place:
 
 
 # The innermost first.
-Stack = tuple[Place, ...]
+Stack = tuple[CallPlace, ...]
 
-_places: dict[tuple[str, str, int, int], Place] = {}
+_places: dict[tuple[str, str, int, int], CallPlace] = {}
 
 
 def is_installed(file: str) -> bool:
@@ -86,11 +86,13 @@ def function_of(frame: FrameType) -> str:
     return name.removeprefix(_RESUMED).rpartition("_at_")[0] if name.startswith(_RESUMED) else name
 
 
-def _place(frame: FrameType) -> Place:
+def _place(frame: FrameType) -> CallPlace:
     code, line = frame.f_code, frame.f_lineno or 0
     key = code.co_filename, code.co_name, line, frame.f_lasti
     if key not in _places:
-        _places[key] = Place(key[0], line, function_of(frame), _role(frame), code, frame.f_lasti)
+        _places[key] = CallPlace(
+            key[0], line, function_of(frame), _role(frame), code, frame.f_lasti
+        )
     return _places[key]
 
 

@@ -9,37 +9,37 @@ _UNEQUAL = ast.NotEq | ast.IsNot
 _DEEPEST = 4  # `x = [x]` would nest without end
 
 
-class Value(NamedTuple):
+class Truth(NamedTuple):
     truth: bool | None  # None if the source does not say
     # Where the verdict lies in containers, the outermost first. None stands for any key.
     path: tuple[object, ...] = ()
 
-    def whole(self) -> "Value":
-        return Value(self.truth)
+    def whole(self) -> "Truth":
+        return Truth(self.truth)
 
-    def negated(self) -> "Value":
-        return Value(None if self.truth is None else not self.truth)
+    def negated(self) -> "Truth":
+        return Truth(None if self.truth is None else not self.truth)
 
-    def under(self, key: object) -> "Value":
-        return Value(self.truth, (key, *self.path)[:_DEEPEST])
+    def under(self, key: object) -> "Truth":
+        return Truth(self.truth, (key, *self.path)[:_DEEPEST])
 
-    def at(self, key: object) -> "Value | None":
+    def at(self, key: object) -> "Truth | None":
         """None if that item holds something else."""
         if self.path and None not in (key, self.path[0]) and key != self.path[0]:
             return None
-        return Value(self.truth, self.path[1:])
+        return Truth(self.truth, self.path[1:])
 
-    def compared(self, operator: ast.cmpop, other: ast.expr) -> "Value | None":
+    def compared(self, operator: ast.cmpop, other: ast.expr) -> "Truth | None":
         """None if the result is no matter of the verdict. Against a variable, it may be."""
         try:
             literal = ast.literal_eval(other)
         except (ValueError, TypeError):
-            return Value(None) if isinstance(operator, _EQUAL | _UNEQUAL) else None
+            return Truth(None) if isinstance(operator, _EQUAL | _UNEQUAL) else None
         if isinstance(operator, ast.In | ast.NotIn):  # as in `False not in verdicts`
             if not isinstance(literal, bool) or not self.path:
                 return None
             is_found = True if literal == self.truth else None
-            return Value(is_found) if isinstance(operator, ast.In) else Value(is_found).negated()
+            return Truth(is_found) if isinstance(operator, ast.In) else Truth(is_found).negated()
         if isinstance(literal, list | tuple | set) and literal and all(x is True for x in literal):
             literal = True
         # As in `len(wrong) == 0`. What is falsy need not equal any one falsy value.
@@ -50,7 +50,7 @@ class Value(NamedTuple):
                 return self.negated() if literal else self.whole()
         return None
 
-    def assigned_to(self, target: ast.AST) -> Iterator[tuple[str, "Value"]]:
+    def assigned_to(self, target: ast.AST) -> Iterator[tuple[str, "Truth"]]:
         """The variables that then hold it."""
         match target:
             case ast.Tuple() | ast.List():

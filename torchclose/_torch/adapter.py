@@ -68,7 +68,7 @@ DEFAULT_TOLERANCES: dict[torch.dtype, tuple[float, float]] = (
 )
 
 
-class Part(NamedTuple):
+class StridedPair(NamedTuple):
     """Two strided tensors to compare: a whole pair, or its indices or values."""
 
     actual: torch.Tensor
@@ -80,7 +80,7 @@ class Part(NamedTuple):
 class TensorPair(_TensorLikePair):  # type: ignore[misc]
     """`compare()` gives PyTorch's own verdict, and `parts()` what we need for ours."""
 
-    _parts: list[Part] | None = None
+    _parts: list[StridedPair] | None = None
 
     def __init__(self, actual: Any, expected: Any, *, id: ItemId = (), **options: Any) -> None:
         self.id = id
@@ -98,14 +98,14 @@ class TensorPair(_TensorLikePair):  # type: ignore[misc]
             self.check_dtype = False
         self._compare_attributes(self.actual, self.expected)
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[StridedPair]:
         """Dtypes and devices stay as they are: promoting would copy, and can lose values."""
         actual, expected = self.actual, self.expected
         if actual.layout != expected.layout:
             actual, expected = actual.to_dense(), expected.to_dense()
         if actual.layout == torch.strided and not actual.is_quantized:
-            return [Part(actual, expected)]
-        parts: list[Part] = []
+            return [StridedPair(actual, expected)]
+        parts: list[StridedPair] = []
         self._parts = parts
         try:
             self._compare_values(actual, expected)
@@ -130,13 +130,15 @@ class TensorPair(_TensorLikePair):  # type: ignore[misc]
         if self._parts is None:
             super()._compare_regular_values_equal(actual, expected, **options)
         else:
-            self._parts.append(Part(actual, expected, options.get("identifier"), are_indices=True))
+            self._parts.append(
+                StridedPair(actual, expected, options.get("identifier"), are_indices=True)
+            )
 
     def _compare_regular_values_close(self, actual: Any, expected: Any, **options: Any) -> None:
         if self._parts is None:
             super()._compare_regular_values_close(actual, expected, **options)
         else:
-            self._parts.append(Part(actual, expected, options.get("identifier")))
+            self._parts.append(StridedPair(actual, expected, options.get("identifier")))
 
 
 class UnrelatedPair(TensorPair):

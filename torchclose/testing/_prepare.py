@@ -12,7 +12,7 @@ from .._core.indexing import Index
 from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
 from .._torch import adapter
-from .._torch.adapter import Identifier, ItemId, Part
+from .._torch.adapter import Identifier, ItemId, StridedPair
 from .._torch.context import has_own_operators, isolated, plain_samples
 from ._check import EVERY_ELEMENT, Check
 from ._companions import NO_COMPANIONS, Companions, is_wider
@@ -70,7 +70,10 @@ def _number_checks(item: Item) -> list[Check]:
         )
     if companions.given():
         companions.validate(actual, replace(request, check_dtype=False), item.id)
-    return [replace(x, diagnosed=False) for x in _checks(item, Part(actual, expected), companions)]
+    return [
+        replace(x, diagnosed=False)
+        for x in _checks(item, StridedPair(actual, expected), companions)
+    ]
 
 
 def _tensor_checks(item: Item) -> list[Check]:
@@ -82,7 +85,7 @@ def _tensor_checks(item: Item) -> list[Check]:
     # Jagged tensors are a subclass, but one whose values can be taken out.
     trait = _subclass_among(*(x for x in (actual, expected) if x.layout != torch.jagged))
     if not trait:
-        parts = [Part(_strided(actual), _strided(expected))] if given else pair.parts()
+        parts = [StridedPair(_strided(actual), _strided(expected))] if given else pair.parts()
         companions = Companions(**{name: _strided(x) for name, x in given.items()})
         tensors = *parts[-1][:2], *companions.given().values()
         trait = _subclass_among(*tensors) or _packed_among(*tensors)
@@ -98,7 +101,7 @@ def _tensor_checks(item: Item) -> list[Check]:
     return [check for part in parts for check in _checks(item, part, companions)]
 
 
-def _checks(item: Item, part: Part, companions: Companions) -> list[Check]:
+def _checks(item: Item, part: StridedPair, companions: Companions) -> list[Check]:
     """One, or under vmap one for each sample."""
     pair, request, _ = item
     criteria, dims, dtypes = (
