@@ -52,6 +52,7 @@ def test_casts_inside(dtype, inner):
     assert outcome(lambda x: norm(scaled(x, 2)), x) == "blamed"
 
 
+@pytest.mark.slow
 def test_a_model_under_autocast():
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
     x, labels = torch.randn(5, 4), torch.randint(3, (5,))

@@ -2,14 +2,22 @@
 
 import torch
 
+from .private import required
+
 COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def _uncoalesced(tensor: torch.Tensor, part: str) -> torch.Tensor:
+    """The public `values` and `indices` refuse a tensor that is not coalesced."""
+    found: torch.Tensor = required(f"torch.Tensor._{part}", "checking a sparse tensor")(tensor)
+    return found
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     """Shares their memory, but not the tensor's history or its version counter."""
     if tensor.layout == torch.strided:
         return tensor.data
-    return (tensor.data._values() if tensor.is_sparse else tensor.data.values()).data
+    return (_uncoalesced(tensor.data, "values") if tensor.is_sparse else tensor.data.values()).data
 
 
 def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -19,7 +27,7 @@ def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if tensor.is_sparse:
         return torch.sparse_coo_tensor(
-            tensor._indices(),
+            _uncoalesced(tensor, "indices"),
             values,
             tensor.shape,
             is_coalesced=tensor.is_coalesced(),
@@ -44,7 +52,7 @@ def values_at(source: torch.Tensor, pattern: torch.Tensor) -> torch.Tensor:
     stored = stored_values(pattern)
     numbers = torch.arange(stored.numel(), device=stored.device).view(stored.shape)
     numbered = with_values(pattern, numbers).to_sparse_coo()
-    indices, depth = numbered._indices(), numbered.sparse_dim()
+    indices, depth = _uncoalesced(numbered, "indices"), numbered.sparse_dim()
     if source.layout == torch.strided:
         picked = source[tuple(indices)]
     else:
@@ -56,5 +64,5 @@ def values_at(source: torch.Tensor, pattern: torch.Tensor) -> torch.Tensor:
         absent = source.values().new_zeros(1, *pattern.shape[depth:])
         picked = torch.cat([source.values(), absent])[slots]
     values = picked.new_empty(stored.numel())
-    values[numbered._values().flatten()] = picked.flatten()
+    values[stored_values(numbered).flatten()] = picked.flatten()
     return values.view(stored.shape)

@@ -3,16 +3,16 @@ from typing import Any
 
 import torch
 
+from ..._core.state import State, restoring
 from . import messages
-from .analytic import Analytic
 from .bisection import check_by_bisection
-from .differences import Differences
-from .every_element import check_every_element
+from .differences import Differences, random_shares
 from .function import Function
 from .inputs import Input, Inputs
 from .reference import Reference, choose_reference
-from .rows import Rows, random_shares
-from .subject import Settings, Subject
+from .rows import Rows
+from .subject import Analytic, Settings, Subject
+from .verdict import check_every_element
 
 __tracebackhide__ = True
 
@@ -28,23 +28,23 @@ def _rows(function: Function, reference: Reference, checked: list[Input], fast_m
     limit = max(1, min(limit, _MOST_ENTRIES // elements))
     responses = torch.zeros_like(function.centre)
     for entry in checked if len(responses) > limit else ():
-        shares = random_shares(entry.shape.numel(), 3, entry.tensor.device)
+        shares = random_shares(entry.shape.numel(), 3, function.device)
         slopes = Differences(function, reference, entry, None).first(slice(None), shares)
         responses += slopes.value.abs()
     return Rows(function, responses, limit)
 
 
-def _require_use_of_copies(function: Function, rows: Rows, checked: list[Input]) -> None:
+def _unused_copies(function: Function, rows: Rows, checked: list[Input]) -> list[Input]:
     """Steps in a copy of an input reach `fn` through its argument alone."""
+    unused = []
     for entry in (entry for entry in checked if entry.tensor is not entry.given):
-        of = [entry.tensor, *[entry.given] * entry.given.requires_grad]
-        through_copy, *direct = function.gradients(None, rows.weights(0), of)
-        if through_copy is None or any(gradient is not None for gradient in direct):
-            raise messages.refusal(
-                entry,
-                "it is an inference tensor or its memory is shared, so the check steps a copy, "
-                "but `fn` does not take it from its arguments alone. Use a clone of it.",
-            )
+        original = entry.given if entry.given.requires_grad else entry.tensor
+        (gradient,) = function.gradients(None, rows.weights(0), [original])
+        if entry.given.requires_grad and gradient is not None:
+            raise messages.refusal(entry, messages.COPIED)
+        if not entry.given.requires_grad and gradient is None:
+            unused.append(entry)
+    return unused
 
 
 def check_numeric_gradient(
@@ -57,22 +57,49 @@ def check_numeric_gradient(
 ) -> None:
     """Asserts that autograd's gradients of `fn(*inputs)` agree with central differences.
 
-    It checks the inputs that require grad, or every floating-point input if none does, inside lists
-    and dicts too. The differences are taken in float64 where `fn` allows. Where it cannot tell a
-    right gradient from a wrong one, it raises a RuntimeError that says why.
+    The differences are taken in float64 where `fn` allows. With a reference to compare with,
+    `check_kernel` is quicker and checks more.
 
-    `numeric_eps` fixes the step to each side. `fast_mode` calls `fn` a number of times that grows
-    with the logarithm of an input's size, and not twice for each element.
+    Args:
+        fn: Any differentiable function or module.
+        inputs: Its arguments. Each tensor among them that requires grad is checked, in whatever
+            container it lies, or every floating-point one if none does.
+        numeric_eps: Fixes the step to each side, which is otherwise chosen for each element.
+        rtol: The relative error allowed. The default depends on the input's dtype.
+        atol: The absolute error allowed. The default follows the gradient's size and its rounding.
+        fast_mode: Calls `fn` a number of times that grows with the logarithm of an input's size,
+            and not twice for each element.
+
+    Returns:
+        None. The inputs, the buffers of modules and the random generators are as they were.
+
+    Raises:
+        AssertionError: A gradient is wrong. The message names the input and the elements.
+        RuntimeError: A right gradient cannot be told from a wrong one. The message says why.
+        TypeError: An input or an output cannot be checked, or lies in a set or an iterator.
+        ValueError: There is no floating-point input or output, or an option is out of range.
+
+    Example:
+        >>> import torch
+        >>> from torchclose.testing import check_numeric_gradient
+        >>> check_numeric_gradient(torch.sin, [torch.linspace(1, 2, 4, dtype=torch.bfloat16)])
     """
     if numeric_eps is not None and not 0 < numeric_eps < torch.inf:
         raise ValueError(f"torchclose: expected `numeric_eps` to be above 0, but got {numeric_eps}")
     for name, value in (("rtol", rtol), ("atol", atol)):
         if value is not None and not value >= 0:
             raise ValueError(f"torchclose: expected `{name}` to be 0 or more, but got {value}")
-    with torch.inference_mode(False), torch.enable_grad():
-        found = Inputs(inputs)
-        with found.requiring_grad():
-            _check(Function(fn, found), Settings(numeric_eps, rtol, atol), fast_mode)
+    arguments = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
+    settings = Settings(numeric_eps, rtol, atol)
+
+    def prepare(state: State) -> None:
+        state.save_flags()
+        with torch.inference_mode(False), torch.enable_grad():
+            found = Inputs(arguments)
+            found.require_grad(state)
+            restoring(lambda start: _check(Function(start, fn, found), settings, fast_mode))
+
+    restoring(prepare)
 
 
 def _check(function: Function, settings: Settings, fast_mode: bool) -> None:
@@ -86,16 +113,17 @@ def _check(function: Function, settings: Settings, fast_mode: bool) -> None:
         )
     reference = choose_reference(function)
     rows = _rows(function, reference, checked, fast_mode)
+    unused = _unused_copies(function, rows, checked)
+    refusals = [messages.refusal(entry, messages.COPIED) for entry in unused]
     analytic = Analytic(function, reference, rows)
-    refusals = []
     for entry in checked:
         bisects = fast_mode and entry.shape.numel() > _FEW_ELEMENTS
+        differences = Differences(function, reference, entry, settings.numeric_eps)
+        subject = Subject(entry, settings, analytic, differences)
         try:
-            subject = Subject(entry, settings, function, reference, rows, analytic)
             (check_by_bisection if bisects else check_every_element)(subject)
         except messages.CannotTell as refusal:
             # A later input may be wrong for certain, which says more.
             refusals.append(refusal)
     if refusals:
         raise refusals[0]
-    _require_use_of_copies(function, rows, checked)

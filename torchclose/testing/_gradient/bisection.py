@@ -2,15 +2,13 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
 
 from . import messages
-from .analytic import Analytic
-from .differences import Slopes
-from .rows import Numeric, Rows, random_shares
-from .subject import Subject
+from .differences import Slopes, random_shares
+from .rows import Numeric, Rows
+from .subject import Analytic, Subject
 from .verdict import Verdict, largest
 
 __tracebackhide__ = True
@@ -24,11 +22,12 @@ class _Search:
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        wide = subject.wide
+        wide = subject.analytic.wide.get(subject.entry)
         self._gradient = subject.given if wide is None else wide
-        dtype = subject.reference.rounding if wide is None else subject.reference.dtype
-        self._eps = torch.finfo(dtype).eps
-        self.steps = subject.differences.steps.to(self._gradient.device)
+        self._eps = (
+            subject.reference.rounding if wide is None else subject.reference.precision
+        ).eps
+        self.steps = subject.differences.steps
         self.shares = random_shares(len(self.steps), 2, self.steps.device)
 
     def measure(self, where: slice) -> tuple[torch.Tensor, torch.Tensor]:
@@ -65,26 +64,21 @@ def _enforce(subject: Subject, element: int, slopes: Slopes) -> None:
     Verdict(subject, slice(element, element + 1), column).enforce(whole=False)
 
 
-def _blame_by_moved_outputs(subject: Subject, element: int, slopes: Slopes) -> None:
-    """The many outputs that an element does not move add their noise, which may hide its error."""
-    moved = slopes.value.nan_to_num(0, 0, 0) != 0
-    if moved.any() and not moved.all():
-        rows = Rows(subject.function, slopes.value, 1, among=moved)
-        analytic = Analytic(subject.function, subject.reference, rows)
-        with suppress(messages.CannotTell):
-            _enforce(replace(subject, rows=rows, analytic=analytic), element, slopes)
-
-
-def _check_element(subject: Subject, element: int) -> list[messages.CannotTell]:
+def _check_element(subject: Subject, element: int, is_suspect: bool) -> list[messages.CannotTell]:
     """A refusal is returned, so that the search can go on to an element that is wrong."""
-    slopes = subject.differences.refined(slice(element, element + 1), 1.0)
+    slopes, refusals = subject.differences.refined(slice(element, element + 1), 1.0), []
     try:
         _enforce(subject, element, slopes)
     except messages.CannotTell as refusal:
-        refusals = [refusal]
-    else:
-        return []
-    _blame_by_moved_outputs(subject, element, slopes)
+        refusals.append(refusal)
+    # Its error may hide in the noise of the outputs that it does not move, or behind large ones.
+    moved = slopes.value.nan_to_num(0, 0, 0) != 0
+    if (refusals or is_suspect) and moved.any():
+        rows = Rows(subject.function, slopes.value, 1, among=moved, ratio=4)
+        analytic = Analytic(subject.function, subject.reference, rows)
+        with suppress(messages.CannotTell):
+            closer = Subject(subject.entry, subject.settings, analytic, subject.differences)
+            _enforce(closer, element, slopes)
     return refusals
 
 
@@ -93,14 +87,14 @@ def _check_against_wide(subject: Subject, wide: torch.Tensor) -> None:
     size, exact = wide.abs(), torch.zeros_like(wide)
     size[0] = size[0].maximum(wide[1:].norm(dim=0))
     verdict = Verdict(subject, slice(None), Numeric(wide, size, exact, exact, exact))
-    against = f"autograd in {str(subject.reference.dtype).removeprefix('torch.')}"
+    against = f"autograd in {subject.reference.precision.name}"
     verdict.enforce(whole=largest(wide) > subject.negligible, against=against)
 
 
 def check_by_bisection(subject: Subject) -> None:
     subject.differences.measure_noise(expects_slope=bool(subject.given.any()))
     # A fault of the whole gradient shows best in its largest element, or in one that is NaN.
-    refusals = _check_element(subject, int(subject.given[0].abs().argmax()))
+    refusals = _check_element(subject, int(subject.given[0].abs().argmax()), is_suspect=False)
     search = _Search(subject)
     gaps, slacks = search.measure(slice(None))
     for _ in range(_SEARCHES):
@@ -108,7 +102,7 @@ def check_by_bisection(subject: Subject) -> None:
             break
         row = int((gaps.abs() / slacks).nan_to_num(torch.inf).where(gaps != 0, 0).argmax())
         element = search.descend(row, float(gaps[row]))
-        refusals += _check_element(subject, element)
+        refusals += _check_element(subject, element, is_suspect=True)
         search.shares[element] = 0
         gaps, slacks = search.measure(slice(None))
     step, count = float(search.steps.min()), len(search.steps)
@@ -119,5 +113,5 @@ def check_by_bisection(subject: Subject) -> None:
         refusals.append(messages.cannot_tell(subject, messages.CROWDED))
     if refusals:
         raise refusals[0]
-    if subject.wide is not None:
-        _check_against_wide(subject, subject.wide)
+    if subject.analytic.wide:
+        _check_against_wide(subject, subject.analytic.wide[subject.entry])

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..._core.precision import precision_of
 from .function import Function
-from .inputs import Input, as_real
+from .inputs import Input
 from .reference import Reference
 
 __tracebackhide__ = True
@@ -55,6 +56,13 @@ class _Quotient(NamedTuple):
     noise: torch.Tensor
 
 
+def random_shares(count: int, seed: int, device: torch.device) -> torch.Tensor:
+    """Of either sign, and from 0.5 to 1 in size: a share near zero would hide its element."""
+    generator = torch.Generator().manual_seed(seed)
+    uniform = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator) - 0.5
+    return (uniform + torch.full_like(uniform, 0.5).copysign(uniform)).to(device)
+
+
 def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:
     return values.log2().floor().exp2()
 
@@ -69,21 +77,19 @@ class Differences:
         self._fixed = numeric_eps is not None
         self._dtype = entry.tensor.dtype.to_real()
         if reference.widening:
-            self._dtype = torch.promote_types(self._dtype, reference.dtype)
-        self._plan = _STEPS.get(reference.dtype, _STEPS[torch.bfloat16])
-        self._eps = torch.finfo(reference.dtype).eps
-        self._point = as_real(entry.saved).double().reshape(-1)
+            self._dtype = torch.promote_types(self._dtype, reference.precision.dtype)
+        self._plan = _STEPS.get(reference.precision.dtype, _STEPS[torch.bfloat16])
+        self._eps, self._input_eps = reference.precision.eps, precision_of(self._dtype).eps
+        self._point = function.points[entry]
         self._sizes = self._point.abs().nan_to_num(0, 0, 0)
         if numeric_eps is not None:
             # A large value would absorb the step whole.
-            self.steps = (self._sizes * 4 * torch.finfo(self._dtype).eps).clamp(min=numeric_eps)
+            self.steps = (self._sizes * 4 * self._input_eps).clamp(min=numeric_eps)
         else:
             scale = min(1.0, max(float(self._sizes.max()) or 1.0, 2.0**-60))
             first = self._plan.first * 2.0 ** math.ceil(math.log2(scale))
             self.steps = _power_of_two_below(self._sizes * self._plan.least).clamp(min=first)
-        self._least_noise = torch.full_like(
-            reference.centre, torch.finfo(reference.dtype).tiny * self._eps
-        )
+        self._least_noise = torch.full_like(reference.centre, reference.precision.rounding(0))
         self._raised: Exception | None = None
 
     def _values(self, where: slice, shift: torch.Tensor) -> torch.Tensor:
@@ -107,7 +113,7 @@ class Differences:
         wanted = self.steps[where] * share
         shift = self._absorbed(where, wanted * factor)
         above, below = self._values(where, shift), self._values(where, -shift)
-        run = 2 * float((shift / wanted).nanmean())
+        run = 2 * (shift / wanted).nanmean()
         rounding = (above.abs() + below.abs()) * self._eps * (2 if self._eps < 1e-10 else 0.5)
         return _Quotient(
             (above - below) / run,
@@ -118,29 +124,33 @@ class Differences:
     def measure_noise(self, expects_slope: bool) -> None:
         """Cancellation and casts inside `fn` add more noise than the rounding of its outputs.
 
-        Fourth differences over a short line leave only that. There is a line to each side, clear of
+        What a cubic leaves of a short line is only that. There is a line to each side, clear of
         the point itself, because a kink on one would pass for noise.
         """
-        generator = torch.Generator().manual_seed(1)
-        shares = torch.rand(
-            len(self._point), dtype=torch.float64, generator=generator, device="cpu"
-        )
-        shares = (shares.to(self._point.device) * 2 - 1) * self._sizes
-        grain = _power_of_two_below(self._sizes) * 2 * torch.finfo(self._dtype).eps
+        places = torch.arange(1, 9, dtype=torch.float64, device="cpu")
+        if self._dtype == torch.float64:  # at even places, rounding errors may lie on a line too
+            places += random_shares(len(places), 4, places.device) / 3
+        basis = torch.linalg.qr(torch.linalg.vander(places, N=4), mode="complete").Q
+        beyond_cubic = basis[:, 4:].T.to(self._point.device)
+        shares = random_shares(len(self._point), 1, self._point.device)
+        grain = _power_of_two_below(self._sizes) * 2 * self._input_eps
         spacing = min(self._plan.first, 2.0**-7) + 2 * self._eps
+        shift = ((shares * self._sizes * spacing / grain).round() * grain).nan_to_num(0, 0, 0)
+        unmoved = self._reference.centre.isfinite()
         while True:
-            shift = ((shares * spacing / grain).round() * grain).nan_to_num(0, 0, 0)
-            lines = [
-                torch.stack([self._values(slice(None), side * k * shift) for k in range(1, 8)])
-                for side in (1, -1)
-            ]
-            # A coarse cast shows no noise until the line crosses some of its steps.
-            moves = any((line.diff(dim=0) != 0).double().mean(0).ge(0.5).any() for line in lines)
-            if moves or not expects_slope or spacing > 2.0**-9:
-                break
-            spacing *= 16
-        left, right = (line.diff(4, dim=0).square().mean(0).div(70).sqrt() for line in lines)
-        self._least_noise = self._least_noise.maximum(6 * left.fmin(right).nan_to_num(0, 0, 0))
+            noises, moves = [], torch.zeros_like(unmoved)
+            for side in (shift, -shift):
+                line = torch.stack([self._values(slice(None), k * side) for k in places.tolist()])
+                noises.append((beyond_cubic @ (line - line[0])).norm(dim=0) / 2)
+                moves |= (line.diff(dim=0) != 0).sum(0) >= len(places) // 2
+            noise = 6 * torch.minimum(*noises).nan_to_num(0, 0, 0) * unmoved
+            self._least_noise = self._least_noise.maximum(noise)
+            unmoved &= ~moves
+            if not (expects_slope and unmoved.any()) or spacing > 2.0**-9:
+                return
+            # A coarse cast shows no noise in an output until the line crosses some of its steps.
+            least = self.steps * spacing / self._plan.first
+            shift, spacing = (16 * shift.abs()).maximum(least) * shares.sign(), 16 * spacing
 
     def first(self, where: slice, share: torch.Tensor | float) -> Slopes:
         """With the first step alone, which is enough where autograd agrees with it."""

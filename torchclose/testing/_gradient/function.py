@@ -1,41 +1,34 @@
 """`fn` as a map between flat float64 vectors, run as it is or in more precision."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from ..._core.devices import device_for, device_with_float64
+from ..._core.dtypes import is_integer
 from ..._core.indexing import unravel
-from ..._torch.precision import (
-    Grid,
-    RecordedDraws,
-    Widened,
-    coarsest,
-    dtypes_into,
-    matmul_dtype,
-    nodes_under,
-)
+from ..._core.precision import Precision, computing_precision, precision_of
+from ..._core.state import State
+from ..._torch.modes import Handler, intercepted
+from ..._torch.precision import Widened, dtypes_into, nodes_under, record_draws
 from ..._torch.stored import values_at
-from .inputs import Input, Inputs, as_real, is_differentiable, shaped_like
+from .._calls import convolves, leaf_name, modules_of, outputs_of
+from .inputs import Input, Inputs, as_real
 
 __tracebackhide__ = True
 
 
-@dataclass(frozen=True)
-class Widening:
+class Widening(NamedTuple):
     dtype: torch.dtype
     # Kernels outside PyTorch's dispatcher need wide arguments, and checks of dtypes narrow ones.
     of_arguments: bool
-    draws: list[torch.Tensor] = field(default_factory=list)
-    grid: Grid | None = None
+    grid: tuple[Precision, float] | None = None
 
-    def mode(self) -> Widened:
-        return Widened(self.dtype, self.draws, self.grid)
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _strided(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,94 +37,98 @@ def _strided(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return as_real(tensor.detach()).to(torch.float64, copy=True).reshape(-1)
+def _like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+    """Undoes `Function.flat`. The cast comes first, for a device that has no float64."""
+    values = torch.complex(flat[0::2], flat[1::2]) if tensor.is_complex() else flat
+    return values.view(tensor.shape).to(tensor.dtype, copy=True).to(tensor.device)
 
 
 class Function:
-    def __init__(self, fn: Callable[..., Any], inputs: Inputs) -> None:
-        self._fn, self.inputs = fn, inputs
-        with self._isolated():
-            outputs = self._call(None, None)
-            if not outputs:
-                raise ValueError(
-                    "torchclose: expected `fn` to return a floating-point tensor, but got none"
-                )
-            # Statistics beside a result are left out. Without any gradient, all must be constant.
-            self.has_graph = any(output.requires_grad for output in outputs)
-            self._kept = [i for i, x in enumerate(outputs) if x.requires_grad == self.has_graph]
-            self._outputs = [outputs[i].detach() for i in self._kept]
-            self.device = self._outputs[0].device
-            self.centre = self._joined(outputs, None)
-        nodes = nodes_under(outputs)
-        with self._isolated():
-            # What two calls share is the user's, and not ours to free. Compiled code may forbid
-            # keeping a graph, so it is kept only then.
-            shared = nodes & nodes_under(self._call(None, None))
-            self._keeps_graph = any(node.next_functions for node in shared)
-        dtypes = {x.dtype for x in (*self._outputs, *(x.tensor for x in inputs.checked))}
-        self.dtype = coarsest(dtypes | dtypes_into(nodes))
+    """Each call starts from the same inputs, buffers and random numbers, which `state` holds."""
+
+    def __init__(self, state: State, fn: Callable[..., Any], inputs: Inputs) -> None:
+        self._state, self._fn, self.inputs = state, fn, inputs
+        inputs.save(state)
+        state.save_tree(modules_of(fn))
+        # Autocast would keep its cast of a weight from before a step.
+        state.on_restore(torch.clear_autocast_cache)
+        state.rewind()
+        outputs = self._call(None, _same)
+        if not outputs:
+            raise ValueError(
+                "torchclose: expected `fn` to return a floating-point tensor, but got none"
+            )
+        # Statistics beside a result are left out. Without any gradient, all must be constant.
+        self.has_graph = any(x.requires_grad for x in outputs.values())
+        self._outputs = {
+            name: x.detach() for name, x in outputs.items() if x.requires_grad == self.has_graph
+        }
+        self.sizes = [as_real(output).numel() for output in self._outputs.values()]
+        tensors = [*(x.tensor for x in inputs.checked), *self._outputs.values()]
+        self.own_device = device_for(*tensors)
+        self.device = device_with_float64(self.own_device)
+        self.centre = torch.cat([self.flat(x) for x in self._outputs.values()])
+        nodes = nodes_under(outputs.values())
+        state.rewind()
+        self.points = {entry: self.flat(entry.memory) for entry in inputs.checked}
+        # What two calls share is the user's, and not ours to free. Compiled code may forbid
+        # keeping a graph, so it is kept only then.
+        self.shared_nodes = nodes & nodes_under(self._call(None, _same).values())
+        self._keeps_graph = any(node.next_functions for node in self.shared_nodes)
+        self.precision = precision_of(*{x.dtype for x in tensors} | dtypes_into(nodes))
         # What rounding to expect, which TF32 makes coarser.
-        self.rounding = self.dtype
-        if self.dtype == torch.float32:
-            self.rounding = matmul_dtype(self.device)
-        self._sizes = [as_real(output).numel() for output in self._outputs]
+        self.rounding = computing_precision(self.precision.dtype, self.own_device, convolves(nodes))
 
-    @contextmanager
-    def _isolated(self, traced: bool = False) -> Iterator[None]:
-        """Each call sees the same random numbers, and leaves the inputs as they were."""
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        with ExitStack() as stack:
-            stack.enter_context(torch.random.fork_rng(devices=gpus))
-            stack.callback(self.inputs.restore)
-            # Autocast would keep its cast of a weight from before a step.
-            torch.clear_autocast_cache()
-            stack.callback(torch.clear_autocast_cache)
-            if traced and "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            yield
+    def flat(self, tensor: torch.Tensor) -> torch.Tensor:
+        return as_real(tensor.detach()).to(self.device).to(torch.float64, copy=True).reshape(-1)
 
-    def _call(
-        self, mode: AbstractContextManager[Any] | None, make: Callable[[Any], Any] | None
-    ) -> list[torch.Tensor]:
-        arguments = self.inputs.arguments(make or (lambda data: data))
-        with mode or nullcontext():
-            return [_strided(x) for x in tree_leaves(self._fn(*arguments)) if is_differentiable(x)]
+    def _call(self, handler: Handler | None, make: Callable[[Any], Any]) -> dict[str, torch.Tensor]:
+        arguments = self.inputs.arguments(make)
 
-    def _run(self, widening: Widening | None, mode: Widened | None) -> list[torch.Tensor]:
-        return self._call(mode, mode.widen if mode and widening and widening.of_arguments else None)
+        def run() -> dict[str, torch.Tensor]:
+            leaves = outputs_of(self._fn(*arguments), "fn").tensors()
+            inexact = (leaf for leaf in leaves if not is_integer(leaf.value.dtype))
+            return {leaf_name("output", x.path): _strided(x.value) for x in inexact}
 
-    def _joined(self, outputs: list[torch.Tensor], mode: Widened | None) -> torch.Tensor:
-        kept = [outputs[i].detach() for i in self._kept]
-        return torch.cat([_flat(mode.widen(x) if mode else x).to(self.device) for x in kept])
+        return intercepted(handler, run, eager=True)
 
     @cached_property
-    def draws(self) -> list[torch.Tensor]:
-        recorded = RecordedDraws()
-        with self._isolated(traced=True):
-            self._call(recorded, None)
-        return recorded.draws
+    def _draws(self) -> list[torch.Tensor]:
+        draws: list[torch.Tensor] = []
+        self._state.rewind()
+        self._call(partial(record_draws, draws), _same)
+        return draws
+
+    def _start(self, widening: Widening | None) -> Widened | None:
+        mode = Widened(widening.dtype, self._draws, widening.grid) if widening else None
+        self._state.rewind()
+        return mode
+
+    def _run(self, widening: Widening | None, mode: Widened | None) -> list[torch.Tensor]:
+        outputs = self._call(
+            mode, mode.widen if mode and widening and widening.of_arguments else _same
+        )
+        return [outputs[name] for name in self._outputs]
 
     def values(
-        self, widening: Widening | None, moved: tuple[Input, torch.Tensor] | None = None
+        self,
+        widening: Widening | None,
+        moved: tuple[Input, torch.Tensor] | None = None,
+        spoils: bool = False,
     ) -> torch.Tensor:
-        """The outputs, with other values in one input if `moved` has them."""
-        mode = widening.mode() if widening else None
-        with self._isolated(traced=bool(mode)):
-            if moved:
-                entry, values = moved
-                memory = mode.widen(entry.memory) if mode else entry.memory
-                memory.copy_(shaped_like(memory, values))
-            return self._joined(self._run(widening, mode), mode)
+        """The outputs, with other values in one input if `moved` has them.
 
-    def values_without_inputs(self, widening: Widening) -> torch.Tensor:
-        """With NaN in the narrow inputs, which shows if anything reads past their wide copies."""
-        mode = widening.mode()
-        with self._isolated(traced=True):
-            for entry in self.inputs.checked:
-                if mode.widen(entry.memory) is not entry.memory:
-                    entry.memory.fill_(torch.nan)
-            return self._joined(self._run(widening, mode), mode)
+        `spoils` puts NaN in the narrow inputs, which shows if `fn` reads past their wide copies.
+        """
+        mode = self._start(widening)
+        widen = mode.widen if mode else _same
+        if moved:
+            memory = widen(moved[0].memory)
+            memory.copy_(_like(memory, moved[1]))
+        for entry in self.inputs.checked if spoils else ():
+            if widen(entry.memory) is not entry.memory:
+                entry.memory.fill_(torch.nan)
+        return torch.cat([self.flat(widen(x.detach())) for x in self._run(widening, mode)])
 
     def gradients(
         self, widening: Widening | None, weights: torch.Tensor, of: list[torch.Tensor]
@@ -140,37 +137,30 @@ class Function:
 
         Each has a forward pass of its own, because a backward may overwrite what that saved.
         """
-        mode = widening.mode() if widening else None
-        with self._isolated(traced=bool(mode)):
-            outputs = self._run(widening, mode)
-            used, cotangents = [], []
-            for i, part in zip(self._kept, weights.split(self._sizes), strict=True):
-                if outputs[i].requires_grad and part.any():
-                    used.append(outputs[i])
-                    cotangents.append(shaped_like(outputs[i], part).to(outputs[i], copy=True))
-            if not used:
-                return [None] * len(of)
-            if mode:
-                mode.keeps_casts = True
-            with mode or nullcontext():
-                found = torch.autograd.grad(
-                    used, of, cotangents, retain_graph=self._keeps_graph, allow_unused=True
-                )
-            return [
-                None if x is None else _flat(values_at(mode.widen(x) if mode else x, tensor))
-                for x, tensor in zip(found, of, strict=True)
-            ]
+        mode = self._start(widening)
+        pairs = zip(self._run(widening, mode), weights.split(self.sizes), strict=True)
+        used = [(x, _like(x, part)) for x, part in pairs if x.requires_grad and part.any()]
+        if not used:
+            return [None] * len(of)
+        if mode:
+            mode.keeps_casts = True
+        roots, incoming = zip(*used, strict=True)
+        backward = partial(torch.autograd.grad, retain_graph=self._keeps_graph, allow_unused=True)
+        found = intercepted(mode, lambda: backward(roots, of, incoming), eager=True)
+        return [
+            None if x is None else self.flat(values_at(mode.widen(x) if mode else x, tensor))
+            for x, tensor in zip(found, of, strict=True)
+        ]
 
     def representable(self, weights: torch.Tensor) -> torch.Tensor:
         """Rounded to the dtypes of their outputs."""
-        parts = zip(weights.split(self._sizes), self._outputs, strict=True)
+        parts = zip(weights.split(self.sizes), self._outputs.values(), strict=True)
         return torch.cat([part.to(output.dtype.to_real()).double() for part, output in parts])
 
     def name_output(self, flat: int) -> str:
-        position = 0
-        while flat >= self._sizes[position]:
-            flat -= self._sizes[position]
-            position += 1
-        shape = as_real(self._outputs[position]).shape
-        name = f"output {self._kept[position]}"
-        return f"element {unravel(flat, shape)} of {name}" if shape else name
+        for (name, output), size in zip(self._outputs.items(), self.sizes, strict=True):
+            if flat < size:
+                shape = as_real(output).shape
+                return f"element {unravel(flat, shape)} of {name}" if shape else name
+            flat -= size
+        raise IndexError(flat)

@@ -4,17 +4,17 @@
 are written to the tensor's own memory, and gradients are taken of the tensor itself.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
-from ..._core.text import printable
-from ..._torch.precision import is_inexact
+from ..._core.dtypes import is_integer
+from ..._core.state import State, has_plain_memory, write
+from ..._core.trees import Path, Walk, path_name, replaced
+from ..._torch.precision import feeds, nodes_under
 from ..._torch.stored import COMPRESSED, stored_values
+from .._calls import leaf_name, overlaps_itself, share_memory, whole_walk
 
 __tracebackhide__ = True
 
@@ -24,44 +24,27 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def shaped_like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
-    """Undoes `as_real` and flattening."""
-    if not tensor.is_complex():
-        return flat.view(tensor.shape)
-    return torch.complex(flat[0::2], flat[1::2]).view(tensor.shape)
+def _has_values(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    return tensor.layout in (torch.strided, torch.sparse_coo, *COMPRESSED) and not is_special
 
 
-def is_differentiable(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and is_inexact(value.dtype)
+def _require_steppable(tensor: torch.Tensor, path: Path) -> None:
+    expected = f"torchclose: expected `inputs{path_name(path)}` to"
+    if tensor.dtype.to_real().itemsize < 2:
+        raise TypeError(f"{expected} have 16 bits or more, but got {tensor.dtype}")
+    if not _has_values(tensor):
+        kind = "nested" if tensor.is_nested else "meta" if tensor.is_meta else tensor.layout
+        raise TypeError(f"{expected} be strided or sparse, with data, but got a {kind} tensor")
 
 
-def _has_plain_memory(value: Any) -> bool:
-    layouts = (torch.strided, torch.sparse_coo, *COMPRESSED)
-    return (
-        isinstance(value, torch.Tensor)
-        and value.layout in layouts
-        and not (value.is_nested or value.is_meta or value.is_quantized)
-    )
-
-
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return tensor.numel() > 0
-        reach += stride * (size - 1)
-    return False
-
-
-def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether the ranges of their addresses meet."""
-
-    def end(tensor: torch.Tensor) -> int:
-        last = sum(s * (n - 1) for s, n in zip(tensor.stride(), tensor.shape, strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.itemsize if tensor.numel() else 0
-
-    a, b = stored_values(a), stored_values(b)
-    return a.device == b.device and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+def _chosen(inputs: list[Any], tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Those that require grad. If only those of a module or another object do, the others too."""
+    outside = Walk(inputs, is_leaf=lambda x: isinstance(x, torch.nn.Module)).tensors()
+    loose = [x.value for x in outside if not (x.is_held or is_integer(x.value.dtype))]
+    chosen = [x for x in tensors if x.requires_grad]
+    chosen += [] if any(x.requires_grad for x in loose) else loose
+    return {id(x): x for x in chosen or tensors if not is_integer(x.dtype)}
 
 
 class _Alias(torch.autograd.Function):
@@ -77,64 +60,56 @@ class _Alias(torch.autograd.Function):
         return gradient, None
 
 
-@dataclass(eq=False)
 class Input:
-    position: int
-    item: str  # the way to it, inside a list or a dict
-    given: torch.Tensor
-    tensor: torch.Tensor  # `given`, or a copy where that cannot be stepped
-
-    def __post_init__(self) -> None:
+    def __init__(self, path: Path, given: torch.Tensor, is_copied: bool) -> None:
+        self.path, self.name, self.given = path, leaf_name("input", path), given
+        self.tensor = given.detach().clone() if is_copied else given
         self.memory = stored_values(self.tensor)
-        self.saved = self.memory.clone()
-
-    @property
-    def name(self) -> str:
-        return f"input {self.position}{self.item}"
-
-    @property
-    def shape(self) -> torch.Size:
-        return as_real(self.saved).shape
-
-    def restore(self) -> None:
-        # Memory that was not changed may be read-only.
-        if not torch.equal(self.memory, self.saved):
-            self.memory.copy_(self.saved)
+        self.shape = as_real(self.memory).shape
 
 
 class Inputs:
-    def __init__(self, inputs: torch.Tensor | Sequence[Any]) -> None:
-        inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
-        found, self._structure = tree_flatten_with_path(inputs)
-        self._leaves = [leaf for _, leaf in found]
-        candidates = [leaf for leaf in self._leaves if is_differentiable(leaf)]
-        chosen = {id(x) for x in [x for x in candidates if x.requires_grad] or candidates}
-        if not chosen:
+    def __init__(self, inputs: list[Any]) -> None:
+        self._inputs, leaves = inputs, whole_walk(inputs, "`inputs`").tensors()
+        self._nested = {leaf.path[0] for leaf in leaves if len(leaf.path) > 1}
+        self._chosen = _chosen(inputs, [leaf.value for leaf in leaves])
+        if not self._chosen:
             raise ValueError(
                 "torchclose: expected a floating-point tensor among `inputs`, but got none"
             )
         self.tensors: dict[int, Input] = {}
         self.checked: list[Input] = []
-        for path, leaf in found:
-            if id(leaf) in chosen:
-                _require_steppable(leaf, printable(keystr(path)))
-            if _has_plain_memory(leaf) and id(leaf) not in self.tensors:
-                copied = leaf.is_inference() or (id(leaf) in chosen and self._needs_copy(leaf))
-                tensor = leaf.detach().clone() if copied else leaf
-                entry = Input(path[0].idx, printable(keystr(path[1:])), leaf, tensor)  # type: ignore[attr-defined]
-                self.tensors[id(leaf)] = entry
-                if id(leaf) in chosen:
-                    self.checked.append(entry)
+        for path, tensor, _ in leaves:
+            if is_chosen := id(tensor) in self._chosen:
+                _require_steppable(tensor, path)
+            if _has_values(tensor) and id(tensor) not in self.tensors:
+                is_copied = tensor.is_inference() or (is_chosen and self._needs_copy(tensor))
+                self.tensors[id(tensor)] = Input(path, tensor, is_copied)
+                self.checked += [self.tensors[id(tensor)]] * is_chosen
 
     def _needs_copy(self, tensor: torch.Tensor) -> bool:
+        """Whether a step in its own memory would move other things than autograd assumes."""
         values = stored_values(tensor)
-        if _overlaps_itself(values):
+        if overlaps_itself(values):
             return True
-        # Autograd knows of no tie between these and others, and borrowed memory may be read-only.
-        return not tensor.requires_grad and (
-            not values.untyped_storage().resizable()
-            or any(share_memory(tensor, other.tensor) for other in self.checked)
-        )
+        if tensor.requires_grad:  # it may have been computed from another input
+            history = nodes_under([tensor])
+            return any(feeds(other, history) for other in self._chosen.values())
+        is_borrowed = not values.untyped_storage().resizable()  # and so perhaps read-only
+        return is_borrowed or any(share_memory(values, other.memory) for other in self.checked)
+
+    def require_grad(self, state: State) -> None:
+        for entry in self.checked:
+            state.save_tensor(entry.tensor, values=False)
+            entry.tensor.requires_grad_()
+            if entry.tensor.retains_grad:  # even autograd.grad adds to that
+                entry.tensor.grad = None
+
+    def save(self, state: State) -> None:
+        state.save_tree([self._inputs, [x.tensor for x in self.tensors.values()]], parameters=True)
+        for entry in self.checked:
+            if not has_plain_memory(entry.tensor):
+                state.on_restore(write, entry.memory, entry.memory.clone())
 
     def arguments(self, make: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
         """With `make` applied to the data of each tensor."""
@@ -144,39 +119,7 @@ class Inputs:
             aliases[key] = _Alias.apply(tensor, make) if tensor.requires_grad else make(tensor.data)
             if type(aliases[key]) is torch.Tensor:
                 vars(aliases[key]).update(vars(entry.given))
-        leaves = [aliases.get(id(leaf), leaf) for leaf in self._leaves]
-        return list(tree_unflatten(leaves, self._structure))
-
-    def restore(self) -> None:
-        for entry in self.tensors.values():
-            entry.restore()
-
-    @contextmanager
-    def requiring_grad(self) -> Iterator[None]:
-        frozen = [entry.tensor for entry in self.checked if not entry.tensor.requires_grad]
-        # Even autograd.grad adds to the .grad of these.
-        retained = [(x.tensor, x.tensor.grad) for x in self.checked if x.tensor.retains_grad]
-        try:
-            for tensor in frozen:
-                tensor.requires_grad_()
-            for tensor, _ in retained:
-                tensor.grad = None
-            yield
-        finally:
-            for tensor in frozen:
-                tensor.requires_grad_(False)
-            for tensor, grad in retained:
-                tensor.grad = grad
-
-
-def _require_steppable(tensor: torch.Tensor, path: str) -> None:
-    if tensor.dtype.to_real().itemsize < 2:
-        raise TypeError(
-            f"torchclose: expected `inputs{path}` to have 16 bits or more, but got {tensor.dtype}"
-        )
-    if not _has_plain_memory(tensor):
-        kind = "nested" if tensor.is_nested else "meta" if tensor.is_meta else tensor.layout
-        raise TypeError(
-            f"torchclose: expected `inputs{path}` to be a strided or sparse tensor with data, "
-            f"but got a {kind} tensor"
-        )
+        return [
+            replaced(x, aliases, f"`inputs[{i}]`") if i in self._nested else aliases.get(id(x), x)
+            for i, x in enumerate(self._inputs)
+        ]

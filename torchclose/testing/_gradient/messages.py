@@ -4,9 +4,12 @@ import torch
 
 from ..._core.indexing import unravel
 from ..._core.tolerance import Tolerance
+from ..._core.trees import path_name
+from ..._torch.precision import feeds
+from .._calls import share_memory
 from .._check import EVERY_ELEMENT, Check
 from .._message import text_of_mismatch
-from .inputs import Input, share_memory
+from .inputs import Input
 from .subject import Subject
 
 __tracebackhide__ = True
@@ -36,6 +39,11 @@ CROWDED = (
     "rounding, kinks or small errors in all the elements add up to enough to hide a wrong one. "
     "Use a smaller input, or give `atol`."
 )
+COPIED = (
+    "it is an inference tensor, shares its memory, or was computed from another input. So the "
+    "check steps a copy, but `fn` does not take it from its arguments alone. Give `fn` a detached "
+    "clone of it, and let `fn` use that."
+)
 
 
 class CannotTell(RuntimeError):
@@ -63,12 +71,12 @@ def _circumstances(subject: Subject) -> list[str]:
         )
     if reference.obstacle:
         lines.append(
-            f"The differences are in {reference.dtype}, because `fn` could not be run in float64 "
-            f"({reference.obstacle})."
+            f"The differences are in {reference.precision.name}, because `fn` could not be run "
+            f"in float64 ({reference.obstacle})."
         )
-    if reference.rounding != function.dtype:
+    if reference.rounding != function.precision:
         lines.append(
-            f"`fn` may round more coarsely than {function.dtype}, through TF32, "
+            f"`fn` may round more coarsely than {function.precision.name}, through TF32, "
             "`set_float32_matmul_precision` or a cast."
         )
     return lines
@@ -79,8 +87,13 @@ def _suspects(subject: Subject) -> list[str]:
     if not subject.function.has_graph:
         lines.append("No output requires grad: is `fn` under no_grad or inference mode?")
     for other in subject.function.inputs.tensors.values():
-        if other is not entry and share_memory(entry.tensor, other.tensor):
+        if other is not entry and share_memory(entry.memory, other.memory):
             lines.append(f"It lies in the same memory as {other.name}, so a step may move both.")
+    if feeds(entry.tensor, subject.function.shared_nodes):
+        lines.append(
+            "`fn` uses a tensor that was computed from this input beforehand. Unless that is a "
+            "view, autograd follows it and a step does not: compute it inside `fn`."
+        )
     if entry.tensor.layout != torch.strided:
         lines.append("Indices count the stored values.")
     return lines
@@ -112,10 +125,15 @@ def wrong(
         detail = (
             f"at index {index}, autograd gives {given.item():g} and {against} {expected.item():g}."
         )
-    item = f" in item {entry.item}" if entry.item else ""
-    lines = [f"This is the gradient of {source}.", *_suspects(subject), *_circumstances(subject)]
+    item = f" in item {path_name(entry.path[1:])}" if entry.path[1:] else ""
+    per = f", per unit of an incoming gradient of {weight:.2g}" if weight != 1 else ""
+    lines = [
+        f"This is the gradient of {source}{per}.",
+        *_suspects(subject),
+        *_circumstances(subject),
+    ]
     return AssertionError(
-        "\n".join([f"The gradient of input {entry.position} is wrong{item}: {detail}", *lines])
+        "\n".join([f"The gradient of input {entry.path[0]} is wrong{item}: {detail}", *lines])
     )
 
 

@@ -1,12 +1,13 @@
 """The most precise way to run `fn` that still gives its results."""
 
 import itertools
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from ..._core.devices import has_float64
+from ..._core.precision import Precision, precision_of
 from ..._core.text import printable
-from ..._torch.precision import Grid
 from .function import Function, Widening
 
 __tracebackhide__ = True
@@ -15,20 +16,19 @@ __tracebackhide__ = True
 _GRID_FACTORS = (1.0, 1.137, 1.419, 1.771)
 
 
-@dataclass(frozen=True)
-class Reference:
+class Reference(NamedTuple):
     """The run of `fn` that differences are taken of."""
 
     widening: Widening | None
-    dtype: torch.dtype
+    precision: Precision
     centre: torch.Tensor
-    rounding: torch.dtype  # as coarse as `fn` turns out to be when run as it is
+    rounding: Precision  # as coarse as `fn` turns out to be when run as it is
     obstacle: str  # why it is not in float64
 
 
-def roundings(widening: Widening, precision: torch.dtype, like: torch.dtype) -> list[Widening]:
+def roundings(widening: Widening, precision: Precision) -> list[Widening]:
     """Runs that each round every result a little differently."""
-    return [replace(widening, grid=Grid(precision, like, factor)) for factor in _GRID_FACTORS]
+    return [widening._replace(grid=(precision, factor)) for factor in _GRID_FACTORS]
 
 
 def _size(values: torch.Tensor) -> float:
@@ -40,39 +40,41 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
     return float((a - b).where(~same, 0).nan_to_num(torch.inf, torch.inf, torch.inf).norm())
 
 
-def _rounding_between(function: Function, widening: Widening, centre: torch.Tensor) -> torch.dtype:
-    """A dtype whose rounding explains how the results of `fn` differ from `centre`."""
+def _rounding_between(function: Function, widening: Widening, centre: torch.Tensor) -> Precision:
+    """A precision that explains how the results of `fn` differ from `centre`."""
     distance, size = _distance(centre, function.centre), _size(centre)
-    if distance <= 4 * torch.finfo(function.rounding).eps * size or any(
+    if distance <= 4 * function.rounding.eps * size or any(
         distance <= 16 * _size(function.values(rounded) - centre)
-        for rounded in roundings(widening, function.rounding, function.dtype)
+        for rounded in roundings(widening, function.rounding)
     ):
         return function.rounding
     # TF32, or a cast inside a kernel.
-    for dtype in (torch.float16, torch.bfloat16):
-        if distance <= torch.finfo(dtype).eps * size:
-            return dtype
+    for coarse in map(precision_of, (torch.float16, torch.bfloat16)):
+        if distance <= coarse.eps * size:
+            return coarse._replace(tiny=function.precision.tiny)
     raise RuntimeError("its results change by more than rounding")
 
 
 def _widened(function: Function, widening: Widening, obstacle: str) -> Reference:
-    centre = function.values(widening)
+    if widening.dtype == torch.float64 and not has_float64(function.own_device):
+        raise RuntimeError("the device has no float64")
+    centre, precision = function.values(widening), precision_of(widening.dtype)
     # Sums on a GPU may differ from call to call.
-    slack = 1e3 * torch.finfo(widening.dtype).eps * _size(centre)
-    if _distance(centre, function.values_without_inputs(widening)) > slack:
+    slack = 1e3 * precision.rounding(_size(centre))
+    if _distance(centre, function.values(widening, spoils=True)) > slack:
         raise RuntimeError("it reads an input outside PyTorch's operators")
     rounding = _rounding_between(function, widening, centre)
     obstacle = "" if widening.dtype == torch.float64 else obstacle
-    return Reference(widening, widening.dtype, centre, rounding, obstacle)
+    return Reference(widening, precision, centre, rounding, obstacle)
 
 
 def choose_reference(function: Function) -> Reference:
-    obstacle = ""
-    wider = [d for d in (torch.float64, torch.float32) if d.itemsize > function.dtype.itemsize]
+    obstacle, own = "", function.precision
+    wider = [x for x in (torch.float64, torch.float32) if x.itemsize > own.dtype.itemsize]
     for dtype, of_arguments in itertools.product(wider, (True, False)):
         try:
-            return _widened(function, Widening(dtype, of_arguments, function.draws), obstacle)
+            return _widened(function, Widening(dtype, of_arguments), obstacle)
         except Exception as error:  # A kernel may refuse a dtype in any way.
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
             obstacle = obstacle or printable(reason[:200])
-    return Reference(None, function.dtype, function.centre, function.rounding, obstacle)
+    return Reference(None, own, function.centre, function.rounding, obstacle)

@@ -1,20 +1,17 @@
 """The sums of outputs whose gradients are compared: one backward pass each."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
-from .differences import Slopes
+from .differences import Slopes, random_shares
 from .function import Function
 
 __tracebackhide__ = True
 
-
-def random_shares(count: int, seed: int, device: torch.device) -> torch.Tensor:
-    """Of either sign, and from 0.5 to 1 in size: a share near zero would hide its element."""
-    generator = torch.Generator().manual_seed(seed)
-    uniform = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator) - 0.5
-    return (uniform + torch.full_like(uniform, 0.5).copysign(uniform)).to(device)
+_BANDS = 5
+_OUTPUTS_APART = 8
 
 
 class Numeric(NamedTuple):
@@ -28,10 +25,12 @@ class Numeric(NamedTuple):
 
 
 class Rows:
-    """Row 0 sums all outputs with random weights. The others split its terms among them.
+    """Row 0 sums all outputs with random weights. The others split its terms among them, negated.
 
-    Up to `limit` outputs each get a row, which is the whole Jacobian. Beyond that, outputs share a
-    row only if their `responses` to a step are alike in size, lest a large one hide a small one.
+    So each output gets an incoming gradient of both signs, and none is near 1.
+
+    Up to `limit` elements each get a row, which is the whole Jacobian. Beyond that, elements share
+    a row only if their `responses` to a step are within a `ratio`, lest a large one hide a small.
     """
 
     def __init__(
@@ -40,26 +39,40 @@ class Rows:
         responses: torch.Tensor,
         limit: int,
         among: torch.Tensor | bool = True,
+        ratio: int = 256,
     ) -> None:
-        self._function = function
+        self._function, device = function, function.device
         # An infinite output, such as a masked logit, has no slope.
         self._outputs = (function.centre.isfinite() & among).nonzero()[:, 0]
-        self._weights = function.representable(
-            random_shares(len(function.centre), 0, function.device)
-        )[self._outputs]
-        count = len(self._outputs)
-        self._groups = torch.arange(count, device=function.device)
+        shares = 0.75 * random_shares(len(function.centre), 0, device)
+        self._weights = function.representable(shares)[self._outputs]
+        ends = torch.tensor(function.sizes, device=device).cumsum(0)
+        owners, count = torch.searchsorted(ends, self._outputs, right=True), len(self._outputs)
+        self._groups = torch.arange(count, device=device)
         if count > limit:
             sizes = responses[self._outputs].abs().nan_to_num(0, 0, 0)
-            ranks = sizes.argsort().argsort()
-            # Bands of 2^8, of which the last takes all that is left.
-            bands = ((sizes.max() / sizes).log2() / 8).nan_to_num(0, 4).clamp(max=4).long()
-            self._groups = (ranks * limit // count * 5 + bands).unique(return_inverse=True)[1]
-        groups = int(self._groups.max()) + 1
-        self.count = 1 if groups == 1 else groups + 1
+            # The last band takes all that is left.
+            bands = ((sizes.max() / sizes).log() / math.log(ratio)).nan_to_num(0, _BANDS)
+            keys = (
+                sizes.argsort().argsort() * limit // count * _BANDS
+                + bands.clamp(max=_BANDS - 1).long()
+            )
+            self._groups = (keys * _OUTPUTS_APART + owners % _OUTPUTS_APART).unique(
+                return_inverse=True
+            )[1]
+        self.count = int(self._groups.max()) + 2
+        self._owners = owners.new_zeros(self.count - 1).scatter_reduce_(
+            0, self._groups, owners, "amax"
+        )
+
+    def peaks(self, by_row: torch.Tensor) -> torch.Tensor:
+        """For each row, the largest of these values among the rows of the same output tensor."""
+        by_output = by_row.new_zeros(len(self._function.sizes))
+        by_output.scatter_reduce_(0, self._owners, by_row[1:], "amax")
+        return torch.cat([by_row.max()[None], by_output[self._owners]])[:, None]
 
     def _terms(self, row: int) -> torch.Tensor:
-        return self._weights if row == 0 else self._weights * (self._groups == row - 1)
+        return self._weights if row == 0 else -self._weights * (self._groups == row - 1)
 
     def weights(self, row: int) -> torch.Tensor:
         return torch.zeros_like(self._function.centre).index_put_(
@@ -67,11 +80,11 @@ class Rows:
         )
 
     def describe(self, row: int) -> tuple[str, float]:
-        """What the row is the gradient of, and a factor that it has beside."""
+        """What the row is the gradient of, and the incoming gradient if that is one number."""
         (terms,) = self._terms(row).nonzero(as_tuple=True)
         if len(terms) > 1:
             return f"a randomly weighted sum of {len(terms)} elements of the output", 1.0
-        return self._function.name_output(int(self._outputs[terms])), float(self._weights[terms])
+        return self._function.name_output(int(self._outputs[terms])), float(self._terms(row)[terms])
 
     def project(self, slopes: Slopes) -> Numeric:
         """One column."""
@@ -81,8 +94,8 @@ class Rows:
         scale = terms.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-300)
         terms = torch.cat([terms, (terms / scale).square()])
         sums = terms.new_zeros(len(terms), self.count)
-        if self.count > 1:
-            sums[:, 1:].index_add_(1, self._groups, terms)
+        sums[:, 1:].index_add_(1, self._groups, terms)
+        sums[0, 1:].neg_()
         sums[:, 0] = terms.sum(1)
         totals, norms = sums[:4], sums[4:].sqrt() * scale
         # Errors have random signs here, so many of them add up as their squares do.

@@ -4,15 +4,23 @@ from typing import NamedTuple
 
 import torch
 
+from ..._core.precision import precision_of
 from . import messages
 from .rows import Numeric
 from .subject import Subject
 
 __tracebackhide__ = True
 
+# Of its tensor's largest slope, below which a row's own is not the scale of its errors.
+_LEAST_SHARE = 1e-3
+
 
 def largest(values: torch.Tensor) -> float:
     return float(values.nan_to_num(0, 0, 0).abs().max())
+
+
+def _by_row(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(0, 0, 0).abs().amax(1)
 
 
 class _Rounding(NamedTuple):
@@ -30,9 +38,14 @@ class Verdict:
         self._given = subject.given[:, elements]
         self._error = (self._given - numeric.value).abs().nan_to_num(torch.inf, torch.inf)
         self._uncertainty = numeric.noise + numeric.spread
-        # Where most elements have no slope of their own, autograd's must give the scale.
-        self._largest = largest(numeric.value if elements == slice(None) else subject.given)
-        self._floor = subject.floor(self._largest)
+        slopes = _by_row(numeric.value)
+        if elements != slice(None):  # most have no slope of their own, so autograd's give the scale
+            slopes = slopes.maximum(_by_row(subject.given))
+        self._largest = float(slopes.max())
+        # Each output tensor has its own scale, so that a large one does not hide a small one.
+        peaks = subject.rows.peaks(slopes)
+        self._peak = peaks.where(peaks > 0, self._largest)
+        self._floor = self._default_atol(slopes[:, None].maximum(self._peak * _LEAST_SHARE))
         self._explicit = subject.settings.atol is not None
         if subject.settings.atol is None:
             self._tolerance = subject.rtol * numeric.size + self._floor
@@ -40,6 +53,15 @@ class Verdict:
             self._tolerance = subject.rtol * numeric.value.abs() + subject.settings.atol
         noise = 0 if self._explicit else numeric.noise
         self._agrees = (self._error <= self._tolerance + noise) & numeric.value.isfinite()
+
+    def _default_atol(self, slope: torch.Tensor) -> torch.Tensor:
+        """It shrinks with the gradient so that it cannot swallow it.
+
+        Where `fn` is flat there is none to swallow, and a backward may leave a trace of rounding.
+        """
+        subject = self._subject
+        atol = (min(subject.rtol, 1e-3) * slope).clamp(max=subject.default_atol)
+        return atol.where(slope > 0, subject.negligible)
 
     def doubtful_elements(self) -> torch.Tensor:
         """Those that better steps might decide."""
@@ -51,11 +73,10 @@ class Verdict:
     def _blind(self) -> torch.Tensor:
         """Where noise could hide an error as large as the gradient."""
         numeric, subject = self._numeric, self._subject
-        blind = numeric.noise > max(self._largest / 2, subject.negligible)
+        blind = numeric.noise > (self._peak / 2).clamp(min=subject.negligible)
         if subject.negligible:
             blind &= (numeric.value != 0) | (self._given != 0)
-        # The other rows hold the first one's terms.
-        blind[0] &= len(blind) == 1
+        blind[0] = False  # the other rows hold its terms
         return blind & (not self._explicit)
 
     def _resolves(self, rounding: torch.Tensor | float) -> bool:
@@ -76,23 +97,23 @@ class Verdict:
 
     def _rounding(self) -> _Rounding:
         subject, numeric = self._subject, self._numeric
-        finfo = torch.finfo(subject.reference.rounding)
-        underflow = 2 * torch.finfo(subject.dtype).tiny * torch.finfo(subject.dtype).eps
+        eps, least = subject.reference.rounding.eps, 2 * precision_of(subject.dtype).rounding(0)
         # A kernel's own sums round in proportion to their other results.
         sizes = subject.given.nan_to_num(0, 0, 0).abs()
         nearby = sizes.amax(1, keepdim=True).minimum(sizes.amax(0, keepdim=True))
         scatter = subject.analytic.scatter[subject.entry]
-        overall = 4 * largest(scatter) + 8 * finfo.eps * self._largest + underflow
-        local = (32 * scatter + 4 * finfo.eps * nearby + underflow)[:, self._elements]
-        likely = local.clamp(max=overall)
-        possible = torch.full_like(likely, overall)
+        overall = 4 * subject.rows.peaks(_by_row(scatter)) + 8 * eps * self._peak + least
+        local = (32 * scatter + 4 * eps * nearby + least)[:, self._elements]
+        # A small row keeps a trace of the rounding of its tensor's large ones.
+        trace = (self._default_atol(self._peak) - self._floor) * (eps > 1e-10)
+        likely, possible = local.minimum(overall) + trace, overall + trace
         # A few entries may jump when rounding crosses a kink, but not the gradient as a whole.
         excess = (self._error - self._tolerance - self._uncertainty).clamp(min=0).nan_to_num(0)
-        if excess.norm() > 4 * scatter.norm() + 8 * finfo.eps * sizes.norm():
+        if excess.norm() > 4 * scatter.norm() + 8 * eps * sizes.norm():
             possible = likely
-        if subject.wide is not None:
+        if subject.analytic.wide:
             # What is as wrong in more precision is no matter of rounding.
-            wide = subject.wide[:, self._elements]
+            wide = subject.analytic.wide[subject.entry][:, self._elements]
             wide_error = (wide - numeric.value).abs()
             stays = (wide_error > self._tolerance + 3 * self._uncertainty) & (
                 (self._given - wide).abs() < wide_error
@@ -140,3 +161,18 @@ class Verdict:
         if largest(self._numeric.rough) > self._largest / 8:
             return messages.KINK
         return messages.ROUNDING if self._resolves(0.0) else messages.NOISE
+
+
+def check_every_element(subject: Subject) -> None:
+    """The default check, which steps each element in turn."""
+    differences = subject.differences
+    table = subject.given.new_empty(len(Numeric._fields), *subject.given.shape)
+    for i in range(subject.given.shape[1]):
+        table[:, :, i] = torch.stack(subject.in_rows(i, differences.first(slice(i, i + 1), 1.0)))
+    doubtful = Verdict(subject, slice(None), Numeric(*table)).doubtful_elements()
+    if not doubtful.any():
+        return
+    differences.measure_noise(expects_slope=bool(subject.given.any()))
+    for i in doubtful.nonzero()[:, 0].tolist():
+        table[:, :, i] = torch.stack(subject.in_rows(i, differences.refined(slice(i, i + 1), 1.0)))
+    Verdict(subject, slice(None), Numeric(*table)).enforce()

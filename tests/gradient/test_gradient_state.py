@@ -1,0 +1,89 @@
+"""What check_numeric_gradient leaves behind, and what it needs of PyTorch."""
+
+import functools
+import random
+import sys
+
+import pytest
+import torch
+from support.gradients import outcome, scaled
+
+from torchclose._torch import private
+from torchclose.testing import check_numeric_gradient
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x), functools.partial]
+)
+def test_the_buffers_of_a_module_come_back(wrap):
+    norm = torch.nn.BatchNorm1d(1)
+    check_numeric_gradient(wrap(norm), torch.randn(3, 1))
+    assert (norm.running_mean, norm.running_var, norm.num_batches_tracked) == (0, 1, 0)
+
+
+def test_each_call_draws_the_same_numbers(device):
+    def fn(x, generator):
+        factor = random.random() + torch.rand((), generator=generator).item()
+        return x * factor * torch.rand_like(x)
+
+    generator, x = torch.Generator().manual_seed(1), torch.ones(2, device=device)
+    torch.manual_seed(2)
+    random.seed(3)
+    expected = fn(x, torch.Generator().manual_seed(1))
+    torch.manual_seed(2)
+    random.seed(3)
+    check_numeric_gradient(fn, [x, generator])
+    assert torch.equal(fn(x, generator), expected)
+
+
+def interrupted_at(call, work):
+    """Whether `work` got as far as that Python call."""
+    left = [call]
+
+    def count(frame, event, _):
+        if event == "call" and "torchclose" in frame.f_code.co_filename:
+            left[0] -= 1
+            if left[0] == 0:
+                raise KeyboardInterrupt
+
+    sys.setprofile(count)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_at_any_point_leaves_no_trace():
+    x, state = torch.tensor([1.5]), torch.get_rng_state()
+    fn, call = lambda x: x.mul_(2) * torch.rand(1), 1
+    with torch.no_grad():
+        while interrupted_at(call, lambda: check_numeric_gradient(fn, x)):
+            assert x == 1.5 and not x.requires_grad and not torch.is_grad_enabled()
+            assert (x + 1).dtype == torch.float32 and torch.equal(torch.get_rng_state(), state)
+            call += 19
+    assert call > 500
+
+
+def test_a_missing_private_name_costs_only_the_wider_run(monkeypatch):
+    found = private.optional
+    monkeypatch.setattr(private, "optional", lambda x: None if "dispatch" in x else found(x))
+    x = torch.randn(3)
+    assert outcome(torch.sin, x) == "passed"
+    with pytest.raises(AssertionError, match=r"needs torch\._C\._len_torch_dispatch_stack"):
+        check_numeric_gradient(lambda x: scaled(x, 2), x)
+
+
+def test_tf32_in_convolutions_counts_only_where_one_is_run(request):
+    setting = torch.backends.mkldnn.conv
+    request.addfinalizer(functools.partial(setattr, setting, "fp32_precision", "none"))
+    setting.fp32_precision = "tf32"
+    inputs = list(torch.randn(2, 1, 1, 3))
+    for fn, is_named in ((torch.conv1d, True), (torch.mul, False)):
+        with pytest.raises(AssertionError) as failure:
+            check_numeric_gradient(lambda x, w, fn=fn: fn(scaled(x, 2), w), inputs)
+        assert ("TF32" in str(failure.value)) == is_named

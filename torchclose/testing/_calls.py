@@ -1,0 +1,87 @@
+"""What goes into a user's function and what comes out, for the checks that call one many times."""
+
+import contextlib
+import functools
+import gc
+import inspect
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._core.trees import Path, Walk, path_name
+
+__tracebackhide__ = True
+
+
+def _may_hide_a_tensor(value: Any) -> bool:
+    """A lock or a stream cannot be entered either, and holds none."""
+    inside = Walk([] if isinstance(value, io.IOBase) else gc.get_referents(value))
+    return bool(inside.tensors() or inside.closed)
+
+
+def whole_walk(tree: Any, name: str) -> Walk:
+    """Refuses a tree in which a tensor could go unchecked."""
+    walk = Walk(tree, name)
+    for closed in walk.closed:
+        if _may_hide_a_tensor(closed.value):
+            raise TypeError(
+                f"torchclose: expected {name} in containers that can be read, such as lists, "
+                f"dicts and dataclasses, but got {closed.describe()}"
+            )
+    return walk
+
+
+def outputs_of(result: Any, function: str) -> Walk:
+    """A result that is no tuple or list counts as the first of one."""
+    results = result if type(result) in (tuple, list) else [result]
+    return whole_walk(results, f"the outputs of `{function}`")
+
+
+def leaf_name(kind: str, path: Path) -> str:
+    """Such as `output 0['loss']`."""
+    return f"{kind} {path[0]!r}{path_name(path[1:])}"
+
+
+def modules_of(function: Any) -> list[nn.Module]:
+    """The modules that a function is, is bound to or names, whose buffers a call may change."""
+    held = [function, getattr(function, "__self__", None)]
+    if isinstance(function, functools.partial):
+        held += [*modules_of(function.func), *function.args, *function.keywords.values()]
+    with contextlib.suppress(TypeError, ValueError):  # it is no Python function
+        names = inspect.getclosurevars(function)
+        held += [*names.nonlocals.values(), *names.globals.values()]
+    # A lazy module cannot be made lazy again.
+    return [
+        x
+        for x in held
+        if isinstance(x, nn.Module)
+        and not any(map(nn.parameter.is_lazy, [*x.parameters(), *x.buffers()]))
+    ]
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a tensor's first in memory to its last."""
+    return 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return tensor.numel() > 0
+        reach += stride * (size - 1)
+    return False
+
+
+def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the ranges of their addresses meet."""
+    a_end, b_end = (x.data_ptr() + span(x.shape, x.stride()) * x.itemsize for x in (a, b))
+    return a.device == b.device and max(a.data_ptr(), b.data_ptr()) < min(a_end, b_end)
+
+
+def convolves(nodes: Iterable[Any]) -> bool:
+    """Whether a graph has a node that cuDNN may run in TF32."""
+    return any(kind in node.name() for node in nodes for kind in ("Convolution", "Rnn"))
