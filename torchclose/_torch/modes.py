@@ -44,7 +44,8 @@ def _mode_class(has_compiler: bool) -> Any:
             return self.handler(func, args, kwargs or {})
 
     if has_compiler:
-        HandlerMode.__torch_dispatch__ = torch.compiler.disable(HandlerMode.__torch_dispatch__)
+        uncompiled = torch.compiler.disable(HandlerMode.__torch_dispatch__)
+        HandlerMode.__torch_dispatch__ = uncompiled  # type: ignore[method-assign]
     return HandlerMode
 
 

@@ -75,9 +75,8 @@ class Rows:
         return self._weights if row == 0 else -self._weights * (self._groups == row - 1)
 
     def weights(self, row: int) -> torch.Tensor:
-        return torch.zeros_like(self._function.centre).index_put_(
-            (self._outputs,), self._terms(row)
-        )
+        weights = torch.zeros_like(self._function.centre)
+        return weights.index_put_((self._outputs,), self._terms(row))
 
     def describe(self, row: int) -> tuple[str, float]:
         """What the row is the gradient of, and the incoming gradient if that is one number."""
