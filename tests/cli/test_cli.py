@@ -74,6 +74,8 @@ def test_json_is_strict(diff):
         "values": [],
         "ignored": [],
         "deinterleaved": [],
+        "not_interleaved": [],
+        "odd_fusions": [],
         "suggested_prefixes": [],
         "suggested_renames": [],
         "counterparts": [],

@@ -196,7 +196,7 @@ def test_small_files_that_spell_huge_contents_are_refused(diff, tmp_path):
         deep, doubled = [[deep]], [doubled, doubled]
     for content, cause in (
         (deep, "100 deep"),
-        (doubled, "10,000,000 items"),
+        (doubled, "300,000 items"),
         (torch.ones(1).expand(10**8, 10**8), "expands"),
         (torch.empty(10**8, 10**8, layout=torch.sparse_coo), "expands"),
     ):

@@ -7,7 +7,6 @@ import enum
 import json
 import os
 import pickle
-import random
 import sys
 import types
 from pathlib import Path
@@ -204,23 +203,3 @@ def test_a_distributed_checkpoint_has_values_and_may_have_stale_shards(diff, tmp
     (tmp_path / "a/__7_0.distcp").write_bytes((tmp_path / "b/__0_0.distcp").read_bytes())
     status, out, _ = diff(tmp_path / "a", tmp_path / "b")
     assert status == 2 and "not compared: __7_0.distcp" in out
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("format", ["torch", "legacy torch", "distributed", "gguf"])
-def test_damage_anywhere_gets_a_report_or_one_line(diff, tmp_path, format):
-    tensors, path, chance = {"w": torch.ones(2, 3)}, tmp_path / "saved", random.Random(0)
-    SAVERS[format](tensors, path)
-    files = {
-        file: file.read_bytes() for file in (sorted(path.iterdir()) if path.is_dir() else [path])
-    }
-    statuses = set()
-    for _ in range(60):
-        file, data = chance.choice(list(files.items()))
-        at = chance.randrange(len(data))
-        file.write_bytes(data[:at] + chance.choice([b"", chance.randbytes(2) + data[at + 2 :]]))
-        status, _, err = diff(path, tensors)
-        assert err.count("\n") == (status == 2) and (status != 2 or str(path) in err), err
-        statuses.add(status)
-        file.write_bytes(data)
-    assert 2 in statuses

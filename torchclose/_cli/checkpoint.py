@@ -7,9 +7,9 @@ from pathlib import Path, PurePath
 from .._weights.keys import stripped
 from .entries import Entry, Trouble, Unreadable
 from .folders import Source, sources_of
-from .formats import read_file
+from .formats import read_files
 from .formats.distributed_files import METADATA
-from .scales import attach_scales
+from .quantized.schemes import attach_scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +37,14 @@ class Part:
         )
 
 
+def are_equal(a: object, b: object) -> bool:
+    """For values other than tensors. Their text tells for NaN, and for pickled objects."""
+    return a is b or a == b or repr(a) == repr(b)
+
+
 def _fill(part: Part, source: Source, prefixes: Sequence[str]) -> None:
     found = set()
-    for path in source.files:
-        contents = read_file(path)
+    for path, contents in read_files(source.files):
         for entry in contents.entries:
             found.add((entry.key, path))
             key = stripped(entry.key, prefixes)
@@ -50,28 +54,31 @@ def _fill(part: Part, source: Source, prefixes: Sequence[str]) -> None:
         for key, value in contents.values:
             found.add((key, path))
             earlier = part.values.setdefault(stripped(key, prefixes), value)
-            if earlier is not value and earlier != value:
+            if not are_equal(earlier, value):
                 part.values[f"{path.name}/{key}"] = value  # shards that disagree
     for key, path in source.listed.items():
         if (key, path) not in found:
             raise Trouble(source.path, f"lists {key} in {path.name}, which does not have it")
 
 
-def _read(name: PurePath, source: Source, prefixes: Sequence[str]) -> Part:
+def _read(name: PurePath, source: Source, prefixes: Sequence[str], dequantize: bool) -> Part:
     part = Part(name, source.files, trouble=source.trouble)
     try:
         if source.trouble is None:
             _fill(part, source, prefixes)
-            attach_scales(part.entries)
+            attach_scales(part.entries, dequantize)
     except Trouble as trouble:
         part = Part(name, source.files, trouble=trouble)
     return part
 
 
-def read_checkpoint(path: Path, prefixes: Sequence[str]) -> list[Part]:
+def read_checkpoint(path: Path, prefixes: Sequence[str], dequantize: bool) -> list[Part]:
     """The likeliest to be the model comes first."""
     root = path if path.is_dir() else path.parent
-    parts = [_read(source.path.relative_to(root), source, prefixes) for source in sources_of(path)]
+    parts = [
+        _read(source.path.relative_to(root), source, prefixes, dequantize)
+        for source in sources_of(path)
+    ]
     parts.sort(key=lambda part: (len(part.name.parts), part.rank, len(part.name.name), part.name))
     if not any(part.entries for part in parts):
         empty = "holds no tensors" if parts else "a folder with no file of weights"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._weights.keys import Key, Rule, labelled
-from .checkpoint import Part, read_checkpoint
+from .checkpoint import Part, are_equal, read_checkpoint
 from .entries import Entry, Trouble, Unreadable
 from .keys import Side, apply_rules, is_ignored
 from .matching import Match, match_parts
@@ -16,6 +16,7 @@ from .result import Missing, Result, Skipped, Value
 from .tensors import compare_sides
 
 _ABSENT = object()
+_EXTRA = "a tensor outside state_dict()"
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 
@@ -34,7 +35,7 @@ def _differing_values(match: Match, globs: Sequence[str]) -> Iterator[Value]:
         x, y = a.get(key, _ABSENT), b.get(key, _ABSENT)
         if is_ignored((key, labelled(match.label, key)), globs):
             continue
-        if x != y and repr(x) != repr(y):  # the text, for NaN
+        if not are_equal(x, y):
             shown = (None if value is _ABSENT else _SHORT.repr(value) for value in (x, y))
             yield Value(labelled(match.label, key), *shown)
 
@@ -85,18 +86,23 @@ def _add_keys(
         if is_ignored((alias, labelled(match.label, alias)), globs)
     }
     result.ignored.extend(labelled(match.label, name) for name in ignored)
-    for side, entries in zip(sides, (a, b), strict=True):
-        side.update({Key(at, match.label, x): entries[x] for x in entries if x not in ignored})
+    for side, own, other in (sides[0], a, b), (sides[1], b, a):
+        for name, entry in own.items():
+            if name in ignored:
+                continue
+            if entry.is_extra and name not in other:
+                texts = (_EXTRA, None) if own is a else (None, _EXTRA)
+                result.values.append(Value(labelled(match.label, name), *texts))
+            else:
+                side[Key(at, match.label, name)] = entry
 
 
 def _read(result: Result, path: Path, naming: Naming, dequantize: bool) -> list[Part]:
     parts = []
-    for part in read_checkpoint(path, naming.prefixes):
+    for part in read_checkpoint(path, naming.prefixes, dequantize):
         if path.is_dir() and is_ignored([str(part.name)], naming.ignored):
             result.ignored.extend({str(part.name)} - set(result.ignored))
             continue
-        for key in [key for key, entry in part.entries.items() if dequantize and entry.is_scale]:
-            del part.entries[key]
         parts.append(part)
     if not any(part.entries for part in parts):
         raise Trouble(path, "--ignore leaves no file with tensors")
@@ -104,7 +110,7 @@ def _read(result: Result, path: Path, naming: Naming, dequantize: bool) -> list[
 
 
 def diff(a: Path, b: Path, naming: Naming, settings: Settings) -> Result:
-    result, lone = Result(), []
+    result, lone = Result(settings.by_content), []
     in_a, in_b = (_read(result, path, naming, settings.dequantize) for path in (a, b))
     apply_rules(in_a, in_b, naming.rules)
     sides: tuple[Side, Side] = {}, {}
@@ -122,6 +128,7 @@ def diff(a: Path, b: Path, naming: Naming, settings: Settings) -> Result:
     lone_in_a, lone_in_b = [m.a for m in lone if m.a], [m.b for m in lone if m.b]
     _add_lone_parts(result, result.only_in_a, lone_in_a, lone_in_b)
     _add_lone_parts(result, result.only_in_b, lone_in_b, lone_in_a)
-    if result.close and result.ignored and not result.pairs:
-        raise Trouble(a, "--ignore leaves no tensor to compare")
+    if result.close and not result.pairs:
+        cause = "--ignore leaves" if result.ignored else "its state_dict() has"
+        raise Trouble(a, f"{cause} no tensor to compare")
     return result

@@ -39,6 +39,8 @@ def as_document(result: Result) -> dict[str, Any]:
         "values": [value._asdict() for value in result.values],
         "ignored": result.ignored,
         "deinterleaved": result.deinterleaved,
+        "not_interleaved": result.not_interleaved,
+        "odd_fusions": [oddity._asdict() for oddity in result.oddities],
         "suggested_prefixes": result.prefixes,
         "suggested_renames": result.rules,
         "counterparts": [

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import mmap
 import os
 from collections.abc import Callable, Iterator
@@ -12,10 +13,12 @@ from pathlib import Path
 import torch
 
 from .._core.operators import allclose
+from .._torch.private import MissingInTorch
 from .._weights.sketches import INTEGERS
 
-CPU = torch.device("cpu")
-LEAST_ERROR = 1e-5  # in every quantization's atol, as in assert_close's: tiny scales get clamped
+LEAST_ERROR = 1e-5  # of a quantized block with a tiny scale, which may have been clamped
+_LONGEST_CAUSE = 300
+_WORTH_TRIMMING = 2**18  # elements
 
 
 class Trouble(Exception):
@@ -27,8 +30,29 @@ class Unreadable(Trouble):
     """The file may well be sound, but its format is not read, or reading it could run code."""
 
 
-class TooLarge(ValueError):
-    pass
+class Refused(ValueError):
+    """What is past a limit, or of a kind that is not read, need not be damaged."""
+
+
+@contextmanager
+def blamed_on(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Trouble, ModuleNotFoundError):
+        raise
+    except Exception as error:
+        raise Trouble(path, error) from None
+
+
+@contextmanager
+def called_damaged(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Refused, MissingInTorch):
+        raise
+    except Exception as error:
+        kind = type(error).__name__
+        raise ValueError(f"a truncated or damaged {what} ({kind}: {one_line(error)})") from None
 
 
 @dataclass(frozen=True)
@@ -50,6 +74,8 @@ class Dequantized:
     dtype: str  # as stored
     rtol: float
     atol: torch.Tensor | None  # broadcasts to the values; None where no bound is known
+    scale_rtol: float = 0.0  # what the rounding of the scales adds to `rtol`
+    codes: torch.Tensor | None = None  # as stored
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,7 +84,7 @@ class Dequantized:
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Dequantized":
         """`change` moves or selects elements."""
         atol = None if self.atol is None else change(self.atol.expand_as(self.values))
-        return replace(self, values=change(self.values), atol=atol)
+        return replace(self, values=change(self.values), atol=atol, codes=None)
 
 
 Array = torch.Tensor | Opaque | Dequantized
@@ -71,7 +97,11 @@ class Entry:
     read: Callable[[], Array]
     is_mapped: bool = False  # a view of the file, whose pages can be dropped and read again
     dequantize: Callable[[], Array] | None = None
-    is_scale: bool = False  # or zero point, of another entry
+    is_packed: bool = False  # so its shape need not be that of the weight
+    is_scale: bool = False  # or zero point, or anything else that describes another entry
+    is_factor: bool = False  # it multiplies other values, so only its relative error matters
+    unknown_scheme: str = ""  # why the weight that it is, or describes, cannot be dequantized
+    is_extra: bool = False  # held by a pickled module, but not in its state_dict()
     interleaved_heads: int = 0  # if its rows may be in the order of GGUF's queries and keys
 
     def dequantized(self) -> "Entry":
@@ -84,21 +114,32 @@ class Entry:
 class Contents:
     entries: list[Entry]
     values: list[tuple[str, object]] = field(default_factory=list)  # a step, a learning rate
+    end: int | None = None  # in the file, where more may have been appended
 
 
 def one_line(cause: object) -> str:
     text = cause.strerror if isinstance(cause, OSError) and cause.strerror else str(cause)
-    return " ".join(text.split()) or type(cause).__name__
+    return shortened(" ".join(text.split()) or type(cause).__name__)
+
+
+def shortened(text: str) -> str:
+    """A damaged file can put any amount of itself into a key or an error."""
+    half = _LONGEST_CAUSE // 2
+    return text if len(text) <= _LONGEST_CAUSE else f"{text[:half]} ... {text[-half:]}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def dtype_of(array: Array) -> str:
+    return dtype_name(array.dtype) if isinstance(array, torch.Tensor) else array.dtype
+
+
 def check_expansion(nbytes: int) -> None:
     """For what takes more room in memory than in its file."""
     if nbytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
-        raise TooLarge(f"it expands to {nbytes / 2**30:.0f} GiB, over half of the memory")
+        raise Refused(f"it expands to {nbytes / 2**30:.0f} GiB, over half of the memory")
 
 
 def mapped(path: Path, start: int, nbytes: int) -> torch.Tensor:
@@ -165,18 +206,26 @@ def _drop_pages(tensor: torch.Tensor) -> None:
         )
 
 
+class _Heap:
+    """glibc keeps freed blocks of up to 32 MiB, and the next tensor may fit none of them."""
+
+    used = 0  # elements since the last trimming, which takes too long to do for every small tensor
+
+    @classmethod
+    def trim(cls) -> None:
+        if cls.used > _WORTH_TRIMMING and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)
+            cls.used = 0
+
+
 @contextmanager
 def loaded(entry: Entry, device: torch.device) -> Iterator[Array]:
-    # glibc keeps freed blocks of up to 32 MiB, and this tensor may fit none of them.
-    if not entry.is_mapped and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
-    try:
+    if not entry.is_mapped:
+        _Heap.trim()
+    with blamed_on(entry.path):
         stored = entry.read()
         ready = _comparable(stored, device)
-    except Trouble:
-        raise
-    except Exception as error:
-        raise Trouble(entry.path, error) from None
+        _Heap.used += math.prod(ready.shape)
     pages = stored.data if isinstance(stored, Opaque) else values_of(stored)
     pages = pages if entry.is_mapped else None
     del stored  # `ready` may be a copy of it

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .entries import Trouble
-from .formats import blamed_on, head_of, is_read, starts_as
+from .entries import Trouble, blamed_on
 from .formats.distributed_files import SHARD, is_metadata, shards_listed_in
+from .formats.signatures import GGUF, head_of, is_read, starts_as
 
 _INDEX = re.compile(r"\.(safetensors|bin|pth?)\.index(\.\w+)?\.json$", re.IGNORECASE)
 _NUMBERED = re.compile(r"-\d+-of-(\d+)(?=\.)")
+_RANK = re.compile(r"__\d+\.metadata")
 _BOOKKEEPING = re.compile(r"\.git|\.cache|\.DS_Store|\._.*|__MACOSX|__pycache__")
 _WEIGHTS = re.compile(
     r"\.(safetensors|bin|pth?|ckpt|np[yz]|gguf|h5|onnx|msgpack|ot|pb|tflite)$", re.IGNORECASE
@@ -32,10 +33,6 @@ class Source:
     files: list[Path]
     listed: dict[str, Path]  # the keys that the index promises
     trouble: Trouble | None = None
-
-
-def _single(path: Path) -> Source:
-    return Source(path, [path], {})
 
 
 def _indexed(path: Path) -> Source:
@@ -83,12 +80,19 @@ def _files_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
         yield from _files_under(path, (*ancestors, real)) if path.is_dir() else [path]
 
 
-def _numbered(path: Path, files: list[Path]) -> Source:
-    expected = int(_NUMBERED.findall(files[0].name)[0])
+def _family(path: Path) -> Path:
+    """The name that the shards of one model share, with * for the number of each."""
+    is_rank = _RANK.fullmatch(path.name)
+    return path.with_name("__*.metadata" if is_rank else _NUMBERED.sub(r"-*-of-\1", path.name))
+
+
+def _together(family: Path, files: list[Path]) -> Source:
+    files = sorted(files, key=lambda path: (len(path.name), path.name))
+    expected = int(found[1]) if (found := _NUMBERED.search(files[0].name)) else 1
     if len(files) >= expected:
-        return Source(path, files, {})
+        return Source(family, files, {})
     cause = f"one of {expected} shards, of which the folder has {len(files)}"
-    return Source(path, files, {}, Trouble(files[0], cause))
+    return Source(family, files, {}, Trouble(files[0], cause))
 
 
 def _distributed_shards(metadata: Path, files: list[Path]) -> list[Path]:
@@ -106,22 +110,20 @@ def _in_folder(folder: Path) -> Iterator[Source]:
     for path in files:
         if is_metadata(path) and _may_hold_weights(path):
             listed.update(map(os.path.normpath, _distributed_shards(path, files)))
-    numbered: dict[Path, list[Path]] = {}
+    families: dict[Path, list[Path]] = {}
     for path in files:
-        if os.path.normpath(path) in listed or not _may_hold_weights(path):
-            continue
-        if _NUMBERED.search(path.name):
-            numbered.setdefault(path.with_name(_NUMBERED.sub(r"-*-of-\1", path.name)), []).append(
-                path
-            )
-        else:
-            yield _single(path)
-    yield from (_numbered(path, shards) for path, shards in numbered.items())
+        if os.path.normpath(path) not in listed and _may_hold_weights(path):
+            families.setdefault(_family(path), []).append(path)
+    yield from (_together(*family) for family in families.items())
 
 
 def sources_of(path: Path) -> list[Source]:
     if path.is_dir():
         return list(_in_folder(path))
-    head = head_of(path)
+    head, family = head_of(path), _family(path)
+    # These shards cannot be understood alone.
+    if family != path and (is_metadata(path) or starts_as(head, GGUF)):
+        with blamed_on(path.parent):
+            return [_together(family, [x for x in path.parent.iterdir() if _family(x) == family])]
     is_json = path.suffix.lower() == ".json" or starts_as(head, rb'(\xef\xbb\xbf)?\s*\{\s*"')
-    return [_indexed(path) if is_json and not is_read(head) else _single(path)]
+    return [_indexed(path) if is_json and not is_read(head) else Source(path, [path], {})]

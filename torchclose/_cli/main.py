@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
+from .._core.devices import HOST
 from .._core.text import printable, strict_json
-from .entries import one_line
+from .entries import one_line, shortened
 from .info import info_lines
 
 CLOSE, DIFFERENT, TROUBLE = 0, 1, 2
@@ -66,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--rtol", type=_tolerance, help="default: assert_close's, for the looser dtype of each pair"
     )
-    add("--atol", type=_tolerance, help="default: likewise")
+    add("--atol", type=_tolerance, help="default: assert_close's, as for --rtol")
     add("--equal-nan", action="store_true", help="count two NaNs as close")
     add("--symmetric", action="store_true", help="use the rule of math.isclose")
     add("--check-dtype", action="store_true", help="count a change of dtype as a difference")
@@ -93,11 +94,16 @@ def _parser() -> argparse.ArgumentParser:
         help="leave out the keys, or the files of a folder, that match; may be repeated",
     )
     add("--dequantize", action="store_true", help="compare quantized weights by their values")
+    add(
+        "--by-content",
+        action="store_true",
+        help="pair tensors by what they hold where their keys differ, and let such pairs pass",
+    )
     add("--top", type=_count, metavar="N", help="show only the first N items of each list")
     add(
         "--device",
         type=_device,
-        default=torch.device("cpu"),
+        default=HOST,
         help="where to compare (default: cpu)",
     )
     add("--json", action="store_true", help="print the report as JSON")
@@ -140,6 +146,7 @@ def _diff(options: argparse.Namespace) -> int:
         options.symmetric,
         options.check_dtype,
         options.dequantize,
+        options.by_content,
         options.device,
     )
     naming = Naming(options.strip_prefix, [Rule(*rule) for rule in options.rename], options.ignore)
@@ -151,7 +158,7 @@ def _diff(options: argparse.Namespace) -> int:
         _write("\n".join(lines))
     if result.not_compared and not result.different:
         key, cause = result.not_compared[0]
-        _complain(f"cannot compare {key or 'the array'}: {cause}")
+        _complain(f"cannot compare {shortened(key) or 'the array'}: {cause}")
         return TROUBLE
     if options.plot:
         if worst := next((pair for pair in result.pairs if pair.comparison is not None), None):

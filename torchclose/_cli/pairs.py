@@ -1,6 +1,5 @@
 """Compares one entry of A with one of B."""
 
-import functools
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -11,15 +10,16 @@ from tqdm import tqdm
 
 from .._core.comparison import Comparison, compare_under
 from .._core.operators import allclose
+from .._core.precision import precision_of
 from .._core.tolerance import Tolerance, tolerance_for
 from .._explain.diagnosis import diagnose, swap_line
-from .entries import LEAST_ERROR, Array, Dequantized, Entry, Opaque, dtype_name, loaded, values_of
-from .scales import rounding_of
+from .entries import Array, Dequantized, Entry, Opaque, dtype_of, loaded, values_of
+from .quantized.bounds import explained
 
 NEEDS_DEQUANTIZING = "quantized. To compare the values, add --dequantize"
 _NAMES = ("A", "B")
 _EXACT = Tolerance(0.0, 0.0)
-_ARITHMETIC = 1e-6  # the relative error of quantizing and dequantizing in float32
+_CODES = {"int8", "uint8", "int16", "uint16", "int32", "uint32"}
 _T = TypeVar("_T")
 
 
@@ -31,6 +31,7 @@ class Settings:
     symmetric: bool
     check_dtype: bool
     dequantize: bool
+    by_content: bool
     device: torch.device
 
 
@@ -52,7 +53,9 @@ class Pair:
     @property
     def is_as_stored(self) -> bool:
         """Whether it is quantized, and was compared without --dequantize."""
-        return not self.is_dequantized and any(entry.dequantize for entry in self.entries)
+        return not self.is_dequantized and any(
+            x.dequantize and not x.unknown_scheme for x in self.entries
+        )
 
     def rank(self) -> tuple[bool, bool, int, float]:
         """Least for the worst: shapes, then NaN and infinity, then the tolerance used."""
@@ -72,35 +75,34 @@ def with_progress(items: Collection[_T], task: str) -> Iterable[_T]:
     return shown
 
 
-def _dtype_of(array: Array) -> str:
-    return dtype_name(array.dtype) if isinstance(array, torch.Tensor) else array.dtype
-
-
-def _quantization_atol(a: Array, b: Array) -> torch.Tensor | float:
-    bounds = [side.atol for side in (a, b) if isinstance(side, Dequantized)]
-    known = [bound for bound in bounds if bound is not None]
-    if len(known) < len(bounds) and _dtype_of(a) != _dtype_of(b):
-        dtypes = f"{_dtype_of(a)} against {_dtype_of(b)}"
-        raise ValueError(f"no bound is known for the error of {dtypes}; give --atol")
-    if not known or a.shape != b.shape:  # one may still be the other transposed
-        return sum((float(bound.max()) for bound in known), LEAST_ERROR)
-    return functools.reduce(torch.add, known)
-
-
-def tolerance_of(a: Array, b: Array, settings: Settings) -> Tolerance:
+def tolerance_of(a: Array, b: Array, entries: tuple[Entry, Entry], settings: Settings) -> Tolerance:
     x, y = values_of(a), values_of(b)
     assert x is not None and y is not None
     rtol = settings.rtol
     atol: torch.Tensor | float | None = settings.atol
     if isinstance(a, Dequantized) or isinstance(b, Dequantized):
-        # assert_close's rtol for bfloat16 would hide a scale that is wrong by 2%.
-        relative = _ARITHMETIC + sum(
-            side.rtol if isinstance(side, Dequantized) else rounding_of(values.dtype)
-            for side, values in ((a, x), (b, y))
-        )
-        rtol = relative / max(1 - relative, 0.5) if rtol is None else rtol
-        atol = _quantization_atol(a, b) if atol is None else atol
+        own_rtol, own_atol = explained(a, b)
+        rtol, atol = own_rtol if rtol is None else rtol, own_atol if atol is None else atol
+        if atol is None:
+            dtypes = f"{dtype_of(a)} against {dtype_of(b)}"
+            raise ValueError(f"no bound is known for the error of {dtypes}; give --atol")
+    elif any(entry.is_factor for entry in entries):
+        atol = 0.0 if x.dtype == y.dtype else precision_of(x.dtype, y.dtype).rounding(0)
+        rtol = rtol if x.is_floating_point() else 0.0  # an integer scale is an exponent
     return tolerance_for(x, y, rtol, atol, settings.equal_nan, settings.symmetric)
+
+
+def _check_for_codes(a: Array, b: Array) -> None:
+    """Integers that are not the other side's numbers are codes, whose scales were not found."""
+    for codes, other in (a, b), (b, a):
+        is_real = isinstance(other, Dequantized) or dtype_of(other).startswith(("float", "bfloat"))
+        if (
+            isinstance(codes, torch.Tensor)
+            and codes.dim() > 1
+            and dtype_of(codes) in _CODES
+            and is_real
+        ):
+            raise ValueError(f"it is {dtype_of(codes)}, with no scales that diff knows")
 
 
 def _without_tensors(tolerance: Tolerance) -> Tolerance:
@@ -139,18 +141,23 @@ def compare_pair(key: str, entries: tuple[Entry, Entry], settings: Settings) -> 
     if settings.dequantize:
         entries = entries[0].dequantized(), entries[1].dequantized()
     with loaded(entries[0], settings.device) as a, loaded(entries[1], settings.device) as b:
-        shapes, dtypes = (tuple(a.shape), tuple(b.shape)), (_dtype_of(a), _dtype_of(b))
+        shapes, dtypes = (tuple(a.shape), tuple(b.shape)), (dtype_of(a), dtype_of(b))
         facts = key, entries, shapes, dtypes
         is_dtype_wrong = settings.check_dtype and dtypes[0] != dtypes[1]
         is_quantized = any(entry.dequantize for entry in entries)
         if is_quantized and not settings.dequantize and dtypes[0] != dtypes[1]:
-            if is_dtype_wrong or shapes[0] != shapes[1]:
+            is_packed = any(entry.is_packed for entry in entries)
+            if is_dtype_wrong or (shapes[0] != shapes[1] and not is_packed):
                 return Pair(*facts, _EXACT, False, None, [])
+            if unknown := entries[0].unknown_scheme or entries[1].unknown_scheme:
+                raise ValueError(unknown)
             raise NeedsDequantizing
         x, y = values_of(a), values_of(b)
         if x is not None and y is not None:
-            tolerance = tolerance_of(a, b, settings)
+            tolerance = tolerance_of(a, b, entries, settings)
             close, found, lines = _by_values(x, y, tolerance)
+            if settings.dequantize and not close and not is_dtype_wrong:
+                _check_for_codes(a, b)
             verdict = _without_tensors(tolerance), close and not is_dtype_wrong, found, lines
             return Pair(*facts, *verdict, is_dequantized=is_quantized and settings.dequantize)
 

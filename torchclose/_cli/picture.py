@@ -25,7 +25,7 @@ def save_picture(pair: Pair, settings: Settings, path: Path) -> None:
     device = settings.device
     try:
         with loaded(pair.entries[0], device) as a, loaded(pair.entries[1], device) as b:
-            x, y, tolerance = values_of(a), values_of(b), tolerance_of(a, b, settings)
+            x, y, tolerance = values_of(a), values_of(b), tolerance_of(a, b, pair.entries, settings)
             assert x is not None and y is not None
             figure = plot(
                 x,

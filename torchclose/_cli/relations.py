@@ -1,16 +1,19 @@
 """Tensors that are another key's, or several others put together."""
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from .._core.devices import HOST
 from .._weights.catalog import Catalog
 from .._weights.keys import Key
 from .._weights.pieces import Piece, Stock, may_be_joined, profile_of
 from .._weights.sketches import Shape, outline_of, squeezed
-from .entries import CPU, Array, Entry, loaded, rearranged, values_of
+from .entries import Array, Entry, loaded, rearranged, values_of
 from .keys import Side
 from .pairs import Pair, with_progress
 from .sampling import Sketches, taken_from
@@ -18,6 +21,7 @@ from .sampling import Sketches, taken_from
 # Compares an entry of A with one of B, under their keys. None where there is no verdict.
 Compare = Callable[[str, Entry, str, Entry], Pair | None]
 _MOSTLY_WRONG = 0.1
+_LAYER = re.compile(r"(?<![^._/-])\d+")  # not the number in fc1
 
 
 class Relation(NamedTuple):
@@ -25,6 +29,13 @@ class Relation(NamedTuple):
     a: tuple[Key, ...]
     b: tuple[Key, ...]
     dim: int | None = None
+
+
+class Oddity(NamedTuple):
+    """A fused tensor that was put together unlike those of the other layers."""
+
+    key: str
+    finding: str
 
 
 def _place(piece: Piece) -> str:
@@ -60,7 +71,7 @@ def _joined(
         }
     )
     for key in with_progress(wholes, "matching"):
-        with loaded(own[key].dequantized(), CPU) as whole:
+        with loaded(own[key].dequantized(), HOST) as whole:
             values, held = values_of(whole), [whole]
             assert values is not None
             pieces = stock.take(key, outline_of(values))
@@ -89,6 +100,36 @@ def find_fused(
             keys = (key,), tuple(piece.key for piece in pieces)
             in_a, in_b = keys if own is a else keys[::-1]
             yield Relation(kind, in_a, in_b, pieces[0].dim), pairs
+
+
+def _layer(key: Key) -> list[int]:
+    return [int(number[:18]) for number in _LAYER.findall(key.name)[:1]]
+
+
+def _family(key: Key) -> tuple[int, str]:
+    """The same for every layer, and for a weight and its bias."""
+    return key.part, _LAYER.sub("*", key.name).removesuffix("weight").removesuffix("bias")
+
+
+def find_oddities(relations: list[Relation]) -> Iterator[Oddity]:
+    """Any order of pieces may be meant, but one model has the same order in all of its layers."""
+    families = defaultdict(list)
+    for kind, a, b, dim in relations:
+        if dim is not None:
+            (whole,), pieces = (a, b) if kind == "fused" else (b, a)
+            family = kind, _family(whole), *sorted(map(_family, pieces))
+            order = tuple(sorted(range(len(pieces)), key=pieces.__getitem__))
+            is_at_home = all(_layer(piece) == _layer(whole) for piece in pieces)
+            families[family].append((str(whole), order, is_at_home))
+    for members in families.values():
+        [(usual, _)] = Counter(order for _, order, _ in members).most_common(1)
+        example = next(key for key, order, _ in members if order == usual)
+        most_are_at_home = 2 * sum(is_at_home for _, _, is_at_home in members) > len(members)
+        for key, order, is_at_home in members:
+            if most_are_at_home and not is_at_home:
+                yield Oddity(key, "has a piece of another layer, which most others have not")
+            elif order != usual:
+                yield Oddity(key, f"has its pieces in another order than {example}")
 
 
 def _is_mostly_wrong(pair: Pair) -> bool:

@@ -92,10 +92,17 @@ def _value_lines(values: list[Value], top: int) -> list[str]:
 
 
 def _order_lines(result: Result) -> list[str]:
-    if not result.deinterleaved:
-        return []
-    keys = some(result.deinterleaved, "tensor")
-    return [f"order: GGUF's interleaving of query and key heads was undone for {keys}"]
+    lines = []
+    if result.deinterleaved:
+        keys = some(result.deinterleaved, "tensor")
+        lines.append(f"order: GGUF's interleaving of query and key heads was undone for {keys}")
+    if result.not_interleaved:
+        keys = some(result.not_interleaved, "tensor")
+        lines.append(
+            f"wrong order: llama.cpp needs the query and key heads of this architecture "
+            f"interleaved, but the GGUF file has Hugging Face's order for {keys}"
+        )
+    return lines
 
 
 def _statement(relation: Relation) -> tuple[str, list[str]]:
@@ -121,6 +128,10 @@ def _key_lines(result: Result, top: int | None) -> Iterator[str]:
         if scales:
             yield f"only in {side}: {some(missing.scales, 'scale')}, which --dequantize applies"
     yield from limited(collapsed(map(_statement, result.relations)), top)
+    odd = (
+        (f"odd one out: {{}} {literal(printable(text))}", [key]) for key, text in result.oddities
+    )
+    yield from limited(collapsed(odd), top)
     others = [skipped for skipped in result.not_compared if skipped.cause != NEEDS_DEQUANTIZING]
     statements = ((f"not compared: {{}}: {literal(printable(why))}", [key]) for key, why in others)
     yield from limited(collapsed(statements), top)
@@ -128,6 +139,10 @@ def _key_lines(result: Result, top: int | None) -> Iterator[str]:
         yield f"not compared: {some(quantized, 'tensor')}: {NEEDS_DEQUANTIZING}"
     elif stored := [pair.key for pair in result.pairs if not pair.close and pair.is_as_stored]:
         yield f"compared as stored: {some(stored, 'tensor')}: {NEEDS_DEQUANTIZING}"
+    if result.by_content:
+        if result.renamed:
+            yield f"paired by content: {counted(len(result.renamed), 'key')}, which --json lists"
+        return
     if result.prefixes:
         flags = " ".join(f"--strip-prefix {shlex.quote(prefix)}" for prefix in result.prefixes)
         yield printable(f"Keys differ by a prefix. To match them, add {flags}")
@@ -147,6 +162,7 @@ def _summary(result: Result) -> str:
     pieces = (x for x in result.relations if x.kind in ("renamed", "fused", "split"))
     counts = {
         "under another key": len(result.renamed) + sum(max(len(x.a), len(x.b)) for x in pieces),
+        "fused unlike the rest": len(result.oddities),
         "only in A": len(result.only_in_a.unpaired),
         "only in B": len(result.only_in_b.unpaired),
         "not compared": len(result.not_compared),

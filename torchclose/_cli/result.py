@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._weights.keys import Rule
 from .pairs import Pair
-from .relations import Relation
+from .relations import Oddity, Relation
 
 
 class Skipped(NamedTuple):
@@ -36,6 +36,7 @@ class Missing:
 
 @dataclass(frozen=True)
 class Result:
+    by_content: bool  # whether a tensor may pass under another key
     pairs: list[Pair] = field(default_factory=list)  # worst first; also those under two keys
     only_in_a: Missing = field(default_factory=Missing)
     only_in_b: Missing = field(default_factory=Missing)
@@ -44,6 +45,8 @@ class Result:
     values: list[Value] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     deinterleaved: list[str] = field(default_factory=list)
+    not_interleaved: list[str] = field(default_factory=list)  # though GGUF needs them to be
+    oddities: list[Oddity] = field(default_factory=list)
     relations: list[Relation] = field(default_factory=list)
     prefixes: list[str] = field(default_factory=list)  # stripping these would match up keys
     rules: list[Rule] = field(default_factory=list)  # and so would these
@@ -51,8 +54,9 @@ class Result:
 
     @property
     def different(self) -> bool:
-        is_missing = bool(self.only_in_a.every or self.only_in_b.every)
-        return is_missing or not all(pair.close for pair in self.pairs)
+        sides = self.only_in_a, self.only_in_b
+        is_missing = any(side.unpaired if self.by_content else side.every for side in sides)
+        return is_missing or bool(self.oddities) or not all(pair.close for pair in self.pairs)
 
     @property
     def close(self) -> bool:

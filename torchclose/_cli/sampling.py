@@ -5,9 +5,10 @@ from typing import TypeVar
 
 import torch
 
+from .._core.devices import HOST
 from .._weights.keys import Key
 from .._weights.sketches import Sketch, sketch_of
-from .entries import CPU, Entry, Trouble, loaded, values_of
+from .entries import Entry, Trouble, loaded, values_of
 from .pairs import with_progress
 
 _T = TypeVar("_T")
@@ -21,7 +22,7 @@ def deinterleaving(rows: int, heads: int) -> torch.Tensor:
 def taken_from(entry: Entry, take: Callable[[torch.Tensor], _T]) -> _T | None:
     """None for an entry with no values. It gets no counterpart, which is a difference already."""
     try:
-        with loaded(entry.dequantized(), CPU) as array:
+        with loaded(entry.dequantized(), HOST) as array:
             tensor = values_of(array)
             return take(tensor) if tensor is not None and tensor.numel() > 0 else None
     except (Trouble, RuntimeError):

@@ -1,11 +1,17 @@
 """Compares the tensors of two sides: by key, and then by content."""
 
+import functools
 from dataclasses import replace
 
 from .._weights.keys import Key
-from .._weights.renames import find_renames
+from .._weights.renames import find_renames, with_equal_leftovers
 from .entries import Entry, Trouble, one_line
-from .interleaving import deinterleaved, have_other_orders
+from .interleaving import (
+    deinterleaved,
+    have_other_orders,
+    may_have_other_orders,
+    must_have_other_orders,
+)
 from .keys import Side
 from .pairs import (
     NEEDS_DEQUANTIZING,
@@ -15,7 +21,7 @@ from .pairs import (
     compare_pair,
     with_progress,
 )
-from .relations import Relation, find_copies, find_fused
+from .relations import Relation, find_copies, find_fused, find_oddities
 from .result import Result, Skipped
 from .sampling import Sketches
 
@@ -44,6 +50,8 @@ def _pair_keys(result: Result, a: Side, b: Side, sketches: Sketches) -> dict[Key
         return shared
     sketched = [sketches.of(lone_in_a), sketches.of(lone_in_b)]
     renames = find_renames(lone_in_a, lone_in_b, shared, sketched)
+    if result.by_content:
+        renames = with_equal_leftovers(renames, sketched)
     result.prefixes.extend(renames.prefixes)
     result.rules.extend(renames.rules)
     result.renamed.extend((str(x), str(y)) for x, y in renames.by_flags.items())
@@ -51,34 +59,89 @@ def _pair_keys(result: Result, a: Side, b: Side, sketches: Sketches) -> dict[Key
     return {**shared, **renames.by_flags, **renames.by_content}
 
 
+def _undo_interleaving(
+    result: Result, a: Side, b: Side, partners: dict[Key, Key], sketches: Sketches
+) -> dict[Key, tuple[Entry, Entry]]:
+    """Returns, as they were stored, the pairs whose names say that they must differ in order."""
+    pairs = {(x, y): (a[x], b[y]) for x, y in partners.items() if may_have_other_orders(a[x], b[y])}
+    certain = {y: pair for (_, y), pair in pairs.items() if must_have_other_orders(*pair)}
+    if certain or have_other_orders(list(pairs.values()), sketches):
+        for x, y in pairs:
+            result.deinterleaved.append(str(y))
+            a[x], b[y] = deinterleaved(a[x]), deinterleaved(b[y])
+    return certain
+
+
+def _compare_partners(
+    result: Result,
+    a: Side,
+    b: Side,
+    partners: dict[Key, Key],
+    sketches: Sketches,
+    settings: Settings,
+) -> dict[tuple[Key, Key], Pair]:
+    as_stored, compared = _undo_interleaving(result, a, b, partners, sketches), {}
+    for x, y in with_progress(partners.items(), "comparing"):
+        found = _attempt(str(x), a[x], str(y), b[y], settings)
+        if isinstance(found, Skipped):
+            result.not_compared.append(found)
+            continue
+        if not found.close and y in as_stored:
+            stored = _attempt(str(x), as_stored[y][0], str(y), as_stored[y][1], settings)
+            if isinstance(stored, Pair) and stored.close:
+                found = replace(stored, close=False)
+                result.deinterleaved.remove(str(y))
+                result.not_interleaved.append(str(y))
+        compared[x, y] = found
+    result.pairs.extend(compared.values())
+    return compared
+
+
+def _by_values(settings: Settings, x: str, in_a: Entry, y: str, in_b: Entry) -> Pair | None:
+    found = _attempt(x, in_a, y, in_b, replace(settings, dequantize=True))
+    return found if isinstance(found, Pair) else None
+
+
+def _compare_pieces(
+    result: Result, lone: tuple[Side, Side], sketches: Sketches, settings: Settings
+) -> None:
+    for relation, pairs in find_fused(*lone, sketches, functools.partial(_by_values, settings)):
+        result.relations.append(relation)
+        for pair in pairs:
+            if pair.is_dequantized and settings.by_content and not settings.dequantize:
+                result.not_compared.append(Skipped(pair.key, NEEDS_DEQUANTIZING))
+            else:
+                result.pairs.append(pair)
+
+
+def _compare_interleaved_pieces(
+    result: Result, lone: tuple[Side, Side], sketches: Sketches, settings: Settings
+) -> None:
+    """GGUF may hold the queries and keys of a fused weight as separate tensors."""
+    undone = [(side, key, x) for side in lone for key, x in side.items() if x.interleaved_heads]
+    for side, key, entry in undone:
+        side[key] = deinterleaved(entry)
+    if undone:
+        _compare_pieces(result, lone, sketches, settings)
+    for side, key, entry in undone:
+        if key in side:
+            side[key] = entry
+        else:
+            result.deinterleaved.append(str(key))
+
+
 def compare_sides(result: Result, a: Side, b: Side, settings: Settings) -> None:
     sketches = Sketches()
     partners = _pair_keys(result, a, b, sketches)
-    if have_other_orders([(a[x], b[y]) for x, y in partners.items()], sketches):
-        for x, y in partners.items():
-            if bool(a[x].interleaved_heads) != bool(b[y].interleaved_heads):
-                result.deinterleaved.append(str(y))
-                a[x], b[y] = deinterleaved(a[x]), deinterleaved(b[y])
-
-    compared = {}
-    for x, y in with_progress(partners.items(), "comparing"):
-        found = _attempt(str(x), a[x], str(y), b[y], settings)
-        if isinstance(found, Pair):
-            compared[x, y] = found
-        else:
-            result.not_compared.append(found)
-    result.pairs.extend(compared.values())
-
-    def compare(x: str, in_a: Entry, y: str, in_b: Entry) -> Pair | None:
-        found = _attempt(x, in_a, y, in_b, replace(settings, dequantize=True, check_dtype=False))
-        return found if isinstance(found, Pair) else None
-
+    compared = _compare_partners(result, a, b, partners, sketches, settings)
     lone = _without(a, set(partners)), _without(b, set(partners.values()))
-    for relation, pairs in find_fused(*lone, sketches, compare):
-        result.relations.append(relation)
-        result.pairs.extend(pairs)
+    _compare_pieces(result, lone, sketches, settings)
+    _compare_interleaved_pieces(result, lone, sketches, settings)
+    result.oddities.extend(find_oddities(result.relations))
+    compare = functools.partial(_by_values, replace(settings, check_dtype=False))
     result.relations.extend(find_copies((a, b), lone, compared, sketches, compare))
     for missing, side in zip((result.only_in_a, result.only_in_b), lone, strict=True):
         missing.unpaired.extend(map(str, sorted(side)))
-        missing.scales.extend(str(key) for key, entry in side.items() if entry.is_scale)
+        scales = (key for key, x in side.items() if x.is_scale and not x.unknown_scheme)
+        missing.scales.extend(map(str, scales))
     result.pairs.sort(key=lambda pair: (pair.rank(), pair.key))

@@ -13,7 +13,9 @@ _CANDIDATES = 16  # with as many equally near, content does not tell
 _SURELY_NEAREST = 0.3  # of the reach
 TIE = 1.5  # times the least distance
 
-_Shelf = tuple[object, ...]
+_FEW = 256  # samples, which are all measured
+
+_Label = tuple[object, ...]
 
 
 class Near(NamedTuple):
@@ -22,48 +24,81 @@ class Near(NamedTuple):
     variant: int  # which of that key's samples it is
 
 
-def _shelves(key: Key, shape: Shape) -> list[_Shelf]:
+def _labels(key: Key, shape: Shape) -> list[_Label]:
     """Where to look, narrowest first: a new name mostly keeps the number of its layer."""
     numbers = tuple(NUMBER.findall(key.name))
     return [(key.part, shape, kept) for kept in dict.fromkeys((numbers, numbers[:1], None))]
 
 
+class _Shelf:
+    """Samples of one shape. Among many, only those in the same bucket as the query are measured.
+
+    A bucket has the samples that lie on the same side of the median in a few of their elements.
+    Rounding may move a copy out of one bucket, but hardly out of those of all sets of elements.
+    """
+
+    def __init__(self, samples: list[tuple[Key, int, torch.Tensor]]) -> None:
+        self._owners = [(key, variant) for key, variant, _ in samples]
+        self._rows = torch.stack([values for _, _, values in samples])
+        self._buckets = defaultdict[tuple[int, int], list[int]](list)
+        if len(samples) > _FEW and self._rows.shape[1] >= _CANDIDATES:
+            self._bits = min((len(samples) // _CANDIDATES).bit_length(), _CANDIDATES)
+            self._medians = self._rows.median(0).values
+            for row, codes in enumerate(self._codes(self._rows)):
+                for bucket in enumerate(codes):
+                    self._buckets[bucket].append(row)
+
+    def _codes(self, rows: torch.Tensor) -> list[list[int]]:
+        sides = (rows > self._medians).unfold(1, self._bits, self._bits)
+        return (sides * 2 ** torch.arange(self._bits, device=rows.device)).sum(2).tolist()
+
+    def _candidates(self, sample: Sample) -> tuple[Sequence[int], torch.Tensor]:
+        if not self._buckets:
+            return range(len(self._rows)), self._rows
+        [codes] = self._codes(sample.values[None])
+        found = sorted({row for x in enumerate(codes) for row in self._buckets[x][:_FEW]})
+        return found, self._rows[found]
+
+    def ties(self, sample: Sample, reach: float, taken: Container[object]) -> list[Near]:
+        numbers, rows = self._candidates(sample)
+        distances = torch.linalg.vector_norm(rows - sample.values, dim=1)
+        least, at = distances.topk(min(_CANDIDATES, len(rows)), largest=False)
+        found = zip(least.tolist(), at.tolist(), strict=True)
+        near = [Near(distance, *self._owners[numbers[i]]) for distance, i in found]
+        free = [x for x in near if x.distance <= reach and x.key not in taken]
+        if not free or (len(rows) > _CANDIDATES and near[-1].distance <= TIE * free[0].distance):
+            return []
+        return [x for x in free if x.distance <= TIE * free[0].distance]
+
+
 class Catalog:
     def __init__(self, samples: Mapping[Key, Sequence[Sample | None]]) -> None:
-        shelves = defaultdict(list)
+        self._samples = defaultdict[_Label, list[tuple[Key, int, torch.Tensor]]](list)
+        self._shelves: dict[_Label, _Shelf] = {}
         for key, variants in samples.items():
             for variant, sample in enumerate(variants):
                 if sample is not None:
-                    for shelf in _shelves(key, sample.shape):
-                        shelves[shelf].append(((key, variant), sample.values))
-        self._shelves = {
-            shelf: ([owner for owner, _ in rows], torch.stack([values for _, values in rows]))
-            for shelf, rows in shelves.items()
-        }
+                    for label in _labels(key, sample.shape):
+                        self._samples[label].append((key, variant, sample.values))
 
     def _on_shelf(
-        self, shelf: _Shelf, sample: Sample, reach: float, taken: Container[object]
+        self, label: _Label, sample: Sample, reach: float, taken: Container[object]
     ) -> list[Near]:
-        if shelf not in self._shelves:
+        if label not in self._samples:
             return []
-        owners, rows = self._shelves[shelf]
-        distances = torch.cdist(sample.values[None], rows, 2, "donot_use_mm_for_euclid_dist")[0]
-        least, at = distances.topk(min(_CANDIDATES, len(owners)), largest=False)
-        near = [Near(d, *owners[i]) for d, i in zip(least.tolist(), at.tolist(), strict=True)]
-        free = [x for x in near if x.distance <= reach and x.key not in taken]
-        if not free or (len(owners) > _CANDIDATES and near[-1].distance <= TIE * free[0].distance):
-            return []
-        return [x for x in free if x.distance <= TIE * free[0].distance]
+        if label not in self._shelves:
+            self._shelves[label] = _Shelf(self._samples[label])
+        return self._shelves[label].ties(sample, reach, taken)
 
     def ties(self, key: Key, *samples: Sample | None, taken: Container[object] = ()) -> list[Near]:
         """The nearest to any of the samples of `key`, and those that are about as near."""
         found, queries = [], [(sample, sample.reach()) for sample in samples if sample]
         # That two layers are both all ones does not make them the same layer.
         end = -1 if queries[0][0].is_constant else None
-        shelves = [_shelves(key, sample.shape)[:end] for sample, _ in queries]
+        shelves = [_labels(key, sample.shape)[:end] for sample, _ in queries]
         for level in zip(*shelves, strict=True):
-            for shelf, (sample, reach) in zip(level, queries, strict=True):
-                if ties := self._on_shelf(shelf, sample, reach, taken):
+            for label, (sample, reach) in zip(level, queries, strict=True):
+                if ties := self._on_shelf(label, sample, reach, taken):
                     if ties[0].distance <= _SURELY_NEAREST * reach:
                         return ties
                     found.append(ties)

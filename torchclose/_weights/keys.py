@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 from typing import NamedTuple
 
 NUMBER = re.compile(r"\d+")
+LONGEST_NAME = 300  # aligning two names takes time that grows with the square of their length
 
 
 def labelled(label: str, name: str) -> str:
@@ -38,4 +39,6 @@ def stripped(name: str, prefixes: Sequence[str]) -> str:
 
 
 def likeness(a: Key, b: Key) -> float:
-    return SequenceMatcher(None, a.name, b.name, autojunk=False).ratio()
+    return SequenceMatcher(
+        None, a.name[-LONGEST_NAME:], b.name[-LONGEST_NAME:], autojunk=False
+    ).ratio()

@@ -1,7 +1,7 @@
 """Pairs up the keys that are on one side only, and finds the prefixes or rules that would do so."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from .catalog import TIE, Catalog
@@ -36,13 +36,24 @@ def _by_content(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
     return {key: goal for goal, key in owners.items()}
 
 
-def _last_of_their_shape(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
-    """A tensor that is damaged all over has no counterpart by content."""
-    shapes = defaultdict[object, tuple[list[Key], list[Key]]](lambda: ([], []))
+def _grouped(
+    a: dict[Key, Sketch], b: dict[Key, Sketch], mark: Callable[[Sketch], object]
+) -> Iterable[tuple[list[Key], list[Key]]]:
+    groups = defaultdict[object, tuple[list[Key], list[Key]]](lambda: ([], []))
     for at, side in enumerate((a, b)):
         for key, sketch in side.items():
-            shapes[key.part, sketch.shape][at].append(key)
-    return {x[0]: y[0] for x, y in shapes.values() if len(x) == len(y) == 1}
+            groups[key.part, mark(sketch)][at].append(key)
+    return groups.values()
+
+
+def _exactly(sketch: Sketch) -> object:
+    return sketch.shape, *sketch.stored.values.tolist()
+
+
+def _last_of_their_shape(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
+    """A tensor that is damaged all over has no counterpart by content."""
+    groups = _grouped(a, b, lambda sketch: sketch.shape)
+    return {x[0]: y[0] for x, y in groups if len(x) == len(y) == 1}
 
 
 def _common_prefixes(only_in_a: list[str], only_in_b: list[str]) -> list[str]:
@@ -110,6 +121,13 @@ def _unpaired(a: dict[Key, Key], sides: list[dict[Key, Sketch]]) -> list[dict[Ke
 def _free(targets: dict[Key, Key], taken: dict[Key, Key]) -> dict[Key, Key]:
     goals = set(taken.values())
     return {key: goal for key, goal in targets.items() if key not in taken and goal not in goals}
+
+
+def with_equal_leftovers(renames: Renames, sides: list[dict[Key, Sketch]]) -> Renames:
+    """Also pairs, in their order, the tensors that content cannot tell apart, such as all ones."""
+    left = _unpaired({**renames.by_flags, **renames.by_content}, sides)
+    equal = {x: y for a, b in _grouped(*left, _exactly) for x, y in zip(a, b, strict=False)}
+    return renames._replace(by_content={**renames.by_content, **equal})
 
 
 def find_renames(

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from .keys import NUMBER, Key, Rule
+from .keys import LONGEST_NAME, NUMBER, Key, Rule
 
 _WORD = re.compile(r"\d+|[^\W\d]+")
 _MAX_RULES = 40
@@ -130,7 +130,8 @@ class _Search:
     def kinds(self) -> list[_Kind]:
         groups: dict[tuple[str, ...], list[tuple[str, str]]] = {}
         for key, target in self._targets.items():
-            if key in self.moving and target not in self._settled:
+            is_short = max(len(key.name), len(target.name)) <= LONGEST_NAME
+            if is_short and key in self.moving and target not in self._settled:
                 names = self.moving[key].name, target.name
                 groups.setdefault(self._pattern_of(*names), []).append(names)
         # The last, because the low numbers of the first may be mistaken for those in `fc1`.

@@ -1,123 +1,139 @@
-"""Names each tensor and each other value within the containers and objects of a pickle."""
+"""Names each tensor and each other value within the description that a pickle gives."""
 
 import functools
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..entries import Contents, Entry
+from ..entries import Contents, Entry, Refused
 from .pickled_arrays import is_array, read_array, unwrapped
-from .stand_ins import StandIn
+from .pickles import DICT, SET, TEXT_PER_ITEM, Node, Pickled, check_depth, fields_of, is_node
 
-_MAX_DEPTH = 100
-_MAX_ITEMS = 10_000_000
-_TOO_MANY = f"its containers hold more than {_MAX_ITEMS:,} items"
-_SEQUENCES = (list, tuple, set, frozenset)
-_NESTED = (StandIn, dict, *_SEQUENCES)
-# Left out of keys, so that a pickled module has those of its state_dict.
-_MODULE_FIELDS = ("_modules", "_parameters", "_buffers")
-
-_Children = list[tuple[object, Any]]
+# A pickle can refer to one list many times, and so be far smaller than what it spells.
+_MAX_REPEATS = 300_000
+_MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
 
 
-def _check_depth(depth: int) -> None:
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"its containers nest more than {_MAX_DEPTH} deep")
+class _Child(NamedTuple):
+    name: object
+    value: Any
+    is_extra: bool = False  # held by a module, but not in its state_dict()
 
 
-def _count_items(value: Any, depth: int, known: dict[int, int]) -> int:
-    """A pickle can refer to one list many times, and so be far smaller than what it spells."""
-    if not isinstance(value, _NESTED):
-        return 1
-    _check_depth(depth)
-    if id(value) not in known:
-        known[id(value)] = 1  # for those that hold themselves
-        parts = vars(value).values() if isinstance(value, StandIn) else value
-        for part in [*parts, *value.values()] if isinstance(value, dict) else parts:
-            known[id(value)] += _count_items(part, depth + 1, known)
-    return known[id(value)]
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Node | list | tuple) or is_array(value)
 
 
-def _is_flat(value: Any) -> bool:
-    """Whether it is reported as one value, such as a pair of betas, a path or an enum's member."""
-    if isinstance(value, dict) or is_array(value):
-        return False
-    if isinstance(value, StandIn):
-        is_bare = value.state is None and not value.items and not value.elements
-        return is_bare and _is_flat(value.args)
-    return not isinstance(value, _SEQUENCES) or not any(isinstance(x, _NESTED) for x in value)
+def _flat_items(value: Any) -> Any:
+    """The items of what is reported as one value, such as a pair of betas or a path. Else None."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, Node):
+        is_set = value.name == SET
+        if value.name == DICT or value.state is not None or value.items or is_array(value):
+            return None
+        if value.args if is_set else value.elements:
+            return None
+        items = value.elements if is_set else value.args
+    return None if any(map(_is_nested, items)) else items
 
 
-def _items(mapping: dict[Any, Any]) -> _Children:
-    if all(map(_is_flat, mapping)):
-        return list(dict.items(mapping))
-    return list(enumerate(dict.items(mapping)))  # an optimizer's keys are its parameters
+def _is_module(state: Any) -> bool:
+    fields = fields_of(state) if is_node(state, DICT) else {}
+    return all(is_node(fields.get(name), DICT) for name in _MODULE_FIELDS)
 
 
-def _attributes(state: Any) -> _Children:
-    is_with_slots = isinstance(state, tuple) and len(state) == 2
-    tables = state if is_with_slots else (state,)
-    if not all(isinstance(table, dict | None) for table in tables):
-        return [("__state__", state)]
-    return [
-        (None if name in _MODULE_FIELDS else name, item)
-        for table in tables
-        for name, item in _items(table or {})
-    ]
+class _Naming:
+    def __init__(self, pickled: Pickled, path: Path, key: str) -> None:
+        self.contents, self._path = Contents([]), path
+        self._allowance = pickled.size + _MAX_REPEATS
+        self._above: set[int] = set()
+        self._unnamed = 0  # how many sets are above
+        self._in_state_dict: set[int] = set()
+        self._visit(pickled.root, key, False)
 
+    def _spend(self, items: int) -> None:
+        self._allowance -= items
+        if self._allowance < 0:
+            raise Refused(f"its containers repeat more than {_MAX_REPEATS:,} items")
 
-def _children(value: Any) -> _Children:
-    if not isinstance(value, StandIn | dict):
-        return list(enumerate(value))
-    if isinstance(value, dict):
-        items, state = value, dict(getattr(value, "__dict__", {}))
-        state.pop("_metadata", None)  # the versions of a state_dict's modules
-    else:
-        items, state = value.items, value.state
-    children = _items(items)
-    for name, item in _attributes(state):
-        if name not in items:
-            children.append((name, item))
-        elif items[name] is not item:  # a dict with attribute access holds everything twice
-            children.append((f"__dict__.{name}", item))
-    if isinstance(value, dict):
-        return children
-    children += enumerate(value.elements)
-    if not children:
-        return list(enumerate(value.args))  # a named tuple
-    return [*children, ("__args__", value.args)] if value.args else children
+    def _is_flat(self, value: Any) -> bool:
+        if (items := _flat_items(value)) is None:
+            return False
+        text = sum(len(item) for item in items if isinstance(item, str | bytes | bytearray))
+        self._spend(max(len(items) - 1, 0) + text // TEXT_PER_ITEM)
+        return True
 
+    def _items(self, pairs: list[Any]) -> list[_Child]:
+        self._spend(len(pairs))
+        if all(self._is_flat(key) for key, _ in pairs):
+            return [_Child(*pair) for pair in pairs]
+        return [_Child(*pair) for pair in enumerate(pairs)]  # an optimizer's keys are parameters
 
-def _leaves(
-    wrapped: Any, key: str, ancestors: tuple[int, ...], is_named: bool
-) -> Iterator[tuple[str, Any]]:
-    if id(wrapped) in ancestors:
-        yield key, f"what holds it, {len(ancestors) - ancestors.index(id(wrapped))} up"
-        return
-    _check_depth(len(ancestors))
-    value, attributes = unwrapped(wrapped)
-    children = _attributes(attributes)  # quantized layers keep their scales there
-    if is_array(value) and not is_named:
-        raise ValueError(f"{key} is a tensor in a set, so it has no name to be matched by")
-    if is_array(value) or _is_flat(value):
-        yield key, value
-    else:
-        children += _children(value)
-    is_named = is_named and not isinstance(value, set | frozenset)
-    for name, item in children:
-        inner = key if name is None else f"{key}.{name}" if key else str(name)
-        yield from _leaves(item, inner, (*ancestors, id(wrapped)), is_named)
+    def _attributes(self, state: Any) -> list[_Child]:
+        is_with_slots = isinstance(state, tuple) and len(state) == 2
+        tables = [table for table in (state if is_with_slots else (state,)) if table is not None]
+        if not all(is_node(table, DICT) for table in tables):
+            return [_Child("__state__", state)]
+        return [child for table in tables for child in self._items(table.items)]
 
+    def _module_children(self, state: Node) -> list[_Child]:
+        fields = {str(name): value for name, value, _ in self._items(state.items)}
+        transient = getattr(fields.pop("_non_persistent_buffers_set", None), "elements", ())
+        self._spend(len(transient))
+        left_out = {name for name in transient if isinstance(name, str)}
+        registered = [
+            _Child(name, value, kind == "_buffers" and str(name) in left_out)
+            for kind in _MODULE_FIELDS
+            for name, value, _ in self._items(fields.pop(kind).items)
+        ]
+        self._in_state_dict.update(id(x.value) for x in registered if not x.is_extra)
+        return registered + [_Child(name, value, True) for name, value in fields.items()]
 
-def contents_of(pickled: Any, path: Path, key: str = "") -> Contents:
-    if _count_items(pickled, 0, {}) > _MAX_ITEMS:
-        raise ValueError(_TOO_MANY)
-    contents = Contents([])
-    for count, (name, value) in enumerate(_leaves(pickled, key, (), True)):
-        if count > _MAX_ITEMS:  # objects that refer to one another spell more than was counted
-            raise ValueError(_TOO_MANY)
+    def _children(self, value: Any) -> list[_Child]:
+        if not isinstance(value, Node):
+            return [_Child(*pair) for pair in enumerate(value)]
+        children = self._items(value.items)
+        items = {name: item for name, item, _ in children if isinstance(name, str)}
+        attributes = self._module_children if _is_module(value.state) else self._attributes
+        for child in attributes(value.state):
+            if not isinstance(child.name, str) or child.name not in items:
+                if (value.name, child.name) != (DICT, "_metadata"):  # a state_dict's versions
+                    children.append(child)
+            elif items[child.name] is not child.value:  # some dicts hold every item twice
+                children.append(child._replace(name=f"__dict__.{child.name}"))
+        children += [_Child(*pair) for pair in enumerate(value.elements)]
+        if not children:
+            return self._children(value.args)  # a named tuple
+        return [*children, _Child("__args__", value.args)] if value.args else children
+
+    def _add_array(self, value: Any, key: str, is_extra: bool) -> None:
+        if self._unnamed:
+            raise ValueError(f"{key} is a tensor in a set, so it has no name to be matched by")
+        read = functools.partial(read_array, value)
+        self.contents.entries.append(Entry(key, self._path, read, is_extra=is_extra))
+
+    def _visit(self, wrapped: Any, key: str, is_extra: bool) -> None:
+        self._spend(1 + len(key) // TEXT_PER_ITEM)
+        is_alias = is_extra and id(wrapped) in self._in_state_dict and _is_nested(wrapped)
+        if is_alias or id(wrapped) in self._above:
+            return
+        check_depth(len(self._above))
+        value, attributes = unwrapped(wrapped)
+        children = self._attributes(attributes)  # quantized layers keep their scales there
         if is_array(value):
-            contents.entries.append(Entry(name, path, functools.partial(read_array, value)))
+            self._add_array(value, key, is_extra)
+            if id(wrapped) in self._in_state_dict:  # state_dict() drops a parameter's attributes
+                children = [child._replace(is_extra=True) for child in children]
+        elif self._is_flat(value):
+            self.contents.values.append((key, value))
         else:
-            contents.values.append((name, value))
-    return contents
+            children += self._children(value)
+        self._above.add(id(wrapped))
+        self._unnamed += is_node(value, SET)
+        for name, item, is_left_out in children:
+            self._visit(item, f"{key}.{name}" if key else str(name), is_extra or is_left_out)
+        self._unnamed -= is_node(value, SET)
+        self._above.remove(id(wrapped))
+
+
+def contents_of(pickled: Pickled, path: Path, key: str = "") -> Contents:
+    return _Naming(pickled, path, key).contents

@@ -4,19 +4,30 @@ PyTorch's own reader would load `.metadata`, a plain pickle, without any restric
 """
 
 import functools
+import hashlib
 import io
 import math
 import mmap
 import re
 import zipfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from ..entries import Contents, Entry, Opaque, check_expansion
-from .stand_ins import unpickle
+from ..entries import (
+    Contents,
+    Entry,
+    Opaque,
+    Trouble,
+    blamed_on,
+    called_damaged,
+    check_expansion,
+    mapped,
+)
+from .pickles import fields_of, small, unpickle
 from .torch_files import read_torch
 
 METADATA, SHARD = ".metadata", ".distcp"
@@ -29,8 +40,10 @@ def is_metadata(path: Path) -> bool:
 
 class _Chunk(NamedTuple):
     path: Path
+    start: int
     end: int
     corner: tuple[int, ...]  # within the tensor
+    shape: tuple[int, ...]
     transforms: list[str]
 
 
@@ -39,27 +52,33 @@ class _Item(NamedTuple):
     chunks: list[_Chunk]
 
 
+def _sizes(value: Any) -> tuple[int, ...]:
+    return tuple(map(int, value or ()))
+
+
 def _items(path: Path) -> dict[str, _Item]:
-    try:
-        metadata = unpickle(io.BytesIO(path.read_bytes())).state
-        chunks = defaultdict(list)
-        for index, stored in metadata["storage_data"].items():
-            place = stored.state
-            chunks[index.state["fqn"]].append(
+    with called_damaged("index of a distributed checkpoint"):
+        metadata = fields_of(unpickle(io.BytesIO(path.read_bytes())).root)
+        items, shapes = {}, {}
+        for key, item in fields_of(metadata["state_dict_metadata"]).items():
+            fields = fields_of(item)
+            items[key] = _Item(_sizes(fields["size"]) if "size" in fields else None, [])
+            for box in map(fields_of, fields.get("chunks", ())):
+                shapes[key, _sizes(box["offsets"])] = _sizes(box["sizes"])
+        for pair in metadata["storage_data"].items:
+            index, place = map(fields_of, small(pair))
+            key, corner = index["fqn"], _sizes(index.get("offset"))
+            items[key].chunks.append(
                 _Chunk(
                     path.with_name(place["relative_path"]),
-                    place["offset"] + place["length"],
-                    index.state.get("offset") or (),
+                    int(place["offset"]),
+                    int(place["offset"] + place["length"]),
+                    corner,
+                    shapes.get((key, corner), ()),
                     place.get("transform_descriptors") or [],
                 )
             )
-        return {
-            key: _Item((item.state or {}).get("size"), chunks[key])
-            for key, item in metadata["state_dict_metadata"].items()
-        }
-    except Exception as error:
-        cause = f"the truncated or damaged index of a distributed checkpoint ({error!r})"
-        raise ValueError(cause) from None
+        return items
 
 
 def shards_listed_in(path: Path) -> list[Path]:
@@ -94,26 +113,63 @@ def _read_tensor(key: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> torc
         )
         if whole[box].shape != piece.shape or piece.dtype != whole.dtype:
             raise ValueError(f"its chunk in {chunk.path.name} does not fit it")
+        if is_filled[box].any():
+            raise ValueError(f"its chunk in {chunk.path.name} overlaps another")
         whole[box], is_filled[box] = piece, True
     if whole is None or is_filled is None or not is_filled.all():
         raise ValueError("its chunks do not cover it")
     return whole
 
 
-def read_distributed(path: Path) -> Contents:
-    items, contents = _items(path), Contents([])
-    for chunk in (chunk for item in items.values() for chunk in item.chunks):
-        if chunk.transforms:
-            raise ValueError(f"saved with the extension {chunk.transforms[0]}, which is not read")
-        if not chunk.path.is_file() or chunk.path.stat().st_size < chunk.end:
-            raise ValueError(f"its shard {chunk.path.name} is missing or truncated")
-    for key, (shape, chunks) in items.items():
-        if shape is not None:
-            read = functools.partial(_read_tensor, key, shape, chunks)
-            contents.entries.append(Entry(key, path, read))
-            continue
-        for chunk in chunks:
-            found = _read_chunk(chunk, key)
-            contents.entries.extend(found.entries)
-            contents.values.extend(found.values)
-    return contents
+def _check_shard(chunk: _Chunk) -> None:
+    if chunk.transforms:
+        raise ValueError(f"saved with the extension {chunk.transforms[0]}, which is not read")
+    if not chunk.path.is_file() or chunk.path.stat().st_size < chunk.end:
+        raise ValueError(f"its shard {chunk.path.name} is missing or truncated")
+
+
+def _merged_items(paths: list[Path]) -> dict[str, _Item]:
+    merged: dict[str, _Item] = {}
+    for path in paths:
+        with blamed_on(path):
+            for key, (shape, chunks) in _items(path).items():
+                for chunk in chunks:
+                    _check_shard(chunk)
+                if merged.setdefault(key, _Item(shape, [])).shape != shape:
+                    raise Trouble(path, f"{key} has another shape than in the earlier ranks")
+                merged[key].chunks.extend(chunks)
+    return merged
+
+
+def _digest(chunk: _Chunk) -> bytes:
+    return hashlib.sha256(
+        mapped(chunk.path, chunk.start, chunk.end - chunk.start).numpy().data
+    ).digest()
+
+
+def _contents(key: str, item: _Item, path: Path) -> Iterator[Contents]:
+    """Each rank may have saved its own copy of a chunk. A copy that differs gets its own key."""
+    copies = defaultdict(list)
+    for chunk in item.chunks:
+        copies[chunk.corner, chunk.shape].append(chunk)
+    firsts = [chunks[0] for chunks in copies.values()]
+    if item.shape is None:
+        yield from (_read_chunk(chunk, key) for chunk in firsts)
+    else:
+        yield Contents([Entry(key, path, functools.partial(_read_tensor, key, item.shape, firsts))])
+    for first, *others in copies.values():
+        digest = others and _digest(first)
+        for chunk in others:
+            if _digest(chunk) != digest:
+                yield _read_chunk(chunk, f"{chunk.path.name}/{key}")
+
+
+def read_distributed(paths: list[Path]) -> Contents:
+    """`paths` are the one metadata file, or those of all ranks."""
+    whole = Contents([])
+    for key, item in _merged_items(paths).items():
+        with blamed_on(paths[0]):
+            for contents in _contents(key, item, paths[0]):
+                whole.entries.extend(contents.entries)
+                whole.values.extend(contents.values)
+    return whole

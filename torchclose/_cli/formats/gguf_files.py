@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,16 @@ import numpy
 import torch
 
 from ..._core.arrays import as_tensor
-from ..entries import LEAST_ERROR, Contents, Dequantized, Entry, Opaque, check_expansion, mapped
+from ..entries import (
+    LEAST_ERROR,
+    Contents,
+    Dequantized,
+    Entry,
+    Opaque,
+    Trouble,
+    check_expansion,
+    mapped,
+)
 
 # The largest error that each type explains, as a share of the largest value in the block: without
 # and with an importance matrix. Types that round to the nearest level have an exact bound, plus the
@@ -38,9 +48,13 @@ _ERRORS: dict[str, tuple[float, float | None]] = {
 }
 # llama.cpp's converter interleaves the halves of each query and key head for these.
 _INTERLEAVED = {
-    *("arcee", "baichuan", "chameleon", "deci", "deepseek", "granite", "granitemoe"),
-    *("internlm2", "llama", "llama-embed", "minicpm", "mistral3", "olmo", "smollm3", "xverse"),
+    *("arcee", "arctic", "baichuan", "bailingmoe", "chameleon", "deci", "deepseek", "eagle3"),
+    *("granite", "granite_swa", "granitehybrid", "granitemoe", "internlm2", "kolibri1", "llada"),
+    *("llama", "llama-embed", "minicpm", "mistral3", "muse-glimmer", "muse-spark", "nanbeige"),
+    *("nemotron_h", "nemotron_h_moe", "olmo", "smollm3", "xverse"),
 }
+_QUERY_OR_KEY = re.compile(r"(?:blk\.(\d{1,9})|.*)\.attn_([qk])\.(?:weight|bias)")
+_SHORT_LIST = 4096  # bytes
 
 
 class _Reader(gguf.GGUFReader):
@@ -61,7 +75,9 @@ class _Reader(gguf.GGUFReader):
             for _ in range(count):
                 end += 8 + length.unpack_from(data, end)[0]
         elif kind in self.gguf_scalar_to_np:
-            end += self._get(end, self.gguf_scalar_to_np[kind], count).nbytes
+            numbers = self._get(end, self.gguf_scalar_to_np[kind], count)
+            head = self._get(orig_offs, "u1", 12)
+            return 12 + numbers.nbytes, [head, numbers], [1], [gguf.GGUFValueType.ARRAY]
         else:
             return super()._get_field_parts(orig_offs, raw_type)
         whole = self._get(orig_offs, "u1", end - orig_offs)
@@ -70,6 +86,9 @@ class _Reader(gguf.GGUFReader):
 
 def _value(field: Any) -> object:
     if field.types[0] == gguf.GGUFValueType.ARRAY:
+        is_of_numbers = len(field.types) == 1 and len(field.parts) == 5
+        if is_of_numbers and field.parts[-1].nbytes <= _SHORT_LIST:
+            return field.parts[-1].tolist()
         digest = hashlib.sha256(b"".join(field.parts[3:])).hexdigest()
         return f"a list with SHA-256 {digest[:12]}"
     if field.types[0] == gguf.GGUFValueType.STRING:
@@ -99,12 +118,11 @@ def _entry(path: Path, tensor: Any, is_native: bool, has_importance: bool, heads
             values = as_tensor(gguf.dequantize(data.data.numpy().reshape(stored_shape), kind))
         share = _ERRORS.get(kind.name, (None, None))[has_importance]
         if share is None:
-            return Dequantized(values, kind.name, 0.0, None)
+            return Dequantized(values, kind.name, 0.0, None, codes=data.data)
         blocks = values.view(-1, gguf.GGML_QUANT_SIZES[kind][0])
         largest = torch.maximum(blocks.amax(1, True), -blocks.amin(1, True)).nan_to_num(0, 0, 0)
-        return Dequantized(
-            values, kind.name, 0.0, (share * largest + LEAST_ERROR).expand_as(blocks).reshape(shape)
-        )
+        atol = (share * largest + LEAST_ERROR).expand_as(blocks).reshape(shape)
+        return Dequantized(values, kind.name, 0.0, atol, codes=data.data)
 
     is_quantized = dtype == numpy.uint8 and kind.name != "BF16"
     return Entry(
@@ -116,32 +134,64 @@ def _entry(path: Path, tensor: Any, is_native: bool, has_importance: bool, heads
     )
 
 
-def _heads(values: dict[str, object]) -> dict[str, int]:
-    architecture = values.get("general.architecture")
-    queries = values.get(f"{architecture}.attention.head_count")
-    keys = values.get(f"{architecture}.attention.head_count_kv", queries)
-    if architecture in _INTERLEAVED and isinstance(queries, int) and isinstance(keys, int):
-        return {"attn_q": queries, "attn_k": keys}
-    return {}
+def _heads(values: dict[str, object], name: str) -> int:
+    """0 unless this tensor is interleaved."""
+    architecture, found = str(values.get("general.architecture")), _QUERY_OR_KEY.fullmatch(name)
+    if architecture not in _INTERLEAVED or not found:
+        return 0
+    heads = values.get(f"{architecture}.attention.head_count")
+    if found[2] == "k":
+        heads = values.get(f"{architecture}.attention.head_count_kv", heads)
+    if isinstance(heads, list) and found[1] and int(found[1]) < len(heads):
+        heads = heads[int(found[1])]
+    return heads if isinstance(heads, int) and heads > 0 else 0
 
 
-def read_gguf(path: Path) -> Contents:
+def _opened(path: Path) -> tuple[_Reader, dict[str, object]]:
     try:
-        reader = _Reader(path)
+        with numpy.errstate(all="raise"):
+            reader = _Reader(path)
         values = {key: _value(x) for key, x in reader.fields.items() if not key.startswith("GGUF.")}
     except Exception as error:
         is_newer = "GGMLQuantizationType" in str(error) or "cannot handle" in str(error)
         cause = "a type or version that gguf lacks" if is_newer else "a truncated or damaged file"
-        raise ValueError(f"{cause} ({error})") from None
-    heads, has_importance = _heads(values), any(x.startswith("quantize.imatrix") for x in values)
-    entries = [
-        _entry(
-            path,
-            tensor,
-            reader.byte_order == "I",
-            has_importance,
-            heads.get(tensor.name.rpartition(".")[0].rpartition(".")[2], 0),
-        )
-        for tensor in reader.tensors
-    ]
-    return Contents(entries, list(values.items()))
+        raise Trouble(path, f"{cause} ({error})") from None
+    return reader, values
+
+
+def _check_split(paths: list[Path], files: list[tuple[_Reader, dict[str, object]]]) -> None:
+    """Takes the keys about the split out of the metadata, since they are not the model's."""
+    tensors = sum(len(reader.tensors) for reader, _ in files)
+    for at, (path, (_, values)) in enumerate(zip(paths, files, strict=True)):
+        count, number = values.pop("split.count", 0), values.pop("split.no", at)
+        promised = values.pop("split.tensors.count", tensors)
+        if count and count != len(paths):
+            named = "-00001-of-NNNNN.gguf and so on"
+            raise Trouble(path, f"one of {count} files of a split model, which must end in {named}")
+        if count and number != at:
+            raise Trouble(path, f"its split.no is {number}, but its name says {at}")
+        if count and promised != tensors:
+            raise Trouble(
+                path, f"its split model has {promised} tensors, but the files hold {tensors}"
+            )
+
+
+def _end_of(reader: _Reader) -> int:
+    end = max((x.data_offset + x.n_bytes for x in reader.tensors), default=reader.data_offset)
+    return int(end) + -int(end) % int(reader.alignment)
+
+
+def read_gguf(paths: list[Path]) -> list[Contents]:
+    """Of the files of a split model, only the first has the metadata."""
+    files, found = [_opened(path) for path in paths], []
+    _check_split(paths, files)
+    metadata = files[0][1]
+    has_importance = any(key.startswith("quantize.imatrix") for key in metadata)
+    for path, (reader, values) in zip(paths, files, strict=True):
+        is_native = reader.byte_order == "I"
+        entries = [
+            _entry(path, tensor, is_native, has_importance, _heads(metadata, tensor.name))
+            for tensor in reader.tensors
+        ]
+        found.append(Contents(entries, list(values.items()), _end_of(reader)))
+    return found

@@ -1,21 +1,26 @@
 """.npy and .npz files. Nothing is ever unpickled."""
 
 import functools
+import math
+import warnings
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from ..._core.arrays import as_tensor
-from ..entries import Contents, Entry, Opaque, check_expansion
+from ..entries import Contents, Entry, Opaque, called_damaged, check_expansion, mapped
 
 
-def _as_bytes(array: Any) -> torch.Tensor:
-    return (
-        as_tensor(array.ravel().view("u1")) if array.nbytes else torch.empty(0, dtype=torch.uint8)
-    )
+def as_bytes(data: Any) -> torch.Tensor:
+    """Of an array, or of anything like `bytes`."""
+    import numpy
+
+    array = data if isinstance(data, numpy.ndarray) else numpy.frombuffer(data, "u1")
+    if not array.nbytes:
+        return torch.empty(0, dtype=torch.uint8)
+    return as_tensor(array.ravel().view("u1"))
 
 
 def from_array(array: Any) -> torch.Tensor | Opaque:
@@ -29,7 +34,7 @@ def from_array(array: Any) -> torch.Tensor | Opaque:
             array = array.astype(array.dtype.newbyteorder("="))
     name, shape = str(array.dtype), array.shape
     if array.dtype.char in "gG":
-        return Opaque(name, shape, _as_bytes(array), caveat="long doubles have bytes of padding")
+        return Opaque(name, shape, as_bytes(array), caveat="long doubles have bytes of padding")
     if array.dtype.kind in "biufc":
         return as_tensor(array)
     # Neither the padding of a record nor the room left for longer text is part of a value.
@@ -39,40 +44,46 @@ def from_array(array: Any) -> torch.Tensor | Opaque:
     elif array.dtype.names is not None:
         array = repack_fields(array, recurse=True)
         name = str(array.dtype)
-    return Opaque(name, shape, _as_bytes(array), is_numeric=False)
+    return Opaque(name, shape, as_bytes(array), is_numeric=False)
 
 
-def _read(file: IO[bytes], load: Callable[[Any], Any]) -> torch.Tensor | Opaque:
-    """`load` is given the array's dtype."""
-    import numpy
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, Any]:
+    """The shape, whether the order is Fortran's, and the dtype."""
     from numpy.lib import format
 
-    try:
-        is_first_version = format.read_magic(file) == (1, 0)
-        header = format.read_array_header_1_0 if is_first_version else format.read_array_header_2_0
-        shape, _, dtype = header(file)
-        if dtype.hasobject:
-            pickled = _as_bytes(numpy.frombuffer(file.read(), "u1"))
-            return Opaque("object", shape, pickled, False, "loading pickled objects could run code")
-        file.seek(0)
-        array = load(dtype)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(f"a truncated or damaged array ({error})") from None
-    return from_array(array)
+    is_first_version = format.read_magic(file) == (1, 0)
+    read = format.read_array_header_1_0 if is_first_version else format.read_array_header_2_0
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about headers from Python 2, and damaged ones
+        shape, is_fortran, dtype = read(file)
+    if min(shape, default=0) < 0:
+        raise ValueError("a size is negative")
+    return shape, is_fortran, dtype
 
 
-def read_npy(path: Path) -> Contents:
+def _objects(shape: tuple[int, ...], pickled: torch.Tensor) -> Opaque:
+    return Opaque("object", shape, pickled, False, "loading pickled objects could run code")
+
+
+def read_npy(path: Path, start: int = 0) -> Contents:
     import numpy
 
-    def load(dtype: Any) -> Any:
-        # An array in the other byte order has to be writable, for the swap.
-        return numpy.load(path, mmap_mode="r" if dtype.isnative else None, allow_pickle=False)
+    with called_damaged("array"), path.open("rb") as file:
+        file.seek(start)
+        shape, is_fortran, dtype = _header(file)
+        first, size = file.tell(), path.stat().st_size
+        end = size if dtype.hasobject else first + math.prod(shape) * dtype.itemsize
+        if end > size:
+            raise EOFError(f"it lacks {end - size:,} bytes")
 
     def read() -> torch.Tensor | Opaque:
-        with path.open("rb") as file:
-            return _read(file, load)
+        data = mapped(path, first, end - first)
+        if dtype.hasobject:
+            return _objects(shape, data)
+        order: Any = "F" if is_fortran else "C"
+        return from_array(numpy.ndarray(shape, dtype, data.numpy(), order=order))
 
-    return Contents([Entry("", path, read)])
+    return Contents([Entry("", path, read)], end=end)
 
 
 @functools.lru_cache(maxsize=2)  # a folder may have more archives than a process may hold open
@@ -86,8 +97,14 @@ def read_npz(path: Path, listing: zipfile.ZipFile) -> Contents:
     def read(record: zipfile.ZipInfo) -> torch.Tensor | Opaque:
         if record.compress_type != zipfile.ZIP_STORED:
             check_expansion(record.file_size)
-        with reopened(listing).open(record) as file:
-            return _read(file, lambda _: read_array(file, allow_pickle=False))
+        with called_damaged("array"), reopened(listing).open(record) as file:
+            shape, _, dtype = _header(file)
+            if dtype.hasobject:
+                return _objects(shape, as_bytes(file.read()))
+            if file.tell() + math.prod(shape) * dtype.itemsize != record.file_size:
+                raise ValueError("its record is not the size of one array")
+            file.seek(0)
+            return from_array(read_array(file, allow_pickle=False))
 
     return Contents(
         [
