@@ -125,8 +125,8 @@ def _free(targets: dict[Key, Key], taken: dict[Key, Key]) -> dict[Key, Key]:
 
 def with_equal_leftovers(renames: Renames, sides: list[dict[Key, Sketch]]) -> Renames:
     """Also pairs, in their order, the tensors that content cannot tell apart, such as all ones."""
-    left = _unpaired({**renames.by_flags, **renames.by_content}, sides)
-    equal = {x: y for a, b in _grouped(*left, _exactly) for x, y in zip(a, b, strict=False)}
+    in_a, in_b = _unpaired({**renames.by_flags, **renames.by_content}, sides)
+    equal = {x: y for a, b in _grouped(in_a, in_b, _exactly) for x, y in zip(a, b, strict=False)}
     return renames._replace(by_content={**renames.by_content, **equal})
 
 

@@ -112,6 +112,6 @@ def outline_of(tensor: torch.Tensor) -> Outline:
     shape, lines = tuple(tensor.shape), []
     for dim in range(tensor.dim() if tensor.numel() else 0):
         slices = tensor.movedim(dim, 0).view(shape[dim], *across(shape, dim))
-        index = slice(None), *_places(across(shape, dim), _LINES)
-        lines.append(_picked(slices, index).contiguous())
+        places = _places(across(shape, dim), _LINES)
+        lines.append(_picked(slices, (slice(None), *places)).contiguous())
     return Outline(shape, tuple(lines))
