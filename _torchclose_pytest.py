@@ -60,8 +60,11 @@ class _Hooks:
         self._crashed: list[str] = []
         config.add_cleanup(lambda: setattr(self, "_may_start", False))
         after_import("torchclose", self._start)
-        # If torchclose is importing torch, it is only half there, and the line above follows.
-        after_import("torch", lambda _: "torchclose" in sys.modules or self._start())
+        after_import("torch", self._on_torch)
+
+    def _on_torch(self, _: object) -> None:
+        if "torchclose" not in sys.modules:  # else that is importing torch, and only half there
+            self._start()
 
     def _start(self, *_: object) -> None:
         if self._may_start:

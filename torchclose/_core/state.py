@@ -136,7 +136,7 @@ class State:
         if isinstance(value, nn.Module) or not (callable(value) or isinstance(value, ModuleType)):
             if type(getattr(value, "__dict__", None)) is dict:
                 self.on_restore(_restore_dict, vars(value), dict(vars(value)))
-            for name, slot in slots_of(type(value)):
+            for name, slot in slots_of(value):
                 if (held := getattr(value, name, _UNSET)) is not _UNSET:
                     self.on_restore(_restore_slot, value, name, slot, held)
 

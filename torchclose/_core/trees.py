@@ -90,7 +90,7 @@ def items_of(node: Any) -> Items | None:
 
 
 @functools.lru_cache(maxsize=256)
-def slots_of(kind: type) -> list[tuple[str, Any]]:
+def _slots_in(kind: Any) -> list[tuple[str, Any]]:
     members = (member for base in kind.__mro__ for member in vars(base).items())
     return [
         (name, slot)
@@ -99,8 +99,13 @@ def slots_of(kind: type) -> list[tuple[str, Any]]:
     ]
 
 
+def slots_of(node: Any) -> list[tuple[str, Any]]:
+    kind: Any = type(node)
+    return _slots_in(kind)
+
+
 def _attributes_of(node: Any) -> Items | None:
-    slots = [name for name, _ in slots_of(type(node))]
+    slots = [name for name, _ in slots_of(node)]
     if not slots and not hasattr(node, "__dict__"):
         return None
     named = {name: getattr(node, name, None) for name in slots} | getattr(node, "__dict__", {})

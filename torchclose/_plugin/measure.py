@@ -86,7 +86,7 @@ class _Probe(Readings):
         """Once it has been read. Returns whether it compared any element."""
         rtol, atol = self.given
         if self.criteria.elementwise:
-            atols = (self.atol_range or ()) if self.has_atol_tensor else (atol,)
+            atols = (self.atol_range or []) if self.has_atol_tensor else [atol]
             site.tolerances |= {(rtol, x) for x in atols if atols[0] <= atols[-1]}
         numel = self.counts[0] if self.counts else self.numel
         if passed and numel and self.is_itself:

@@ -76,7 +76,7 @@ class SourceFile:
         )
         is_shared = any(isinstance(x, ast.Global | ast.Nonlocal) and root in x.names for x in nodes)
         # An earlier line of a loop, or of an inner function, runs later too.
-        rerun = [x for x in around if isinstance(x, ast.For | ast.While)]
+        rerun: list[ast.AST] = [x for x in around if isinstance(x, ast.For | ast.While)]
         rerun += [x for x in nodes[1:] if isinstance(x, ast.FunctionDef | ast.Lambda)]
         line = self.statement(store).lineno
         is_read_above = any(read.lineno < line for x in rerun for read in reads(x, variable))
