@@ -70,11 +70,11 @@ def _seed():
 
 
 _ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
-_STRICT_MARKS = [pytest.mark.strict, pytest.mark.filterwarnings("ignore:torchclose has no kernel")]
-_ON_STRICT = [pytest.param(mode, marks=_STRICT_MARKS) for mode in strict_device.MODES]
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.rehearsal), _ON_GPU, *_ON_STRICT])
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.rehearsal), _ON_GPU, *strict_device.EVERY_MODE]
+)
 def device(request):
     if request.param == "cuda":
         _needs_gpu()
@@ -85,7 +85,7 @@ def device(request):
         yield request.param
 
 
-@pytest.fixture(params=_ON_STRICT)
+@pytest.fixture(params=strict_device.EVERY_MODE)
 def strict(request):
     """Each mode of the device "strict", for a test that makes sense on no other."""
     with strict_device.in_mode(strict_device.MODES[request.param]):

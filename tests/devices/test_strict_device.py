@@ -70,7 +70,7 @@ def test_it_has_generators_of_its_own(strict):
     assert torch.equal(torch.get_rng_state(), host)
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.Conv1d])
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
 def test_layers_and_their_gradients_are_the_cpus(strict, kind):
     def results(layer, x):
         output = layer(x)[0]
@@ -79,3 +79,10 @@ def test_layers_and_their_gradients_are_the_cpus(strict, kind):
     layer, x = kind(3, 4, 2), torch.randn(2, 3, 3)
     found = results(copy.deepcopy(layer).to("strict"), x.to("strict"))
     torch.testing.assert_close([each.cpu() for each in found], results(layer, x))
+
+
+def test_convolutions_use_tf32_as_on_cuda(strict):
+    x = torch.full((1, 1, 1), 1 + 2**-12, device="strict")
+    assert (torch.conv1d(x, x).item() == 1) == strict.has_kernels
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert torch.conv1d(x, x).item() > 1

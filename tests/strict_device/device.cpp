@@ -1,5 +1,6 @@
 // The device "strict": it lives in host memory, refuses what CUDA refuses, and reports what would
 // make the host wait. Each operator runs its CPU kernel. tests/support/strict.py starts it.
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -16,6 +17,7 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 using Names = std::set<std::string>;
 
 bool has_float64 = true;
+bool is_like_cuda = false;
 void (*report)(const char* kind, const char* op, int64_t bytes) = nullptr;
 
 // On CUDA these read a size or an answer back.
@@ -127,6 +129,19 @@ class LentGenerator {
   at::Generator generator_;
 };
 
+// As cuDNN does by default, a convolution keeps 10 bits of each float32 factor's fraction.
+void round_factors_to_tf32(const std::string& name, c10::IValue* arguments) {
+  const int factors = name == "aten::convolution" ? 2 : 3 * (name == "aten::convolution_backward");
+  if (factors == 0 || !is_like_cuda || !at::globalContext().allowTF32CuDNN(at::Float32Op::CONV)) {
+    return;
+  }
+  constexpr int kLastKept = 1 << 13;
+  for (int i = 0; i < factors && arguments[i].toTensor().scalar_type() == at::kFloat; ++i) {
+    const at::Tensor bits = arguments[i].toTensor().resolve_neg().view(at::kInt);
+    arguments[i] = bits.add(kLastKept / 2).bitwise_and(-kLastKept).view(at::kFloat);
+  }
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
@@ -151,6 +166,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       value = with_tensors_changed(value, [&](const at::Tensor& x) { return aliases.on_host(x); });
     }
   }
+  round_factors_to_tf32(schema.name(), stack->data() + first);
   {
     std::optional<LentGenerator> lent;
     if (op.hasTag(at::Tag::nondeterministic_seeded)) {
@@ -211,6 +227,7 @@ void set_mode(bool with_kernels, bool with_float64) {
     names.erase("torchclose::_summarize");  // as on CUDA
     kernels = serve("torchclose", names);
   }
+  is_like_cuda = with_kernels;
   has_float64 = with_float64;
 }
 

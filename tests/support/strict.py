@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import torchclose
@@ -36,19 +37,25 @@ MODES = {
     "like_xpu": Mode(has_kernels=False, has_float64=True),
     "like_mps": Mode(has_kernels=False, has_float64=False),
 }
+_MARKS = [pytest.mark.strict, pytest.mark.filterwarnings("ignore:torchclose has no kernel")]
+EVERY_MODE = [pytest.param(mode, marks=_MARKS) for mode in MODES]
+# For tests that take the fixture `strict`.
+only_with_kernels = pytest.mark.parametrize("strict", EVERY_MODE[:1], indirect=True)
+only_without_kernels = pytest.mark.parametrize("strict", EVERY_MODE[1:], indirect=True)
 
 
 class Traffic:
     """Every read from the device makes the host wait. The text lists where each one was made."""
 
     def __init__(self):
-        self.waits = self.bytes_to_host = self.bytes_to_device = 0
+        self.waits = self.bytes_to_host = self.bytes_to_device = self.largest_copy = 0
         self._calls, self._bytes = Counter(), Counter()
 
     def add(self, kind, operator, size):
         if kind == "to_host":
             self.waits += 1
             self.bytes_to_host += size
+            self.largest_copy = max(self.largest_copy, size)
         else:
             self.bytes_to_device += size
         stack = traceback.walk_stack(None)
@@ -148,10 +155,12 @@ def in_mode(mode):
     # The one place where the product is told of this device.
     if mode.has_kernels:
         devices.TYPES_WITH_KERNELS.add(NAME)
+        devices.TYPES_WITH_TF32.add(NAME)
     devices.why_no_kernel.cache_clear()
     devices.has_float64.cache_clear()
     yield
     devices.TYPES_WITH_KERNELS.discard(NAME)
+    devices.TYPES_WITH_TF32.discard(NAME)
     torch.ops.strict.set_mode(False, True)
 
 

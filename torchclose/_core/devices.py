@@ -10,6 +10,8 @@ from .library import BUILD
 HOST = torch.device("cpu")
 # Every device of these types has the kernels. Of the CUDA devices, each is asked.
 TYPES_WITH_KERNELS = {"cpu", "meta"}
+# Their matmuls and convolutions follow torch.backends.cuda and torch.backends.cudnn.
+TYPES_WITH_TF32 = {"cuda"}
 
 
 def device_for(*values: Any) -> torch.device:

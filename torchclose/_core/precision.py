@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .devices import TYPES_WITH_TF32
 from .dtypes import is_integer
 
 # The error of rounding to the nearest value once, in roundings.
@@ -62,7 +63,7 @@ def computing_precision(
     if own.dtype != torch.float32:
         return own
     backends: Any = torch.backends
-    if device.type == "cuda":
+    if device.type in TYPES_WITH_TF32:
         matmul, others = backends.cuda.matmul, backends.cudnn
     else:
         matmul, others = backends.mkldnn.matmul, backends.mkldnn

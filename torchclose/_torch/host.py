@@ -11,7 +11,9 @@ from .._core import operators
 from .._core.devices import device_for, has_kernel, why_no_kernel
 from .._core.dtypes import both_integer
 from .._core.indexing import Block, blocks, index_in, ravel
+from .._core.library import BUILD
 from .._core.tolerance import Tolerance
+from .private import has_registered_kernel
 
 __all__ = ["PIECE_ELEMENTS", "allclose", "compare", "has_kernel", "pieces", "warn_of_copies"]
 
@@ -19,7 +21,8 @@ PIECE_ELEMENTS = 1 << 21
 
 _ops = torch.ops.torchclose
 _OTHER_BACKENDS = (
-    *("CUDA", "MPS", "XPU", "HPU", "MTIA", "PrivateUse1"),
+    *([] if BUILD.CUDA_ARCHITECTURES else ["CUDA"]),
+    *("MPS", "XPU", "HPU", "MTIA", "PrivateUse1"),
     *("AutogradXLA", "AutogradLazy"),  # below these keys, their tensors cannot be sliced
 )
 _WORST_INDEX = 0  # the first field of a record in csrc/core/record.h
@@ -127,10 +130,9 @@ def _register(library: torch.library.Library) -> None:
         # Its figures are float64, which not every device has.
         "compare": _kernel(_compare, stays_on_host=True),
     }
-    has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
     for name, kernel in kernels.items():
         for backend in _OTHER_BACKENDS:
-            if not has_kernel_for(f"torchclose::{name}", backend):
+            if not has_registered_kernel(f"torchclose::{name}", backend):
                 library.impl(name, kernel, backend)
         # csrc/cuda/register.cpp calls this one for a card that the kernels cannot run on.
         if not hasattr(_ops, on_host := f"_{name}_on_host"):

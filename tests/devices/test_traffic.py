@@ -1,0 +1,118 @@
+"""How often the host waits for a device, and how many bytes come back."""
+
+import math
+
+import pytest
+import torch
+from support.outcomes import message
+from support.strict import only_with_kernels, only_without_kernels, traffic
+
+import torchclose
+from torchclose._torch import host
+from torchclose.testing import assert_almost_equal, assert_close, check_numeric_gradient
+
+SHAPE = (768, 1024)
+BYTES = 4 * math.prod(SHAPE)
+
+
+def pair():
+    expected = torch.randn(SHAPE)
+    return (expected * (1 + 1e-7)).to("strict"), expected.to("strict")
+
+
+def assert_within(counts, waits, size):
+    assert counts.waits <= waits and counts.bytes_to_host <= size, (
+        f"{counts.waits} waits and {counts.bytes_to_host} B:\n{counts}"
+    )
+
+
+PASSES = {
+    "plain": lambda a, b: assert_close(a, b),
+    "mask": lambda a, b: assert_close(a, b, mask=b > 0),
+    "mask on the host": lambda a, b: assert_close(
+        a, b, mask=torch.rand(SHAPE) < 0.5, check_device=False
+    ),
+    "tensor atol": lambda a, b: assert_close(a, b, rtol=0, atol=b.abs()),
+    "baseline": lambda a, b: assert_close(a, b, baseline=a),
+    "relative L2": lambda a, b: assert_close(a, b, max_relative_l2=0.01),
+    "mismatch fraction": lambda a, b: assert_close(a, b, max_mismatch_fraction=0.01),
+    "expected on the host": lambda a, b: assert_close(
+        b * 0, torch.zeros(SHAPE), check_device=False
+    ),
+    "actual on the host": lambda a, b: assert_close(torch.zeros(SHAPE), b * 0, check_device=False),
+    "almost equal": lambda a, b: assert_almost_equal(a, b),
+}
+
+
+@only_with_kernels
+@pytest.mark.parametrize("call", PASSES)
+def test_a_pass_waits_once(strict, call):
+    a, b = pair()
+    with traffic() as counts:
+        PASSES[call](a, b)
+    assert_within(counts, 1, 100_000 if call == "baseline" else 200)
+
+
+@only_with_kernels
+@pytest.mark.parametrize("name", ["", "mask", "baseline", "max_relative_l2"])
+def test_a_passing_tree_waits_once(strict, name):
+    tree = {f"layer{i}": torch.rand(i + 1, 3).to("strict") for i in range(40)}
+    values = {"mask": torch.ones(3, dtype=torch.bool, device="strict"), "baseline": tree}
+    with traffic() as counts:
+        assert_close(tree, tree, **({name: values.get(name, 0.01)} if name else {}))
+    assert counts.waits == 1, str(counts)
+
+
+@only_with_kernels
+@pytest.mark.parametrize("where", ["strict", "cpu"])
+def test_a_failure_brings_back_only_small_results(strict, where):
+    a, b = pair()
+    a[64:128, 128:192] = 0
+    b = b.to(where)
+    with traffic() as counts:
+        assert "64:128, 128:192" in message(a, b, check_device=False)
+    assert_within(counts, 15, 800_000)
+
+
+@only_without_kernels
+@pytest.mark.parametrize("call", ["plain", "relative L2", "baseline"])
+def test_without_a_kernel_each_fold_copies_its_operands_once(strict, call):
+    a, b = pair()
+    with traffic() as counts:
+        PASSES[call](a, b)
+    # The baseline is a fold of its own, over three operands.
+    copies = 5 if call == "baseline" else 2
+    assert_within(counts, copies + 1, copies * BYTES + 8)
+
+
+@only_without_kernels
+def test_without_a_kernel_a_failure_of_any_size_gets_the_whole_diagnosis(strict, monkeypatch):
+    a, b = pair()
+    a[64:128, 128:192] *= 2
+    on_the_cpu = message(a.cpu(), b.cpu())
+    monkeypatch.setattr(host, "PIECE_ELEMENTS", 100_000)
+    with traffic() as counts:
+        assert message(a, b) == on_the_cpu
+    assert counts.largest_copy <= 4 * 100_000
+    assert_within(counts, 200, 10 * BYTES)
+
+
+@only_with_kernels
+@pytest.mark.parametrize("output_on", ["strict", "cpu"])
+def test_the_fast_gradient_check_leaves_its_input_on_the_device(strict, output_on):
+    x = torch.randn(SHAPE).to("strict")
+    with traffic() as counts:
+        check_numeric_gradient(lambda x: x.sin().sum(0).to(output_on), [x], fast_mode=True)
+    assert_within(counts, 500, BYTES // 2)
+
+
+@only_with_kernels
+def test_a_port_on_the_device_stays_there(strict):
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(16, 512), torch.nn.GELU()).to("strict")
+
+    port, reference, x = model().half(), model(), torch.randn(2048, 16).to("strict")
+    with traffic() as counts:
+        assert torchclose.compare_modules(port, reference, [x])
+    assert_within(counts, 60, 2048 * 512)
