@@ -24,13 +24,11 @@ def host_reads(call):
 @pytest.mark.parametrize(
     "name", ["", "mask", "baseline", "max_relative_l2", "max_mismatch_fraction"]
 )
-def test_a_passing_tree_is_read_back_once(device, name):
-    tree = {f"layer{i}": [torch.rand(i + 1, 3, device=device), i] for i in range(40)}
-    values = {"mask": torch.ones(3, dtype=torch.bool, device=device), "baseline": tree}
+def test_a_passing_tree_is_read_back_once(name):
+    tree = {f"layer{i}": [torch.rand(i + 1, 3), i] for i in range(40)}
+    values = {"mask": torch.ones(3, dtype=torch.bool), "baseline": tree}
     options = {name: values.get(name, 0.01)} if name else {}
-    # Python's numbers are compared on the CPU, if they must be.
-    devices = 1 + (device != "cpu" and name == "baseline")
-    assert host_reads(lambda: assert_close(tree, tree, **options)) == devices
+    assert host_reads(lambda: assert_close(tree, tree, **options)) == 1
     assert host_reads(lambda: [assert_close(x, x) for x, _ in tree.values()]) == 40
 
 

@@ -3,6 +3,16 @@
 import pytest
 from support.strict import only_with_kernels, only_without_kernels
 
+from torchclose._torch import host
+
+FAILING_SUITE = """
+import torch
+
+def test_it():
+    x = torch.rand(64, 64).to("strict") + 1
+    torch.testing.assert_close(x * 1, x)
+    assert torch.allclose(x * 2, x)
+"""
 SUITE = """
 import torch
 from support.strict import traffic
@@ -50,6 +60,17 @@ def test_the_audit_adds_one_wait_to_each_comparison(strict, waits_under):
 
 
 @only_without_kernels
-@pytest.mark.parametrize("flag", ["--torchclose", "--torchclose-audit"])
-def test_a_device_without_a_kernel_waits_as_it_does_without_the_flag(strict, waits_under, flag):
-    assert waits_under(flag) == [1, 20, 1]
+def test_the_audit_adds_no_wait_on_a_device_without_a_kernel(strict, waits_under):
+    assert waits_under("--torchclose-audit") == [1, 20, 1]
+
+
+@only_without_kernels
+def test_a_device_without_a_kernel_is_served_through_the_host(strict, tmp_path, request, capsys):
+    suite = tmp_path / f"test_{abs(hash(request.node.nodeid))}.py"
+    suite.write_text(FAILING_SUITE)
+    host._warn_once.cache_clear()
+    assert (
+        pytest.main(["--torchclose", "-Werror::UserWarning", "-pno:cacheprovider", str(suite)]) == 1
+    )
+    printed = capsys.readouterr().out
+    assert "actual is 2 times expected" in printed and "took over 2 comparisons" in printed

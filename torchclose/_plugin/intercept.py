@@ -15,13 +15,14 @@ from _torchclose_imports import after_import
 
 from .. import testing
 from .._core import devices
-from .._torch import adapter
+from .._core.tolerance import Tolerance
+from .._torch import adapter, host
 from .._torch.listening import (
     TEST_CASE_MODULE,
     AssertEqualPairs,
     Below,
-    is_better_left,
     is_profiled,
+    is_watched,
     listen,
     listen_under_vmap,
     never_compiled,
@@ -38,6 +39,7 @@ __tracebackhide__ = True
 
 _aten, _ours = torch.ops.aten, torch.ops.torchclose
 _our_assert_close = testing.assert_close
+_quietly_assert_close = host.without_warning()(_our_assert_close)
 
 # For other dtypes, and for two different ones, torch.allclose has its own answer or error.
 _ALLCLOSE_DTYPES = {
@@ -83,9 +85,9 @@ class Interceptor:
     def _allclose(self, below: Below, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> bool:
         verdict = None
         is_ours = self._take_over and a.dtype == b.dtype and a.dtype in _ALLCLOSE_DTYPES
-        if is_ours and not is_profiled() and a.device == b.device and devices.has_kernel(a.device):
+        if is_ours and not is_profiled() and a.device == b.device:
             with contextlib.suppress(RuntimeError):  # the error is PyTorch's to word
-                verdict = bool(below(_ours.allclose.default, a, b, *rest))
+                verdict = self._our_verdict(below, a, b, *rest)
                 self._findings.taken_over += 1
         if verdict is None:
             verdict = bool(below(_aten.allclose.default, a, b, *rest))
@@ -93,6 +95,20 @@ class Interceptor:
             "torch.allclose", verdict, operands.of_kernel(operands.of_operator, a, b, *rest)
         )
         return verdict
+
+    def _our_verdict(
+        self,
+        below: Below,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        rtol: float = 1e-5,
+        atol: float = 1e-8,
+        equal_nan: bool = False,
+    ) -> bool:
+        if devices.has_kernel(a.device):
+            return bool(below(_ours.allclose.default, a, b, rtol, atol, equal_nan))
+        with self._ledger.busy, host.without_warning():
+            return bool(host.allclose(a, b, Tolerance(rtol, atol, equal_nan)))
 
     def _equal(self, below: Below, a: torch.Tensor, b: torch.Tensor) -> bool:
         verdict = bool(below(_aten.equal.default, a, b))
@@ -111,10 +127,10 @@ class Interceptor:
     def _assert_close(self, original: Callable[..., None], *args: Any, **options: Any) -> None:
         """Ours gives the verdict, and PyTorch's the exception, which tests may match."""
         is_ours = self._take_over and not adapter.MISSING and _is_pytorchs(options)
-        if not is_ours or is_better_left(*args, options.get("actual"), options.get("expected")):
+        if not is_ours or is_watched(*args, options.get("actual"), options.get("expected")):
             return original(*args, **options)
         try:
-            _our_assert_close(*args, **options | _NO_DIAGNOSIS)
+            _quietly_assert_close(*args, **options | _NO_DIAGNOSIS)
             self._findings.taken_over += 1
             return None
         except AssertionError:
@@ -124,7 +140,7 @@ class Interceptor:
             mismatch = False
         original(*args, **options)
         if mismatch:  # the rules differ
-            _our_assert_close(*args, **options)
+            _quietly_assert_close(*args, **options)
         return None
 
     def _noting(

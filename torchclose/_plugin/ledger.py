@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from types import FrameType
 
 from .._core.text import printable
 from .._torch.context import isolated
+from .._torch.host import without_warning
 from .._torch.listening import Snapshot, is_profiled, unseen
 from .audit import Audit
 from .flow import Flow, Trail, flow_of, is_meant_to_raise, may_call_equal
@@ -38,21 +38,13 @@ class Miss:
         if self.snapshot.is_stale():
             return "A tensor was changed in place afterwards, so the figures are lost."
         try:
-            with isolated(), quietly():
+            with isolated(), without_warning():
                 message = message_for(self.snapshot.tree)
         except Exception as trouble:
             return _excuse(trouble)
         if message is None:
             return "By the rule of torchclose, the values are close."
         return message.details if self.snapshot.tree[0].has_own_message else message.text
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The suite did not ask for the way through the host, and may count its warning a failure."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 def _excuse(trouble: Exception) -> str:

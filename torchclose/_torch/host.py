@@ -1,8 +1,10 @@
 """Serves devices that have no kernel, by copying a bounded piece at a time to the host."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ __all__ = ["PIECE_ELEMENTS", "allclose", "compare", "has_kernel", "pieces", "war
 PIECE_ELEMENTS = 1 << 21
 
 _ops = torch.ops.torchclose
+_is_quiet = ContextVar("is_quiet", default=False)
 _OTHER_BACKENDS = (
     *([] if BUILD.CUDA_ARCHITECTURES else ["CUDA"]),
     *("MPS", "XPU", "HPU", "MTIA", "PrivateUse1"),
@@ -38,7 +41,18 @@ def _warn_once(device_type: str, cause: str | None) -> None:
 
 
 def warn_of_copies(device: torch.device) -> None:
-    _warn_once(device.type, why_no_kernel(device))
+    if not _is_quiet.get():
+        _warn_once(device.type, why_no_kernel(device))
+
+
+@contextlib.contextmanager
+def without_warning() -> Iterator[None]:
+    """For a suite that did not call us itself, and may count a warning as a failure."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 def _checked_shape(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Size:

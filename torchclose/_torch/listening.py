@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._core import devices
 from .._core.trees import Walk, is_container, replaced
 from . import adapter, vmap
 from .context import has_own_operators, is_transformed, isolated
@@ -109,21 +108,13 @@ def is_profiled() -> bool:
     )
 
 
-def is_better_left(*operands: Any) -> bool:
-    """Whether an assertion on these trees should stay PyTorch's.
-
-    A test may be able to tell which operators it calls. And on a device without our kernel,
-    PyTorch's own operators beat a copy to the host.
-    """
+def is_watched(*operands: Any) -> bool:
+    """Whether a test can tell which operators an assertion calls on these trees."""
     return (
         is_profiled()
         or _dispatch_modes() > 0
         or any(not isinstance(mode, _DefaultDevice) for mode in _function_modes())
-        or any(
-            has_own_operators(tensor) or not devices.has_kernel(tensor.device)
-            for tree in operands
-            for tensor in _tensors_in(tree)
-        )
+        or any(has_own_operators(tensor) for tree in operands for tensor in _tensors_in(tree))
     )
 
 
