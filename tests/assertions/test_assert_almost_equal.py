@@ -124,6 +124,12 @@ def test_classes_need_not_be_related_and_meta_tensors_are_refused():
         assert_almost_equal(parameter, parameter.to("meta"))
 
 
+def test_an_empty_result_does_not_pass_by_broadcasting():
+    assert_almost_equal(torch.empty(0), 5.0)
+    with pytest.raises(AssertionError, match="shape"):
+        assert_almost_equal(torch.empty(0), torch.tensor([5.0]))
+
+
 def test_a_default_device_does_not_swallow_lists():
     with torch.device("meta"), pytest.raises(AssertionError):
         assert_almost_equal([1.0, 2.0], [1.0, 3.0])

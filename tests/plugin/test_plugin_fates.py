@@ -13,6 +13,7 @@ def fates_of(site):
     found = {
         "dropped": "result_dropped" in site["warnings"],
         "broadcast": "shapes_broadcast" in site["warnings"],
+        "nothing": "nothing_compared" in site["warnings"],
         "meant": site["meant_to_fail"],
         "failed": site["failures"],
         "unclear": site["unclear"],
@@ -28,7 +29,7 @@ def test_each_comparison_gets_its_fate(tmp_path):
         for number, line in enumerate((SUITE / "fates.py").read_text().splitlines(), 1)
         if (found := re.search(r"# fate: (\w+)", line))
     }
-    for finding in ("never looks at", "cannot tell whether", "only by broadcasting"):
+    for finding in ("never checks", "cannot tell whether", "only by broadcasting"):
         assert finding in printed
 
 

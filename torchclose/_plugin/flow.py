@@ -39,16 +39,19 @@ class _Sink(NamedTuple):
 
 
 class Flow:
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, stack: Stack, verdict: bool = False) -> None:
         self.sinks: list[_Sink] = []
         self.is_collected = False  # with the verdicts of other calls from the same place
         self.is_asserted = False  # whether to be True or to be False
         self.ends_a_loop = False
-        self.decides = False  # between two ways to go on
-        self.is_lost = False  # it goes somewhere that the source does not show
+        self.is_lost = False  # it chooses a branch, or goes where the source does not show
         self._stack = stack
         self._seen: set[tuple[ast.AST, int, Truth]] = set()
-        self._enter(0, Truth(False))
+        self._enter(0, Truth(verdict))
+
+    @property
+    def is_dropped(self) -> bool:
+        return not (self.sinks or self.is_asserted or self.is_lost)
 
     def ends_in(self, trail: Trail) -> bool:
         """Whether an exception left one of the sinks, in the same call of its function."""
@@ -132,11 +135,13 @@ class Flow:
                 self._store(parent.target, parent, depth, value)
                 self._follow(parent, depth, value)
             case ast.Assert() if node is parent.test:
-                self._assertion(parent, depth, value)
+                # A list or a tuple is truthy whatever it holds. An object may have a __bool__.
+                if not value.path or isinstance(value.path[0], str):
+                    self._assertion(parent, depth, value)
             case ast.While():
-                self.ends_a_loop = self.decides = True
+                self.ends_a_loop = self.is_lost = True
             case ast.If():
-                self.decides |= not all(map(_is_idle, parent.body + parent.orelse))
+                self.is_lost |= not all(map(_is_idle, parent.body + parent.orelse))
                 for taken in (True, False) if value.truth is None else (value.truth,):
                     self._branch(parent, depth, taken)
             case ast.Expr() | ast.Assert() | ast.FormattedValue():  # unused, or only shown

@@ -168,7 +168,7 @@ class Ledger:
             audit.findings.not_measured += 1
             return
         if passed:
-            audit.findings.add(site)
+            audit.findings.add(site.settled(Fate.DROPPED) if flow and flow.is_dropped else site)
         else:
             _gather(self._unsettled, stack, site, flow)
 
@@ -176,8 +176,8 @@ class Ledger:
         if stack in self._unsettled:
             _gather(self._passed_over, stack, *self._unsettled.pop(stack))
 
-    def blame(self, error: BaseException) -> list[Miss]:
-        """The comparisons that a test failed on with this exception."""
+    def blame(self, error: BaseException, fate: Fate = Fate.FAILED) -> list[Miss]:
+        """The comparisons that a test ended on with this exception."""
         trail: Trail = defaultdict(set)
         raised = []
         for frame, line in _frames(error):
@@ -190,7 +190,7 @@ class Ledger:
         for miss in misses:
             self._suspects.pop(miss.stack, None)
             if self._audit and miss.stack in self._unsettled:
-                self._audit.findings.add(self._unsettled.pop(miss.stack)[0].settled(Fate.FAILED))
+                self._audit.findings.add(self._unsettled.pop(miss.stack)[0].settled(fate))
         return misses
 
     def drop_tensors(self) -> None:
@@ -213,9 +213,14 @@ def _gather(
 
 
 def _fate(stack: Stack, flow: Flow | None, test_failed: bool) -> Fate:
-    """Of a comparison that returned False, or without a flow, one that raised."""
-    if flow is None or flow.sinks:  # it can fail a test, though perhaps only later
-        return Fate.UNCLEAR if test_failed and not is_meant_to_raise(stack) else Fate.MEANT
-    if flow.is_asserted:
-        return Fate.UNCLEAR if test_failed and flow.is_lost else Fate.MEANT
-    return Fate.UNCLEAR if flow.is_lost else Fate.MEANT if flow.decides else Fate.DROPPED
+    """Of a comparison that returned False, or without a flow, one that raised.
+
+    It was meant to only if the source says so: an exception is expected, or a True would fail.
+    """
+    if flow and flow.is_dropped:
+        return Fate.DROPPED
+    can_fail = flow is None or bool(flow.sinks)
+    if can_fail and is_meant_to_raise(stack):
+        return Fate.MEANT
+    wants_false = flow is not None and bool(flow_of(stack, True).sinks)
+    return Fate.MEANT if wants_false and not (can_fail and test_failed) else Fate.UNCLEAR

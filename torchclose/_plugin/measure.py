@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._core import devices
+from .._core.dtypes import is_integer
 from .._core.operators import allclose
 from .._core.tolerance import Tolerance, default_tolerances
 from .._torch import adapter
@@ -103,7 +104,9 @@ class _Probe(Readings):
                 site.warnings["zeros_would_pass"] = test
             if self.is_nan[0]:
                 site.warnings["all_nan"] = test
-            site.near_limit |= used > FLAKY_SHARE and not self.criteria.max_mismatch_fraction
+            # Integers are often one apart under an atol of one, and as often on every run.
+            is_steady = self.criteria.max_mismatch_fraction or all(map(is_integer, self.dtypes))
+            site.near_limit |= used > FLAKY_SHARE and not is_steady
             site.near_limit |= as_a_whole > FLAKY_SHARE
             site.sufficient = loosest([site.sufficient, self._sufficient(used)])
         return bool(numel)
@@ -123,7 +126,8 @@ def _probes(operands: AssertCall, passed: bool) -> tuple[list[_Probe], bool]:
             with contextlib.suppress(adapter.Rejection):
                 own = [_Probe(check, passed) for check in prepare(item) if not check.of_indices]
                 probes += own
-                others |= not own and not any(x.is_meta for x in tensors)
+                is_none = item.pair.actual is None  # as two gradients are, if no backward ran
+                others |= not own and not is_none and not any(x.is_meta for x in tensors)
     return probes, others
 
 

@@ -11,6 +11,7 @@ from .audit import Audit
 from .findings import Findings
 from .intercept import Interceptor
 from .ledger import Ledger
+from .sites import Fate
 
 _MISSES_SHOWN = 3
 
@@ -32,7 +33,11 @@ class Session:
     def reported(self, report: Any, call: pytest.CallInfo[Any] | None) -> None:
         """Adds to the report of a failure what there is to say of its comparisons."""
         self._has_failed |= report.failed
-        if not report.failed or call is None or call.excinfo is None:
+        if call is None or call.excinfo is None:
+            return
+        if not report.failed:
+            if hasattr(report, "wasxfail"):
+                self._ledger.blame(call.excinfo.value, Fate.MEANT)
             return
         with self._ledger.busy:
             for miss in self._ledger.blame(call.excinfo.value)[:_MISSES_SHOWN]:

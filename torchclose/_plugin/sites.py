@@ -9,7 +9,7 @@ from .._core.comparison import round_up
 
 # By their names in the JSON report, the gravest first.
 WARNINGS = {
-    "result_dropped": "it returned False, and the test never looks at that",
+    "result_dropped": "the test never checks the result",
     "zeros_would_pass": "all zeros would pass",
     "compared_with_itself": "a tensor is compared with itself",
     "nothing_compared": "nothing is compared",
@@ -26,7 +26,7 @@ NO_ADVICE = math.inf, math.inf
 
 
 class Fate(enum.Enum):
-    """Of a comparison that failed."""
+    """What became of a comparison's verdict, where that was not simply a pass."""
 
     FAILED = enum.auto()  # the test failed on it
     MEANT = enum.auto()
@@ -73,7 +73,7 @@ class Site:
         self.sufficient = loosest([self.sufficient, other.sufficient])
 
     def settled(self, fate: Fate) -> "Site":
-        """For calls that failed. If they were meant to, their figures say nothing of the test."""
+        """If calls were meant to fail, their figures say nothing of the test."""
         if fate is not Fate.MEANT:
             self.failures = self.calls * (fate is Fate.FAILED)
             self.unclear = self.calls * (fate is Fate.UNCLEAR)

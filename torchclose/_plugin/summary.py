@@ -19,7 +19,7 @@ def _warned(name: str) -> Callable[[Site], bool]:
 
 _KINDS: dict[str, Callable[[Site], object]] = {
     "failed": lambda site: site.failures,
-    "False never checked": _warned("result_dropped"),
+    "never checked": _warned("result_dropped"),
     "unclear": lambda site: site.unclear,
     "zeros would pass": _warned("zeros_would_pass"),
     "compared with itself": _warned("compared_with_itself"),
@@ -66,7 +66,12 @@ def _site_lines(site: Site) -> list[str]:
     if site.tolerances:
         rtols, atols = map(_span, zip(*site.tolerances, strict=True))
         facts += f" with rtol={rtols}, atol={atols}"
-    has_missed = site.failures or site.unclear or "result_dropped" in site.warnings
+    has_missed = (
+        site.failures
+        or site.unclear
+        or (site.tolerance_used > 1
+        and "result_dropped" in site.warnings)
+    )
     if not has_missed and (site.tolerance_used or site.tolerances - {(0, 0)}):
         facts += f", {100 * site.tolerance_used:.3g}% used"
     warned = [site.warnings[name] for name in WARNINGS if name in site.warnings]

@@ -65,7 +65,9 @@ def _outcome(
     a, b, rtol, atol = operands_and_tolerances(a, b, rtol, atol)
     if plain_verdict(a, b, rtol, atol, equal_nan, False):
         return None
-    if a.shape != b.shape:
+    # Broadcast to an empty tensor, the other's values would be compared with nothing.
+    has_values_to_lose = a.dim() and b.dim() and bool(a.numel()) != bool(b.numel())
+    if a.shape != b.shape and a.layout == b.layout == torch.strided and not has_values_to_lose:
         shape = torch.broadcast_tensors(a, b)[0].shape
         a, b = a.expand(shape), b.expand(shape)
     request = Request(rtol=rtol, atol=atol, equal_nan=equal_nan, **ONLY_VALUES)

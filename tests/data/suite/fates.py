@@ -15,7 +15,8 @@ def test_dropped():
     wrappers.close(one, two)  # fate: dropped
     print(one.equal(two))  # fate: dropped
     unused = torch.allclose(one, two)  # noqa: F841 # fate: dropped
-    assert one.dim(), torch.allclose(one, one)
+    torch.allclose(one * 1, one)  # fate: dropped
+    assert [torch.allclose(x, one) for x in (one * 1, two)]  # fate: dropped
     if not torch.allclose(one, two):  # fate: dropped
         print("they differ")
 
@@ -71,6 +72,23 @@ def test_soft(soft):
         assert torch.allclose(one, two)  # fate: unclear
     with soft():
         assert_close(one, two)  # fate: unclear
+
+
+def test_swallowed():
+    try:
+        assert_close(one, two)  # fate: unclear
+    except AssertionError as failure:
+        print(failure)
+
+
+def test_only_the_last_round_counts():
+    for x in (two, one * 1):
+        ok = torch.allclose(x, one)  # fate: unclear
+    assert ok
+
+
+def test_gradients_that_were_never_computed():
+    assert_close(one.grad, two.grad)  # fate: nothing
 
 
 def test_handed_on(record_property):
