@@ -17,29 +17,39 @@ export PATH := $(if $(findstring /,$(PYTHON)),$(dir $(PYTHON)):)$(PATH)
 
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo build test test-quick test-large test-sweep bench gpu-check lint tidy wheel-check clean
+.PHONY: demo build test test-quick test-large test-sweep bench gpu-check lint tidy clean
+.PHONY: requirements auditwheel wheel wheel-check source-check test-devices
 
 demo: build
 	$(PYTHON) examples/attention.py
 
-build: $(filter %/bin/python,$(PYTHON))
+ENVIRONMENT = $(filter %/bin/python,$(PYTHON))
+requirements: $(ENVIRONMENT)
 	$(PYTHON) -m pip install --quiet --requirement requirements-dev.txt
+
+build: requirements
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
 
 $(abspath $(VENV))/bin/python:
 	python3 -m venv $(VENV)
 
+ON_STRICT_DEVICE = $(PYTHON) -m pytest --strict-device --numprocesses=$(JOBS) --maxprocesses=8
+
 # xdist would start test_docs.py late, for its few tests, although it takes the longest.
 test: build googletest
 	$(MAKE) --silent --jobs=$(JOBS) native
 	$(NATIVE)/core_test --gtest_brief=1
 	$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
+	$(ON_STRICT_DEVICE)
 
 # Without the tests that start a process or a compiler, or take over a second.
 QUICK = -m 'not (slow or large or sweep)'
 test-quick: build
 	$(PYTHON) -m pytest $(QUICK) --numprocesses=$(JOBS) --maxprocesses=8
+
+test-devices: build
+	$(ON_STRICT_DEVICE)
 
 test-large: build
 	$(PYTHON) -m pytest -m large
@@ -54,8 +64,18 @@ bench: build
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(GPU_CHECK)
 
-wheel-check: build
-	$(PYTHON) tools/wheel_check.py
+# A manylinux wheel in dist. WHEEL=--help lists the options.
+wheel: auditwheel
+	$(PYTHON) tools/build_wheel.py $(WHEEL)
+
+wheel-check: auditwheel requirements
+	$(PYTHON) tools/wheel_check.py wheel $(WHEEL_CHECK)
+
+source-check: requirements
+	$(PYTHON) tools/wheel_check.py source $(WHEEL_CHECK)
+
+auditwheel: $(ENVIRONMENT)
+	$(PYTHON) -m pip install --quiet 'auditwheel>=6.2'
 
 lint: build
 	$(PYTHON) -m pip install --quiet 'ruff==0.17.*' 'mypy==2.5.*' 'import-linter==2.*' types-tqdm

@@ -29,10 +29,10 @@ def events(run: Callable[[], object], repeats: int) -> float:
 measure = partial(medians, timer=wall_clock if IS_REHEARSAL else events)
 
 
-def reader(*tensors: torch.Tensor) -> Callable[[], object]:
+def readers(*tensors: torch.Tensor) -> dict[str, Callable[[], object]]:
     if IS_REHEARSAL:
-        return lambda: [tensor.untyped_storage().clone() for tensor in tensors]
-    return importlib.import_module("gpu_reader").reader(*tensors)
+        return {"copying": lambda: [tensor.untyped_storage().clone() for tensor in tensors]}
+    return importlib.import_module("gpu_reader").readers(*tensors)
 
 
 def against(value: float, target: float | None, text: Callable[[float], str]) -> str:
@@ -41,8 +41,9 @@ def against(value: float, target: float | None, text: Callable[[float], str]) ->
 
 def time_case(case: Case) -> None:
     race = case.make()
-    runs = {"ours": race.ours, "theirs": race.theirs, "reading": reader(*race.operands)}
-    ours, theirs, reading = measure(runs).values()
+    runs = {"ours": race.ours, "theirs": race.theirs, **readers(*race.operands)}
+    ours, theirs, *readings = measure(runs).values()
+    reading = min(readings)
     rate = sum(x.untyped_storage().nbytes() for x in race.operands) / reading
     share, lead = reading / ours, theirs / ours
     targets = against(share, case.share, str), against(lead, case.lead, times)
@@ -60,6 +61,22 @@ def small() -> None:
     a, b = pair_of("float32", 4096, DEVICE)
     runs = {"ours": lambda: bool(torchclose.allclose(a, b)), "torch": lambda: torch.allclose(a, b)}
     time_lead("torch.allclose on 1,024 elements, with bool()", medians(runs, rounds=21), 5)
+
+
+def time_size(size: int) -> None:
+    """By the host's clock, with the wait for the verdict, as a test meets it."""
+    a, b = pair_of("bfloat16", size, DEVICE)
+    runs = {}
+    for module in (torchclose, torch):
+        runs[f"{module.__name__}.allclose"] = lambda m=module: bool(m.allclose(a, b, **TOLERANCE))
+        runs[f"{module.__name__}.assert"] = partial(module.testing.assert_close, a, b, **TOLERANCE)
+    runs["compare"] = partial(torchclose.compare, a, b, **TOLERANCE)
+    allclose, assertion, their_allclose, their_assertion, compare = medians(runs).values()
+    leads = (
+        f"{duration(allclose)}, {times(their_allclose / allclose)}",
+        f"{duration(assertion)}, {times(their_assertion / assertion)}",
+    )
+    print_row([f"{size >> 10:,} KiB", *leads, duration(compare)])
 
 
 def on_the_host(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -91,6 +108,10 @@ def main() -> int:
     columns = "torchclose", "PyTorch", "only reading", "lead", "share of reading speed"
     print_header(title, "case", *columns, "target on an H100")
     done = [attempt(time_case, case) for case in cases(SIZE, DEVICE)]
+
+    title = "Smaller bfloat16 operands, with the lead over PyTorch"
+    print_header(title, "each operand", "allclose", "assert_close", "compare")
+    done += [attempt(time_size, 1 << bits) for bits in range(13, 28, 2) if 1 << bits <= SIZE]
 
     print_header(
         "allclose and its peers", "peer", "torchclose", "peer", "lead", "target on an H100"

@@ -1,6 +1,7 @@
 """Builds, tests, sanitizes and benchmarks on a GPU, offline. `--rehearse` does it all on the CPU.
 
-Logs go to build/gpu-check, or to the folder that `--logs` names, and into one archive there.
+Each stage's log goes to build/gpu-check. The summary and an archive of them all go there too, or
+to the folder that `--logs` names.
 """
 
 import argparse
@@ -18,17 +19,23 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SANITIZED = "tests/cuda_kernels/test_gpu_sanitized.py"
+LOGS = ROOT / "build/gpu-check"
 # The tests that need one of these are left out where it is missing.
-OPTIONAL = {"expecttest", "matplotlib", "ml_dtypes", "numpy", "safetensors", "tqdm"}
-# Each waits for the one before it. On 16 cores they add up to under 10 minutes.
-SECONDS = {"build": 220, "collect": 40, "tests": 180, "benchmark": 130}
+OPTIONAL = {
+    name.replace("-", "_")
+    for name in re.findall(r"^[\w-]+", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)
+} - {"hypothesis", "pytest", "torch"}
+# When each phase must have ended, in seconds from the start, so that on 16 cores all of them take
+# under 10 minutes. What a phase does not use is left to the next.
+DEADLINES = {"build": 240, "collect": 300, "tests": 450, "benchmark": 570}
+NO_TESTS = 5  # pytest's exit status
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     command: list[str]
-    seconds: int
+    phase: str
     env: dict[str, str] = field(default_factory=dict)
     judge: Callable[[int, str], bool] = lambda status, _: status == 0
 
@@ -46,10 +53,10 @@ class Outcome:
         return f"{self.name:30}{verdict:8}{self.seconds:4.0f} s  {last[:70]}"
 
 
-def run(stage: Stage, logs: Path, patience: int) -> Outcome:
-    log, start = logs / f"{stage.name}.log", time.monotonic()
+def run(stage: Stage, seconds: int) -> Outcome:
+    log, start = LOGS / f"{stage.name}.log", time.monotonic()
     env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", **stage.env}
-    limited = ["timeout", "--verbose", "--kill-after=5", str(stage.seconds * patience)]
+    limited = ["timeout", "--verbose", "--kill-after=5", str(max(seconds, 1))]
     with log.open("w") as output:
         status = subprocess.call(
             [*limited, *stage.command], cwd=ROOT, env=env, stdout=output, stderr=output
@@ -66,12 +73,20 @@ def pytest(rehearse: bool, *arguments: str) -> list[str]:
 
 
 def collection(rehearse: bool) -> Stage:
-    def judge(status: int, listing: str) -> bool:
-        is_excused = set(uncollected(listing).values()) <= OPTIONAL
-        return status in (0, 2) and is_excused and SANITIZED in collected(listing)
-
+    """It only saves time: if it fails, every file is run, and that shows the cause."""
     command = pytest(rehearse, "--collect-only", "--quiet", "--color=no")
-    return Stage("collect", command, SECONDS["collect"], judge=judge)
+    return Stage("collect", command, "collect", judge=lambda *_: True)
+
+
+def files_to_run(listing: str) -> list[str]:
+    if SANITIZED in collected(listing) and "timeout: sending" not in listing:
+        return [*collected(listing), *uncollected(listing)]
+    return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/**/test_*.py"))
+
+
+def has_passed_or_is_excused(status: int, output: str) -> bool:
+    missing = set(uncollected(output).values())
+    return status in (0, NO_TESTS) or (bool(missing) and missing <= OPTIONAL)
 
 
 def collected(listing: str) -> list[str]:
@@ -90,9 +105,7 @@ def uncollected(listing: str) -> dict[str, str | None]:
 
 def checks(rehearse: bool, files: list[str]) -> list[Stage]:
     strict = {"TORCHCLOSE_FORBID_SKIPS": "1", "OMP_NUM_THREADS": "2"}
-    stages = [
-        Stage(Path(file).stem, pytest(rehearse, file), SECONDS["tests"], strict) for file in files
-    ]
+    stages = []
     in_toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/compute-sanitizer")
     sanitizer = shutil.which(in_toolkit.name) or str(in_toolkit)
     for tool in ("memcheck", "racecheck"):
@@ -102,18 +115,21 @@ def checks(rehearse: bool, files: list[str]) -> list[Stage]:
         command = [*([] if rehearse else [sanitizer, *options]), *pytest(rehearse, SANITIZED)]
         # With the caching allocator, a read past a tensor would land in valid memory.
         env = {**strict, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        stages.append(Stage(tool, command, SECONDS["tests"], env))
+        stages.append(Stage(tool, command, "tests", env))
+    for file in files:
+        command = pytest(rehearse, "--color=no", file)
+        stages.append(Stage(Path(file).stem, command, "tests", strict, has_passed_or_is_excused))
     return stages
 
 
-def summary(outcomes: list[Outcome], listing: str, rehearse: bool) -> list[str]:
+def summary(outcomes: list[Outcome], rehearse: bool) -> list[str]:
     lines = []
     for outcome in outcomes:
         if not outcome.passed:
             lines += ["", f"--- {outcome.name}", *outcome.output.splitlines()[-25:]]
     lines += ["", *re.findall(r"^[#|].*", outcomes[-1].output, re.MULTILINE), ""]
     lines += [outcome.line() for outcome in outcomes]
-    missing = uncollected(listing)
+    missing = uncollected("\n".join(outcome.output for outcome in outcomes))
     for module in sorted(OPTIONAL.intersection(missing.values())):
         files = ", ".join(Path(file).stem for file in missing if missing[file] == module)
         lines.append(f"Not run, for want of {module}: {files}")
@@ -125,37 +141,40 @@ def summary(outcomes: list[Outcome], listing: str, rehearse: bool) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--logs", type=Path, default=ROOT / "build/gpu-check")
+    parser.add_argument("--logs", type=Path, default=LOGS)
     options = parser.parse_args()
-    logs, rehearse = options.logs, options.rehearse
-    logs.mkdir(parents=True, exist_ok=True)
-    cores = len(os.sched_getaffinity(0))
+    results, rehearse = options.logs, options.rehearse
+    for folder in (LOGS, results):
+        folder.mkdir(parents=True, exist_ok=True)
+    cores, start = len(os.sched_getaffinity(0)), time.monotonic()
+    patience = 1 if cores >= 16 else 8
 
     def run_stage(stage: Stage) -> Outcome:
-        return run(stage, logs, patience=1 if cores >= 16 else 8)
+        return run(stage, int(start + DEADLINES[stage.phase] * patience - time.monotonic()))
 
     # For the visible card alone, whatever list a container has set.
     forced = {} if rehearse else {"TORCHCLOSE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "native"}
-    # Nothing is installed, so egg_info supplies the version and the pytest plugin.
+    # So that the sanitizers name lines of the source. It leaves the machine code as it is.
+    forced["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo"
+    # Nothing is installed, so egg_info supplies the pytest plugin.
     build = [sys.executable, "setup.py", "egg_info", "build_ext", "--inplace"]
     benchmark = [sys.executable, "benchmarks/gpu.py", *(["cpu"] if rehearse else [])]
-    outcomes, listing = [run_stage(Stage("build", build, SECONDS["build"], forced))], ""
+    outcomes = [run_stage(Stage("build", build, "build", forced))]
     if outcomes[0].passed:
         outcomes.append(run_stage(collection(rehearse)))
-        listing = outcomes[-1].output
-        info = Stage("info", [sys.executable, "-m", "torchclose", "info"], SECONDS["tests"])
-        stages = [info, *checks(rehearse, collected(listing))]
-        # All at once where the time limits are tight, so that none waits for another.
-        with ThreadPoolExecutor(len(stages) if cores >= 16 else cores) as pool:
+        info = Stage("info", [sys.executable, "-m", "torchclose", "info"], "tests")
+        stages = [info, *checks(rehearse, files_to_run(outcomes[-1].output))]
+        with ThreadPoolExecutor(cores) as pool:
             outcomes += pool.map(run_stage, stages)
         # Alone on the GPU.
-        outcomes.append(run_stage(Stage("benchmark", benchmark, SECONDS["benchmark"])))
+        outcomes.append(run_stage(Stage("benchmark", benchmark, "benchmark")))
 
-    text = "\n".join(summary(outcomes, listing, rehearse))
-    (logs / "summary.log").write_text(text + "\n")
-    with tarfile.open(logs / "logs.tar.gz", "w:gz") as archive:
-        for name in ("summary", *(outcome.name for outcome in outcomes)):
-            archive.add(logs / f"{name}.log", f"gpu-check/{name}.log")
+    text = "\n".join(summary(outcomes, rehearse))
+    (results / "summary.log").write_text(text + "\n")
+    with tarfile.open(results / "logs.tar.gz", "w:gz") as archive:
+        archive.add(results / "summary.log", "gpu-check/summary.log")
+        for outcome in outcomes:
+            archive.add(LOGS / f"{outcome.name}.log", f"gpu-check/{outcome.name}.log")
     print(text, f"The logs are in {archive.name}", sep="\n")
     return 0 if all(outcome.passed for outcome in outcomes) else 1
 

@@ -1,19 +1,29 @@
-"""Installs the wheel in a new environment outside the checkout, and runs the README's example."""
+"""Installs torchclose as a user does, outside the checkout, and runs the main job.
 
+wheel: under this Python's torch and under the oldest, with no compiler on the path.
+source: the sdist, with build isolation, so that the first import compiles the adapter.
+"""
+
+import argparse
+import importlib.metadata
+import os
+import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import tempfile
+import time
 import venv
 import zipfile
 from pathlib import Path
 
-import torch
+from build_wheel import CACHE, OLDEST_TORCH, ROOT
 
-ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
-from support.manual import examples_in  # noqa: E402
+from support.manual import examples_in
+
+OLDEST = ".".join(map(str, OLDEST_TORCH))
+NOT_INHERITED = {"PYTHONPATH", "CC", "CXX", "CUDA_HOME"}
 
 
 def require(condition: bool, expectation: str) -> None:
@@ -21,52 +31,111 @@ def require(condition: bool, expectation: str) -> None:
         sys.exit(f"wheel-check: expected {expectation}")
 
 
-def build(kind: str, folder: Path) -> Path:
-    code = f"from setuptools import build_meta; build_meta.build_{kind}({str(folder)!r})"
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    require(done.returncode == 0, f"the {kind} to build, but got\n{done.stdout}{done.stderr}")
-    return next(folder.glob("*.whl" if kind == "wheel" else "*.tar.gz"))
+def packages_of_oldest_torch() -> Path:
+    folder = CACHE / "venv-oldest"
+    if not (folder / "bin/pip").exists():
+        venv.create(folder, with_pip=True)
+    wanted = [f"torch=={OLDEST}.*", "--requirement", ROOT / "requirements-dev.txt"]
+    subprocess.check_call([folder / "bin/python", "-m", "pip", "install", "--quiet", *wanted])
+    return next(folder.glob("lib/*/site-packages"))
 
 
-def check_sdist(path: Path) -> None:
-    with tarfile.open(path) as archive:
-        packed = {name.partition("/")[2] for name in archive.getnames()}
-    sources = {str(file.relative_to(ROOT)) for file in ROOT.glob("csrc/**/*")}
-    sources.add("tools/architectures.py")
-    require(sources <= packed, f"the sdist to hold {sorted(sources - packed)}")
+class Installation:
+    """A new environment, with nothing but its own programs on the path."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        venv.create(folder / "env", with_pip=True)
+        self.packages = next(folder.glob("env/lib/*/site-packages"))
+        self.env = {name: x for name, x in os.environ.items() if name not in NOT_INHERITED}
+        self.env |= {"PATH": str(folder / "env/bin"), "XDG_CACHE_HOME": str(folder / "cache")}
+
+    def borrow(self, packages: Path) -> None:
+        """To save 3 GB. An editable install among them does not come along."""
+        (self.packages / "borrowed.pth").write_text(str(packages))
+
+    def show_compilers(self) -> None:
+        self.env["PATH"] += os.pathsep + os.environ["PATH"]
+
+    def run(self, *command: object) -> subprocess.CompletedProcess[str]:
+        words = list(map(str, command))
+        done = subprocess.run(words, cwd=self.folder, env=self.env, capture_output=True, text=True)
+        require(not done.returncode, f"{words} to succeed, but got\n{done.stdout}{done.stderr}")
+        return done
+
+    def run_main_job(self, library_in: Path) -> None:
+        facts = self.run("torchclose", "info").stdout
+        require(str(library_in) in facts.partition("library:")[2], f"{library_in} in\n{facts}")
+        example = examples_in(ROOT / "README.md")[0]
+        output = self.run("python", "-c", example.source).stdout
+        require(example.matches(output), f"the README's output, but got\n{output}")
+        self.run("python", shutil.copy(ROOT / "examples/attention.py", self.folder))
+        print(f"{facts}wheel-check: the main job runs\n", flush=True)
+
+    def run_quick_tests(self, *paths: str) -> None:
+        for name in ("tests", "benchmarks", "tools", "docs", "examples"):
+            shutil.copytree(ROOT / name, self.folder / name)
+        for name in ("pyproject.toml", "README.md"):
+            shutil.copy(ROOT / name, self.folder)
+        command = ["python", "-m", "pytest", "-m", "not (slow or large or sweep)"]
+        command += ["--numprocesses=auto", "--maxprocesses=8", *paths]
+        require(not subprocess.call(command, cwd=self.folder, env=self.env), "the tests to pass")
 
 
-def check_wheel(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
+def check_contents(wheel: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         metadata = archive.read(next(name for name in names if name.endswith("/METADATA")))
-    pin = f"Requires-Dist: torch=={'.'.join(torch.__version__.split('.')[:2])}.*"
-    require(pin.encode() in metadata, f"the wheel to say {pin}")
+        libraries = [archive.read(name) for name in names if name.endswith(".so")]
+    require(f"Requires-Dist: torch>={OLDEST}\n".encode() in metadata, "no upper pin on torch")
     require("torchclose/py.typed" in names, "the wheel to ship py.typed")
+    require(not any(bytes(CACHE) in x for x in libraries), f"no library to name {CACHE}")
 
 
-def check_installed(wheel: Path, folder: Path) -> None:
-    def run(program: str, *arguments: object) -> str:
-        command = [folder / "env/bin" / program, *map(str, arguments)]
-        return subprocess.check_output(command, cwd=folder, text=True)
+def check_wheel(folder: Path, wheel: Path | None, with_tests: bool) -> None:
+    if wheel is None:
+        newest = ".".join(importlib.metadata.version("torch").split(".")[:2])
+        small = ["--torch", *sorted({OLDEST, newest}), "--architectures", "7.5", "--output", folder]
+        subprocess.check_call([sys.executable, ROOT / "tools/build_wheel.py", *small])
+        wheel = next(folder.glob("*.whl"))
+    check_contents(wheel)
+    installed = Installation(folder)
+    installed.run("pip", "install", "--no-deps", wheel.resolve())
+    # One installation, whose torch changes under it.
+    for packages in (Path(sysconfig.get_path("purelib")), packages_of_oldest_torch()):
+        installed.borrow(packages)
+        installed.run_main_job(library_in=installed.packages)
+    if with_tests:
+        installed.show_compilers()  # for torch.compile
+        installed.run_quick_tests()
 
-    venv.create(folder / "env", with_pip=True)
-    run("pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps", wheel)
-    # torch is borrowed, to save 3 GB. An editable install beside it does not come along.
-    packages = next(folder.glob("env/lib/*/site-packages"))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    require(
-        str(packages) in run("torchclose", "info"), "the installed library to be the one loaded"
-    )
-    example = examples_in(ROOT / "README.md")[0]
-    output = run("python", "-c", example.source)
-    require(example.matches(output), f"the README's output, but got\n{output}")
+
+def check_source(folder: Path, with_tests: bool) -> None:
+    code = f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})"
+    subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)
+    installed = Installation(folder)
+    installed.borrow(packages_of_oldest_torch())
+    installed.show_compilers()
+    installed.env |= {"CXX": "clang++", "TORCHCLOSE_CUDA": "0"}
+    installed.run("pip", "install", next(folder.glob("*.tar.gz")))
+    require(not (installed.packages / "torch").exists(), "pip to leave the user's torch alone")
+    start = time.monotonic()
+    notice = installed.run("python", "-c", "import torchclose").stderr
+    require("compiling an adapter" in notice, f"a line about the adapter, but got {notice!r}")
+    print(f"wheel-check: the first import took {time.monotonic() - start:.0f} s")
+    installed.run_main_job(library_in=folder / "cache")
+    if with_tests:
+        installed.run_quick_tests("tests/operators/test_rule.py", "tests/operators/test_compare.py")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["wheel", "source"])
+    parser.add_argument("--wheel", type=Path, help="default: builds one for one GPU architecture")
+    parser.add_argument("--tests", action="store_true", help="also run the quick tests")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        check_sdist(build("sdist", Path(name)))
-        wheel = build("wheel", Path(name))
-        check_wheel(wheel)
-        check_installed(wheel, Path(name))
-        print(f"wheel-check: {wheel.name} installs, and runs the README's example")
+        if options.kind == "wheel":
+            check_wheel(Path(name), options.wheel, options.tests)
+        else:
+            check_source(Path(name), options.tests)

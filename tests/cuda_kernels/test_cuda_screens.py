@@ -12,16 +12,36 @@ import torch
 from hypothesis import given
 from support import generate, reference
 from support.agreement import CPU, assert_same_figures, noisy_pair
-from support.cuda_host import Gpu
+from support.cuda_host import CudaOnHost, Gpu
 
 from torchclose._core.tolerance import Tolerance
 
 EXACT = Tolerance(0, 0)
+REAL_STEP = 256 * 4 * 8  # the most pairs that a block takes at once
 ONE_THREAD = Gpu(1, 1, 2**31 - 1)
 
 
 def filling_packs(tensor, copies):
     return generate.take(tensor, torch.arange(len(tensor)).repeat_interleave(copies))
+
+
+def pairs_that_settle(blocks):
+    """A block's first step meets no ceilings yet. This gives each block of real size three."""
+    return 3 * blocks * REAL_STEP
+
+
+def after_settling(kernels, tensor, count):
+    """On a GPU, whose grid cannot be made small, the first `count` elements come many times."""
+    if isinstance(kernels, CudaOnHost):
+        return tensor
+    # As many as compare launches: see csrc/cuda/tuning.h.
+    blocks = 2 * torch.cuda.get_device_properties(0).multi_processor_count
+    return lengthened(tensor, count, pairs_that_settle(blocks))
+
+
+def lengthened(tensor, count, length):
+    raw = generate.raw(tensor)
+    return torch.cat([raw[:count].repeat(length // count), raw[count:]]).view(tensor.dtype)
 
 
 def dense_or_strided(rng, tolerance):
@@ -78,12 +98,13 @@ def test_maxima_that_rise_by_the_least_step(cuda_kernels, seed):
         pairs = generate.boundary_pair(rng, *dtypes, 4, tolerance, rng.random() < 0.5)
     else:
         pairs = noisy_pair(4, *dtypes, noise=8)
-    for last in range(4):
+    for last in range(4) if isinstance(cuda_kernels, CudaOnHost) else [rng.randrange(4)]:
         positions = torch.tensor([0, 1, 2, 3, 0, 1, 2, 3, last, last]).repeat_interleave(8)
         a, b = (generate.take(x, positions) for x in pairs)
         for tensor in (a, b):
             bits = tensor.view(generate.BITS[tensor.dtype.to_real().itemsize]).view(80, -1)
             bits[-16:] += torch.tensor([rng.randint(-1, 1) for _ in bits[0]], dtype=bits.dtype)
+        a, b = (after_settling(cuda_kernels, x, 64) for x in (a, b))
         assert_same_figures(cuda_kernels, a, b, dense_or_strided(rng, tolerance))
 
 
@@ -105,5 +126,21 @@ def test_each_maximum_rises_alone(cuda_kernels, dtype):
         before = CPU.compare(a, b, tolerance)
         a.view(generate.BITS[a.dtype.to_real().itemsize]).view(96, -1)[-8:, 0] += 1
         assert getattr(CPU.compare(a, b, tolerance), name) > getattr(before, name)
+        a, b = (after_settling(cuda_kernels, x, 64) for x in (a, b))
         assert_same_figures(cuda_kernels, a, b, tolerance)
         assert_same_figures(cuda_kernels, a, b, tolerance._replace(mask=torch.tensor(True)))
+
+
+@pytest.mark.parametrize(
+    "cuda_kernels", [pytest.param("host-asan", marks=pytest.mark.slow)], indirect=True
+)
+@pytest.mark.parametrize("mask", [None, torch.tensor(True)], ids=["dense", "strided"])
+def test_a_grid_of_real_blocks_does_settle(cuda_kernels, mask):
+    """Or on a GPU, the two tests above would send every pair to the rule and miss the screen."""
+    cuda_kernels.gpu = Gpu(2, 256, 2**31 - 1)
+    pairs = [filling_packs(x, 8) for x in noisy_pair(10, torch.bfloat16, torch.bfloat16)]
+    tolerance = Tolerance(0.25, 1, mask=mask)
+    cuda_kernels.compare(*pairs, tolerance)
+    assert cuda_kernels.declined_pairs == 80
+    cuda_kernels.compare(*(lengthened(x, 64, pairs_that_settle(2)) for x in pairs), tolerance)
+    assert cuda_kernels.declined_pairs <= 2 * REAL_STEP + 16

@@ -35,10 +35,25 @@ def test_cpu_and_gpu_agree_at_the_boundary(gpu, extras, seed):
         assert getattr(found, field) == getattr(expected, field)
 
 
-def test_cpu_and_gpu_agree_over_many_steps_of_a_full_grid(gpu):
+def test_cpu_and_gpu_agree_on_millions_of_pairs(gpu):
     for seed in range(40):
         problem = ordinary_problem(random.Random(seed), (5, 1003, 1100))
         assert_same_as_cpu(Operators(gpu), *problem)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_one_miss_among_many_steps_of_a_full_grid(device, is_transposed):
+    """On an H100, allclose first looks for an early exit after 2^28 pairs of 16 bits."""
+    shape = (1 << 15, 1 << 15) if device == "cuda" else (1 << 8, 1 << 8)
+    a, b = (torch.ones(shape, dtype=torch.bfloat16, device=device) for _ in range(2))
+    b = b.T if is_transposed else b
+    assert ops.allclose(a, b)
+    for position in (0, a.numel() // 3, a.numel() * 7 // 8, a.numel() - 1):
+        a.view(-1)[position] = 2
+        verdict, verdicts, counts = everything(a, b)
+        assert not verdict and counts.tolist()[1:4] == [1, 0, position]
+        assert verdicts.count_nonzero() == a.numel() - 1 and not verdicts.view(-1)[position]
+        a.view(-1)[position] = 1
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -1,28 +1,47 @@
 """gpu-check finds its test files, and excuses only those that lack an optional package."""
 
-import subprocess
-
 import gpu_check
 import pytest
+
+pytestmark = pytest.mark.slow
 
 MARKED = "import pytest\n@pytest.mark.gpu\ndef test(): pass\n"
 
 
-@pytest.mark.parametrize("module", ["matplotlib", "no_such_module"])
-def test_collection(tmp_path, monkeypatch, module):
+@pytest.fixture
+def suite(tmp_path, monkeypatch):
     files = {
         "pytest.ini": "[pytest]\naddopts = -q\nmarkers = gpu",
         gpu_check.SANITIZED: MARKED,
         "tests/test_new.py": MARKED,
         "tests/test_unmarked.py": "def test(): pass",
-        "tests/test_needy.py": f'raise ModuleNotFoundError("No module named {module!r}")',
+        "tests/test_optional.py": "raise ModuleNotFoundError(\"No module named 'gguf'\")",
+        "tests/test_broken.py": "import no_such_module",
+        "tests/test_failing.py": MARKED.replace("pass", "assert False"),
     }
     (tmp_path / gpu_check.SANITIZED).parent.mkdir(parents=True)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    stage = gpu_check.collection(rehearse=False)
-    done = subprocess.run(stage.command, cwd=tmp_path, capture_output=True, text=True)
-    assert gpu_check.collected(done.stdout) == [gpu_check.SANITIZED, "tests/test_new.py"]
-    assert gpu_check.uncollected(done.stdout) == {"tests/test_needy.py": module}
-    assert stage.judge(done.returncode, done.stdout) == (module == "matplotlib")
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    monkeypatch.setattr(gpu_check, "LOGS", tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_every_file_with_a_gpu_test_is_run_and_judged(suite, is_slow):
+    if is_slow:
+        (suite / "conftest.py").write_text("import time; time.sleep(60)")
+    listing = gpu_check.run(gpu_check.collection(rehearse=False), 1 if is_slow else 60).output
+    (suite / "conftest.py").unlink(missing_ok=True)
+    stages = gpu_check.checks(False, gpu_check.files_to_run(listing))
+    outcomes = [gpu_check.run(stage, 60) for stage in stages if stage.name.startswith("test_")]
+    assert {outcome.name: outcome.passed for outcome in outcomes} == {
+        "test_gpu_sanitized": True,
+        "test_new": True,
+        "test_optional": True,
+        "test_broken": False,
+        "test_failing": False,
+        **({"test_unmarked": True} if is_slow else {}),
+    }
+    assert "Not run, for want of gguf: test_optional" in gpu_check.summary(outcomes, False)
