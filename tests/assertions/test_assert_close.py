@@ -206,7 +206,7 @@ def test_a_suggested_atol_passes():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int32])
 def test_small_errors_get_a_suggested_atol_that_is_tight(dtype):
     expected = (torch.randn(40, 50) * 40).to(dtype)
-    actual = expected + (torch.rand(40, 50) * 1.5).to(dtype)
+    actual = expected + (torch.rand(40, 50) * 3 - 1.5).to(dtype)
     (atol,) = suggested_atols(message(actual, expected, rtol=0, atol=0.125))
     assert 1 <= atol / (actual.double() - expected.double()).abs().max() < 1.02
     assert_close(actual, expected, rtol=0, atol=atol)

@@ -3,6 +3,7 @@
 import math
 import random
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -79,39 +80,65 @@ def any_failure(seed):
 
 
 def check_place(explanation, missed):
+    """Returns the elements of the place."""
     covered = torch.zeros(missed.shape, dtype=torch.int64)
     for region in explanation.regions:
         covered[region] += 1
     assert len(explanation.regions) <= 64
     assert covered.max() <= 1 and not covered.all()
-    counts = re.search(r"full, with (?:all|(\d+) of the) (\d+) mismatches", str(explanation))
-    if counts and "diagonal" not in str(explanation):
-        assert int(counts[2]) == missed.sum()
-        assert int(counts[1] or counts[2]) == missed[covered > 0].sum()
-    return covered > 0
+    lines = [line for line in str(explanation).splitlines() if line.startswith("Where")]
+    assert len(lines) == bool(explanation.regions)
+    if not lines:
+        return covered == 0
+    some, total = re.search(r"full, with (?:all|(\d+) of the) (\d+) mismatches", lines[0]).groups()
+    inside = (covered > 0) & named_diagonals(lines[0], missed.shape)
+    assert (int(some or total), int(total)) == (missed[inside].sum(), missed.sum())
+    return inside
+
+
+def named_diagonals(line, shape):
+    """The regions are only steps around them."""
+    if "diagonal" not in line or "tiles on" in line:
+        return True
+    offsets = torch.arange(shape[-1]) - torch.arange(shape[-2])[:, None]
+    numbers = [int(x) for x in re.findall(r"(?:diagonals?|\d to) ([-+]?\d+)", line)] or [0]
+    if "triangle" not in line:
+        return (numbers[0] <= offsets) & (offsets <= numbers[-1])
+    if "above" in line or "below" in line:
+        return offsets > 0 if "above" in line else offsets < 0
+    return offsets >= numbers[0] if re.search(r"\d up", line) else offsets <= numbers[0]
 
 
 def check_cause(cause, actual, expected, missed):
-    """For the claims that one line of PyTorch can refute. `missed` is within the claim's place."""
+    """Whether one line of PyTorch could have refuted the claim. `missed` is within its place."""
     actual, expected = torch.broadcast_tensors(
         *(x.to(torch.complex128) for x in (actual, expected))
     )
     if cause.kind in ("zero", "constant"):
         some = re.search(r"at (\d+) of the", cause.text)
         assert (actual[missed] == cause.value).sum() == (int(some[1]) if some else missed.sum())
-    elif cause.kind in ("factor", "offset") and "but for" not in cause.text:
+    elif cause.kind in ("factor", "offset"):
         claimed = expected * cause.value if cause.kind == "factor" else expected + cause.value
-        left, error = ((actual - x)[missed].abs().nanmedian() for x in (claimed, expected))
-        assert not left > error / 2
+        finite = missed & actual.isfinite() & expected.isfinite()
+        left, error = ((actual - x)[finite].abs().median() for x in (claimed, expected))
+        assert left <= error / 2
+    elif cause.kind == "by_value" and "clipped" in cause.text:
+        low, high = (re.search(rf"{side} at ([^ ,]+)", cause.text) for side in ("below", "above"))
+        claimed = expected.real.clamp(low and float(low[1]), high and float(high[1]))
+        assert (actual.real - claimed)[missed].abs().median() <= 1e-6 * abs(cause.value)
+    else:
+        return False
+    return True
 
 
-@pytest.mark.parametrize("first_seed", range(0, 600, 200))
-def test_any_failure_is_explained_truly(first_seed):
-    for seed in range(first_seed, first_seed + 200):
-        check_failure(seed)
+@pytest.mark.slow
+def test_any_failure_is_explained_truly():
+    checked = Counter(kind for seed in range(600) for kind in check_failure(seed))
+    assert min(checked[kind] for kind in ("place", "zero", "constant", "factor", "offset")) >= 10
 
 
 def check_failure(seed):
+    """Yields the kinds of the claims that it could check."""
     actual, expected, options = any_failure(seed)
     before = actual.clone()
     explanation = explain(actual, expected, **options)
@@ -121,9 +148,14 @@ def check_failure(seed):
     missed = ~isclose(actual, expected, **options)
     assert bool(explanation) == (not missed.any()), seed
     assert str(explanation) and len(str(explanation).splitlines()) <= 10, seed
-    covered = check_place(explanation, missed)
+    assert not re.search(r"from (\S+) to \1 ", str(explanation)), seed
+    inside = check_place(explanation, missed)
+    yield from ["place"] * bool(explanation.regions)
     for cause in explanation.causes:
-        if " in " not in cause.text and "diagonal" not in str(explanation):
-            check_cause(
-                cause, actual, expected, missed & covered if "there" in cause.text else missed
-            )
+        # A claim about a part of the place names that part in words, which are not parsed here.
+        is_of_a_part = re.search(
+            r" in (\[|row|column|position|ind|everything|\d+ tiles)", cause.text
+        )
+        claimed = missed & inside if " there" in cause.text else missed
+        if not is_of_a_part and check_cause(cause, actual, expected, claimed):
+            yield cause.kind

@@ -260,6 +260,35 @@ def plain_noise(seed):
     return planter.case("noise", strays=pick.choice([1, 2, 5]))
 
 
+def only_rounding(seed):
+    """A right result of a common operator in a narrow dtype, and the same in float64."""
+    pick, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    shape = (*[pick.randint(2, 4)] * pick.randint(0, 2), pick.randint(2, 96), pick.randint(8, 128))
+    dtype = pick.choice([torch.bfloat16, torch.float16, torch.float32])
+    x = torch.randn(shape, generator=generator) * pick.choice([0.1, 1, 4])
+    if pick.random() < 0.3:
+        x[..., 1] *= 30
+    weight = torch.randn(shape[-1], 64, generator=generator).to(dtype) / 8
+    future = torch.ones(shape[-2], shape[-2]).triu(1).bool()
+    functions = torch.nn.functional
+    operator = pick.choice(
+        [
+            lambda x: x @ weight.to(x.dtype),
+            lambda x: (x @ weight.to(x.dtype)).relu(),
+            lambda x: (x @ x.mT / 64).masked_fill(future, -9999),
+            lambda x: x.softmax(-1),
+            lambda x: x.log_softmax(-1),
+            lambda x: x.cumsum(-1),
+            lambda x: x.square().sum(-1),
+            lambda x: x * x.sigmoid(),
+            functions.gelu,
+            lambda x: functions.layer_norm(x, shape[-1:]),
+            lambda x: functions.scaled_dot_product_attention(x, x / 8, x, is_causal=True),
+        ]
+    )
+    return operator(x.to(dtype)), operator(x.to(dtype).double())
+
+
 class CountedCalls(TorchDispatchMode):
     count = 0
 

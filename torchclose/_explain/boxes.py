@@ -1,7 +1,10 @@
 """Parts of a tensor, as the positions that they take along each dimension."""
 
+import itertools
 import math
 from collections.abc import Sequence
+
+import torch
 
 Box = tuple[range, ...]
 
@@ -29,6 +32,39 @@ def as_slices(box: Box) -> tuple[slice, ...]:
     )
 
 
+def digits(positions: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The indices of row-major positions, along a new last dimension."""
+    strides, sizes = positions.new_tensor([row_major_strides(shape), shape])
+    return positions[..., None] // strides % sizes
+
+
+def positions_in(box: Box, shape: Sequence[int], local: torch.Tensor) -> torch.Tensor:
+    """From row-major positions within a box to those within the whole shape."""
+    if volume(box) == math.prod(shape):
+        return local
+    strides = row_major_strides(shape)
+    first = sum(run.start * stride for run, stride in zip(box, strides, strict=True))
+    steps = local.new_tensor([run.step * stride for run, stride in zip(box, strides, strict=True)])
+    return (digits(local, list(map(len, box))) * steps).sum(-1) + first
+
+
+def draws(count: int, size: int) -> torch.Tensor:
+    """Distinct numbers below `size`, of which every first few are spread evenly.
+
+    They are the same every time, so that a message can be reproduced, and ranks agree.
+    """
+    golden = round(size * (math.sqrt(5) - 1) / 2)
+    step = next(step for step in itertools.count(max(golden, 1)) if math.gcd(step, size) == 1)
+    return torch.arange(step, step * (min(count, size) + 1), step, device="cpu") % size
+
+
+def spread(boxes: Sequence[Box], shape: Sequence[int], count: int) -> torch.Tensor:
+    """About `count` row-major positions, spread over the boxes; all, if they have no more."""
+    total = sum(map(volume, boxes))
+    shares = ((box, draws(-(-count * volume(box) // total), volume(box))) for box in boxes)
+    return torch.cat([positions_in(box, shape, local) for box, local in shares])
+
+
 def hull(boxes: Sequence[Box]) -> Box:
     """The least box that holds them all."""
     return tuple(
@@ -50,7 +86,7 @@ def corner(box: Box, limit: int, dims: Sequence[int]) -> Box:
 def runs_along(boxes: Sequence[Box], dim: int) -> dict[Box, list[range]]:
     """Groups the boxes that differ only along `dim`. A key is empty there."""
     groups: dict[Box, list[range]] = {}
-    for box in sorted(boxes, key=lambda box: box[dim].start):
+    for box in sorted(boxes, key=lambda box: (box[dim].start % box[dim].step, box[dim].start)):
         groups.setdefault(along(box, dim, range(0)), []).append(box[dim])
     return groups
 

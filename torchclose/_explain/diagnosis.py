@@ -1,8 +1,6 @@
 """All that is said of a failure, below PyTorch's lines."""
 
-import cmath
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,21 +8,24 @@ from typing import Any
 import torch
 
 from .._core.comparison import Comparison, round_up
+from .._core.devices import device_for, has_kernel
 from .._core.dtypes import is_integer
 from .._core.operators import allclose
 from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
-from .._torch.host import has_kernel
+from .._torch import host
+from . import thresholds
 from .boxes import as_slices, volume
-from .causes.layouts import orders
+from .causes.moves import orders
 from .causes.search import finite_causes
 from .causes.values import nonfinite
 from .explanation import Cause, Explanation
-from .notable import Element, Notable, read_notable
+from .host import HostOperands
+from .notable import Element, Notable
 from .operands import Operands
 from .profile import NONFINITE
 from .survey import Survey
-from .wording import Geography, Names, excess, percent
+from .wording import Geography, Names, excess, percent, some_of
 
 __all__ = ["Diagnosis", "Names", "diagnose", "excess", "operands_of", "swap_line"]
 
@@ -38,7 +39,7 @@ class Diagnosis:
 
 
 def _readable(name: str, value: Any) -> Any:
-    """A plain tensor on a device with a kernel, in place of any other."""
+    """A plain tensor in place of a subclass."""
     if not isinstance(value, torch.Tensor) or is_sharded(value):
         return value
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -46,9 +47,7 @@ def _readable(name: str, value: Any) -> Any:
             f"torchclose: expected `{name}` to hold its own elements, but got a "
             f"{type(value).__name__}, which overrides __torch_dispatch__"
         )
-    if type(value) is not torch.Tensor:
-        value = torch.Tensor.as_subclass(value, torch.Tensor)
-    return value if has_kernel(value.device) else value.cpu()
+    return value if type(value) is torch.Tensor else torch.Tensor.as_subclass(value, torch.Tensor)
 
 
 def operands_of(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Operands:
@@ -59,7 +58,14 @@ def operands_of(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toleran
         from .sharded import ShardedOperands
 
         return ShardedOperands(actual, expected, tolerance)
-    return Operands(actual, expected, tolerance)
+    if has_kernel(device_for(actual, expected, *rest)):
+        return Operands(actual, expected, tolerance)
+    large = HostOperands(actual, expected, tolerance)
+    if volume(large.box) > host.PIECE_ELEMENTS:
+        return large
+    # One piece is copied once, in place of once for each fold.
+    rest = [x.cpu() if torch.is_tensor(x) else x for x in rest]
+    return Operands(actual.cpu(), expected.cpu(), Tolerance(*rest))
 
 
 def _shown(value: complex, dtype: torch.dtype) -> str:
@@ -80,62 +86,45 @@ def _worst_lines(operands: Operands, worst: Sequence[Element], names: Names) -> 
 
 def _zeros_would_fail(survey: Survey, rtol: float, atol: float) -> bool:
     """At a finite value: an infinity that must match does not make a tolerance a fair one."""
-    if any(abs(p.expected) * (1 - rtol) > atol * 1.001 for p in survey.sample.points):
+    if any(size * (1 - rtol) > atol * 1.001 for size in survey.sample.sizes[-1:]):
         return True
     # Advice that only the rarest values could justify is not worth a pass over a large tensor.
-    if survey.sample.typical and volume(survey.operands.box) > 1 << 22:
+    if survey.sample.typical and volume(survey.operands.box) > thresholds.READS:
         return False
-    zeros = survey.operands.with_actual_zero()
+    zeros = survey.operands.zeroed("actual")
     zeros.tolerance = zeros.tolerance._replace(atol=atol, atol_tensor=None)
     profile = zeros.profile(zeros.box)
     return profile.mismatches > profile.total(*NONFINITE)
 
 
-def _advice(survey: Survey, found: Comparison, is_explained: bool) -> list[str]:
-    if found.nonfinite_mismatches or found.required_atol == math.inf:
+def _advice(survey: Survey, found: Comparison, causes: Sequence[Cause]) -> list[str]:
+    """None where a larger tolerance would hide a bug that the message names."""
+    if survey.place or any(cause.kind not in ("rounding", "noise") for cause in causes):
         return []
-    # A tolerance as large as the values would only hide the bug that was found.
-    if is_explained and found.required_atol > survey.sample.typical > 0:
+    needed, rtol = found.required_atol, survey.operands.tolerance.rtol
+    if needed == math.inf or (causes and needed > survey.sample.typical > 0):
         return []
-    rtol, atol = survey.operands.tolerance.rtol, round_up(found.required_atol)
-    return [f"Would pass with atol={atol} at rtol={rtol}."] * _zeros_would_fail(
-        survey, rtol, float(atol)
-    )
+    is_fair = _zeros_would_fail(survey, rtol, float(round_up(needed)))
+    return [f"Would pass with atol={round_up(needed)} at rtol={rtol}."] if is_fair else []
 
 
 def _where_lines(survey: Survey, geography: Geography) -> list[str]:
     if (place := survey.place) is None:
         return []
-    if place.band and place.band.diagonals:
-        text = geography.band(place.band.box, place.band.diagonals)
-    else:
-        text = geography.place(place.boxes) + ", at the edge" * geography.is_edge(place.boxes)
-    noun = "gross mismatches" if survey.is_of_gross else "mismatches"
-    share = "all" if place.hits == place.everywhere else f"{place.hits} of the"
-    fullness = percent(place.hits, place.compared)
-    line = f"Where: {text}: {fullness} full, with {share} {place.everywhere} {noun}."
-    marginal = survey.root.mismatches - place.everywhere
-    return [
-        line + f" {marginal} more {'is' if marginal == 1 else 'are'} marginal." * bool(marginal)
-    ]
+    total = survey.root.mismatches
+    inside = sum(x.mismatches for x in survey.inside) if survey.inside else place.hits
+    line = f"Where: {geography.of(place)}: {percent(inside, place.compared)} full, "
+    line += f"with {some_of(inside, total)} mismatches."
+    if inside < thresholds.MOST * max(place.hits, total * place.hits / place.everywhere):
+        line += f" It has {some_of(place.hits, place.everywhere)} errors that stand out by size."
+    return [line]
 
 
-def _causes(survey: Survey, notable: Notable, geography: Geography, names: Names) -> list[Cause]:
-    causes = []
-    if worst := notable.by_tolerance_used:
-        example = statistics.mode([0, *(element.actual for element in worst)])
-        causes = finite_causes(survey, geography, names, example)
+def _causes(survey: Survey, geography: Geography, names: Names) -> list[Cause]:
+    causes = finite_causes(survey, geography, names)
     if count := survey.root.total(*NONFINITE):
-        leaders = notable.first + notable.by_absolute + notable.by_relative
-        examples = [
-            x.index
-            for x in leaders
-            if not (cmath.isfinite(x.actual) and cmath.isfinite(x.expected))
-        ]
-        cause = nonfinite(
-            survey, geography, names, str(examples[0]) if examples and examples[0] else ""
-        )
-        causes.insert(len(causes) if 2 * count < survey.root.mismatches else 0, cause)
+        at = len(causes) if 2 * count < survey.root.mismatches else 0
+        causes.insert(at, nonfinite(survey, geography, names))
     return causes
 
 
@@ -154,21 +143,18 @@ def diagnose(
     Where the tolerance only serves to locate the errors, no line blames it or offers another.
     """
     operands = operands_of(actual, expected, tolerance)
-    survey, geography = Survey(operands, found), Geography(operands.shape, dims)
-    notable = read_notable(operands, survey.root)
-    causes = _causes(survey, notable, geography, names)
-    if not tolerance_was_given:
-        causes = [cause for cause in causes if cause.kind != "rounding"]
+    geography = Geography(operands.shape, dims)
+    # Hundreds of small operators follow, and this spares each of them autograd's bookkeeping.
+    with torch.inference_mode(operands.is_whole):
+        survey = Survey(operands)
+        notable, causes = survey.notable, _causes(survey, geography, names)
+    causes = [cause for cause in causes if tolerance_was_given or cause.kind != "rounding"]
     pattern = _where_lines(survey, geography) + [f"What: {cause.text}." for cause in causes]
-    lines = (
-        _worst_lines(operands, notable.by_tolerance_used, names)
-        + (_advice(survey, found, bool(pattern)) if tolerance_was_given else [])
-        + pattern
-    )
+    advice = _advice(survey, found, causes) if tolerance_was_given else []
+    lines = _worst_lines(operands, notable.by_tolerance_used, names) + advice + pattern
     regions = tuple(map(as_slices, survey.place.boxes if survey.place else ()))
-    return Diagnosis(
-        notable, lines, pattern, Explanation(found, regions, tuple(causes), tuple(lines))
-    )
+    explanation = Explanation(found, regions, tuple(causes), tuple(lines))
+    return Diagnosis(notable, lines, pattern, explanation)
 
 
 def swap_line(
@@ -179,10 +165,8 @@ def swap_line(
         return []
     # Dimensions of size 1 may move too.
     for order in orders([2] * expected.dim()):
-        if actual.shape == tuple(expected.shape[dim] for dim in order) and allclose(
-            actual, expected.permute(order), *tolerance
-        ):
-            return [
-                f"What: {names[0]} is {names[1]} {Geography(expected.shape, None).order(order)}."
-            ]
+        swapped = expected.permute(order)
+        if actual.shape == swapped.shape and allclose(actual, swapped, *tolerance):
+            how = Geography(expected.shape, None).order(order)
+            return [f"What: {names[0]} is {names[1]} {how}."]
     return []

@@ -26,7 +26,27 @@ def explain(
 ) -> Explanation:
     """Says where and why `actual` differs from `expected`.
 
-    `dims` names the dimensions; the other arguments are those of `compare`.
+    Args:
+        actual: The result under test.
+        expected: The reference. The two shapes must broadcast.
+        rtol, atol, equal_nan, symmetric, mask: As in `compare`.
+        dims: A name for each dimension, to use in the text.
+
+    Returns:
+        An `Explanation`, which is truthy if the tensors are close.
+
+    Raises:
+        TypeError: `dims` is no sequence of strings, or a tensor overrides `__torch_dispatch__`.
+        ValueError: `dims` does not give each dimension a name of its own.
+
+    Example:
+        >>> import torch, torchclose
+        >>> expected = torch.arange(1.0, 65.0).view(8, 8)
+        >>> actual = expected.clone()
+        >>> actual[2] *= 2
+        >>> found = torchclose.explain(actual, expected)
+        >>> found.regions, found.causes[0].text
+        (((slice(2, 3, None), slice(0, 8, None)),), 'actual is 2 times expected there')
     """
     tolerance = tolerance_for(actual, expected, rtol, atol, equal_nan, symmetric, mask)
     if dims is not None:

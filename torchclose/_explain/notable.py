@@ -4,9 +4,11 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .._core.indexing import Index, unravel
 from .operands import Operands
-from .profile import Profile
+from .profile import NOTABLE_ROWS, Profile
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,12 @@ def _score(bits: int) -> float:
 
 
 def read_notable(operands: Operands, profile: Profile) -> Notable:
-    leaders = [leader for leader in profile.outputs.notable.tolist() if leader[1] >= 0]
-    pairs = operands.pairs_at([position for _, position in leaders])
+    ranks, positions = zip(*profile.leaders, strict=True)
+    pairs = operands.read(torch.tensor([max(at, 0) for at in positions], device="cpu"))
     elements = [
-        Element(unravel(position, operands.shape), _score(rank), pair.actual, pair.expected)
-        for (rank, position), pair in zip(leaders, pairs, strict=True)
+        Element(unravel(at, operands.shape), _score(rank), a, b) if at >= 0 else None
+        for rank, at, a, b in zip(
+            ranks, positions, pairs.actual.tolist(), pairs.expected.tolist(), strict=True
+        )
     ]
-    return Notable(elements[:1], elements[1:2], elements[2:3], elements[3:])
+    return Notable(**{name: [*filter(None, elements[rows])] for name, rows in NOTABLE_ROWS.items()})

@@ -7,16 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core.devices import device_for
 from .._core.tolerance import Tolerance
-from .boxes import Box, whole
-from .profile import Outputs, Profile, Request, bin_widths
-
-_MAX_MASK_BYTES = 1 << 24
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_TAKEN_AS_THEY_ARE = {
-    *(torch.bool, *_BITS.values(), torch.complex64, torch.complex128),
-    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
-}
+from .._torch.gather import take, to_host
+from . import thresholds
+from .boxes import Box, volume, whole
+from .profile import COUNTS, Outputs, Profile, Request, binning
 
 
 class Window(NamedTuple):
@@ -26,21 +22,12 @@ class Window(NamedTuple):
     origin: int
 
 
-class Pair(NamedTuple):
-    actual: Any
-    expected: Any
-    selected: bool = True
+class Pairs(NamedTuple):
+    """Some elements, in their own dtypes."""
 
-
-def take(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """As torch.take, but for every dtype, and with no copy of a lazy view."""
-    if tensor.is_conj():
-        return take(tensor.conj(), indices).conj().resolve_conj()
-    if tensor.is_neg():
-        return -take(torch._neg_view(tensor), indices)
-    if tensor.dtype in _TAKEN_AS_THEY_ARE:
-        return tensor.take(indices)
-    return tensor.view(_BITS[tensor.itemsize]).take(indices).view(tensor.dtype)
+    actual: torch.Tensor
+    expected: torch.Tensor
+    mask: torch.Tensor | None = None
 
 
 class Operands:
@@ -51,7 +38,7 @@ class Operands:
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> None:
         given = [actual, expected, tolerance.mask, tolerance.atol_tensor]
         tensors = [x.detach() if x.requires_grad else x for x in given if x is not None]
-        self.device = next((x.device for x in tensors if not x.is_cpu), actual.device)
+        self.device = self.fold_device = device_for(*tensors)
         tensors = [x.to(self.device) for x in tensors]
         if any(x.shape != actual.shape for x in tensors):
             tensors = list(torch.broadcast_tensors(*tensors))
@@ -60,18 +47,19 @@ class Operands:
         self.tolerance = tolerance._replace(mask=mask, atol_tensor=atol)
         self.shape: Sequence[int] = self.actual.shape
         self.box = whole(self.shape)
+        self.given = self.actual, self.expected, mask  # whole, even if those above are shards
 
-    def under(self, rtol: float, atol: float) -> "Operands":
-        """For checking a claim, which two NaNs do not refute."""
+    def under(self, rtol: float, atol: float, equal_nan: bool = True) -> "Operands":
+        """With another tolerance. Two NaNs do not refute a claim."""
         other = copy.copy(self)
-        other.tolerance = Tolerance(rtol, atol, True, False, self.tolerance.mask)
+        other.tolerance = Tolerance(rtol, atol, equal_nan, False, self.tolerance.mask)
         return other
 
     @property
     def can_mask_diagonals(self) -> bool:
         """The mask is one matrix, unless it must be joined with the caller's."""
         shape = self.shape[-2:] if self.tolerance.mask is None else self.shape
-        return self.is_whole and math.prod(shape) <= _MAX_MASK_BYTES
+        return self.is_whole and math.prod(shape) <= thresholds.MASK_BYTES
 
     def on_diagonals(self, diagonals: range) -> "Operands":
         """Where column - row is one of `diagonals`."""
@@ -81,66 +69,82 @@ class Operands:
         other.tolerance = self.tolerance._replace(mask=mask if given is None else mask & given)
         return other
 
-    def against_zero(self) -> "Operands":
-        other = copy.copy(self)
-        other.expected = self._zeros()
+    def zeroed(self, side: str) -> "Operands":
+        """With zeros in place of "actual" or "expected"."""
+        other, zero = copy.copy(self), torch.zeros((), dtype=torch.float32, device=self.device)
+        setattr(other, side, zero.expand(self.actual.shape))
         return other
-
-    def with_actual_zero(self) -> "Operands":
-        other = copy.copy(self)
-        other.actual = self._zeros()
-        return other
-
-    def _zeros(self) -> torch.Tensor:
-        zero = torch.zeros((), dtype=torch.float32, device=self.device)
-        return zero.expand(self.actual.shape)
 
     def coefficient(self, value: float) -> torch.Tensor:
-        return torch.full((), value, dtype=torch.float64, device=self.device)
+        return torch.full((), value, dtype=torch.float64, device=self.fold_device)
 
-    def profile(
-        self,
-        box: Box,
-        request: Request = Request(),  # noqa: B008
-        factor: torch.Tensor | None = None,
-        offset: torch.Tensor | None = None,
-    ) -> Profile:
-        """Given `factor` and `offset`, which broadcast to the box, they transform expected."""
-        return Profile(box, request, self._fold_box(box, request, (factor, offset)))
+    def profiles(self, boxes: Sequence[Box], request: Request, *numbers: Any) -> list[Profile]:
+        """`numbers`, a factor and an offset that broadcast to each box, transform expected."""
+        found = [Profile(box, request, self.fold(box, request, numbers)) for box in boxes]
+        Profile.fetch(found)
+        return found
 
-    def _fold_box(self, box: Box, request: Request, coefficients: Sequence[Any]) -> Outputs:
-        return self._fold(box, [Window(run, 0) for run in box], request, coefficients)
+    def profile(self, box: Box, request: Request = COUNTS, *numbers: Any) -> Profile:
+        return self.profiles([box], request, *numbers)[0]
+
+    def mismatches(self, boxes: Sequence[Box], *numbers: torch.Tensor) -> int:
+        return sum(profile.mismatches for profile in self.profiles(boxes, COUNTS, *numbers))
+
+    def fold(self, box: Box, request: Request, numbers: Sequence[Any] = ()) -> Outputs:
+        """Does not wait for the device. Short rows are read as one, and their bins split again."""
+        dims = self._short_dims(box, request, numbers)
+        if len(dims) < 2:
+            return self._fold(box, [Window(run, 0) for run in box], request, numbers)
+
+        def joined(x: Any) -> Any:
+            return x.flatten(dims[0], dims[-1]) if isinstance(x, torch.Tensor) and x.dim() else x
+
+        actual, expected, *rest = map(joined, (self.actual, self.expected, *self.tolerance))
+        before, sizes = box[: dims.start], self.shape[dims.start : dims.stop]
+        part = (*before, range(math.prod(sizes)), *box[dims.stop :])
+        flat, windows = Operands(actual, expected, Tolerance(*rest)), [Window(x, 0) for x in part]
+        found = flat._fold(part, windows, request, list(map(joined, numbers)))
+        if not request.along_dims:
+            return found
+        first = 1 + sum(bins for _, bins in binning(before, request))
+        earlier, cells, later = found.cells.tensor_split([first, first + math.prod(sizes)], 1)
+        cells = cells.unflatten(1, sizes)
+        own = [cells.movedim(d + 1, 1).flatten(2).sum(2) for d, n in enumerate(sizes) if n > 1]
+        return found._replace(cells=torch.cat([earlier, *own, later], 1))
+
+    def _short_dims(self, box: Box, request: Request, numbers: Sequence[Any]) -> range:
+        """The last few that a large box spans, as far as they can be viewed as one."""
+        if volume(box) < thresholds.PROBED or request.grid or len(box[-1]) >= thresholds.SHORT_RUN:
+            return range(0)
+        inputs = [x for x in (self.actual, self.expected, *self.tolerance) if torch.is_tensor(x)]
+        dims = range(len(box) - (box[-1] != self.box[-1]))[-1:]
+        while dims.start and volume(box[dims.start : dims.stop]) < thresholds.SHORT_RUN:
+            at, more = dims.start, slice(dims.start - 1, dims.stop)
+            is_dense = all(x.stride(at - 1) == x.stride(at) * x.shape[at] for x in inputs)
+            is_few = volume(box[more]) <= request.max_bins or not request.along_dims
+            varies = any(x.shape[more].numel() > 1 for x in numbers)
+            if box[more] != self.box[more] or not is_dense or not is_few or varies:
+                break
+            dims = range(at - 1, dims.stop)
+        return dims
 
     def _fold(
-        self, box: Box, windows: Sequence[Window], request: Request, coefficients: Sequence[Any]
+        self, box: Box, windows: Sequence[Window], request: Request, numbers: Sequence[Any]
     ) -> Outputs:
-        numbers: list[int] = []
-        for run, (part, origin), width in zip(box, windows, bin_widths(box, request), strict=True):
-            numbers += (
-                part.start,
-                len(part),
-                part.step,
-                origin,
-                width,
-                width and -(-len(run) // width),
-            )
+        window: list[int] = []
+        for (part, origin), bins in zip(windows, binning(box, request), strict=True):
+            window += part.start, len(part), part.step, origin, *bins
         grid = [n for axis in request.grid or () for n in (*axis[:3], *axis.weights)]
+        inputs = self.actual, self.expected, *self.tolerance, *(numbers or (None, None))
         detail = request.sums, request.notable, request.picture
-        return Outputs(
-            *torch.ops.torchclose._profile.default(
-                self.actual,
-                self.expected,
-                *self.tolerance,
-                *coefficients,
-                numbers,
-                grid,
-                request.levels,
-                *detail,
-            )
-        )
+        fold = torch.ops.torchclose._profile.default
+        return Outputs(*fold(*inputs, window, grid, request.levels, *detail))
 
-    def pairs_at(self, positions: Sequence[int]) -> list[Pair]:
-        """The exact values at row-major positions."""
-        indices = torch.tensor(positions, dtype=torch.int64, device=self.device)
+    def at(self, positions: torch.Tensor) -> Pairs:
+        """The elements at row-major positions, left on their device."""
         tensors = self.actual, self.expected, self.tolerance.mask
-        return list(map(Pair, *(take(x, indices).tolist() for x in tensors if x is not None)))
+        return Pairs(*(take(x, positions) for x in tensors if x is not None))
+
+    def read(self, positions: torch.Tensor) -> Pairs:
+        """The same on the host."""
+        return Pairs(*to_host([x for x in self.at(positions) if x is not None]))

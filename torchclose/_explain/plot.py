@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -38,9 +38,9 @@ class _ErrorMap(NamedTuple):
 def _pool_errors(operands: Operands) -> _ErrorMap:
     box, dims = operands.box, range(len(operands.box))
     rows, columns = Axis.over(box, dims[:-1], _MAX_ROWS), Axis.over(box, dims[-1:], _MAX_COLUMNS)
-    profile = operands.profile(box, Request(picture=True, grid=(rows, columns)))
-    cells = profile.tile_tensor()[Term.MOST_USED].view(rows.bins, columns.bins).cpu()
-    return _ErrorMap(cells, rows.width, columns.width, profile.outputs.histogram.tolist())
+    found = operands.fold(box, Request(picture=True, grid=(rows, columns)))
+    cells = found.cells[Term.MOST_USED, 1:].view(rows.bins, columns.bins).cpu()
+    return _ErrorMap(cells, rows.width, columns.width, found.histogram.tolist())
 
 
 def _spans(runs: Box, sizes: Sequence[int], gap: int) -> list[range]:
@@ -51,13 +51,10 @@ def _spans(runs: Box, sizes: Sequence[int], gap: int) -> list[range]:
         if len(spans) == 1 and run.step * stride - len(reach) <= gap:
             spans = [range(run[0] * stride + reach.start, run[-1] * stride + reach.stop)]
         else:
-            spans = [
-                range(at * stride + s.start, at * stride + s.stop) for at in run for s in spans
-            ]
-            spans = [
-                range(s.start, s.stop - gap)
-                for s in join_runs([range(s.start, s.stop + gap) for s in spans])
-            ]
+            # Spans are joined across a gap by lengthening them for a moment.
+            starts = [at * stride for at in run]
+            longer = [range(at + s.start, at + s.stop + gap) for at in starts for s in spans]
+            spans = [range(s.start, s.stop - gap) for s in join_runs(longer)]
         stride *= size
     return spans
 
@@ -65,25 +62,15 @@ def _spans(runs: Box, sizes: Sequence[int], gap: int) -> list[range]:
 def _outline(axes: "Axes", boxes: Sequence[Box], pooled: _ErrorMap, shape: Sequence[int]) -> None:
     from matplotlib.patches import Rectangle
 
+    style: dict[str, Any] = {"fill": False, "ec": _OUTLINE, "lw": 1.5, "clip_on": False}
     for box in boxes:
         # Outlines that are closer than this would hide the cells.
         all_rows = _spans(box[:-1], shape[:-1], 2 * (pooled.cell_rows - 1))
-        all_columns = _spans(
-            box[-1:], shape[-1:], 4 * pooled.cell_columns if box[-1].step > 1 else 0
-        )
+        gap = 4 * pooled.cell_columns if box[-1].step > 1 else 0
+        all_columns = _spans(box[-1:], shape[-1:], gap)
         for rows, columns in itertools.product(all_rows, all_columns):
             corner = columns.start, rows.start
-            axes.add_patch(
-                Rectangle(
-                    corner,
-                    len(columns),
-                    len(rows),
-                    fill=False,
-                    edgecolor=_OUTLINE,
-                    linewidth=1.5,
-                    clip_on=False,
-                )
-            )
+            axes.add_patch(Rectangle(corner, len(columns), len(rows), **style))
 
 
 def _draw_map(axes: "Axes", pooled: _ErrorMap, shape: Sequence[int]) -> None:
@@ -132,9 +119,23 @@ def plot(
     symmetric: bool = False,
     mask: torch.Tensor | None = None,
 ) -> "Figure":
-    """A map of error over tolerance, pooled by maximum, beside its histogram. Needs matplotlib.
+    """Draws a map of error over tolerance, with the regions of `explain`, and its histogram.
 
-    The arguments are those of `compare`. The regions of `explain` are outlined.
+    Args:
+        actual, expected, rtol, atol, equal_nan, symmetric, mask: As in `compare`.
+
+    Returns:
+        A matplotlib figure. Each cell of its map shows the worst of the elements that it covers.
+
+    Raises:
+        ImportError: matplotlib is not installed.
+        TypeError: A tensor is a DTensor.
+        ValueError: There are no elements to compare.
+
+    Example:
+        >>> import torch, torchclose
+        >>> torchclose.plot(torch.eye(8), torch.zeros(8, 8)).axes[0].get_xlabel()
+        'column'
     """
     try:
         from matplotlib.figure import Figure
@@ -158,7 +159,7 @@ def plot(
     map_axes, histogram_axes = figure.subplots(1, 2, width_ratios=(3, 2))
     _draw_map(map_axes, pooled, shape)
     _draw_histogram(histogram_axes, pooled)
-    if not found.close and (place := Survey(operands, found).place):
+    if not found.close and (place := Survey(operands).place):
         _outline(map_axes, place.boxes, pooled, shape)
     if found.worst_index and found.tolerance_used > 1:
         row, column = divmod(ravel(found.worst_index, shape), shape[-1])

@@ -1,18 +1,24 @@
 """What the fold of csrc/core/profile.h takes and returns."""
 
-import ctypes
+import itertools
 import math
-from array import array
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
+from .._torch.gather import to_host
+from . import thresholds
 from .boxes import Box, volume
 
-# A longer dimension is pooled into bins of several positions.
-MAX_BINS = 8192
+# The rows of a Notable in csrc/core/profile_notable.h, by its fields' names.
+NOTABLE_ROWS = {
+    "first": slice(0, 1),
+    "by_absolute": slice(1, 2),
+    "by_relative": slice(2, 3),
+    "by_tolerance_used": slice(3, 6),
+}
 
 
 class Term(IntEnum):
@@ -32,6 +38,7 @@ class Term(IntEnum):
 
 
 NONFINITE = (Term.ACTUAL_NONFINITE, Term.EXPECTED_NONFINITE, Term.BOTH_NONFINITE)
+SUMS = (Term.UNSUMMED, Term.ERROR, Term.ABS_ERROR, Term.OUTWARD_ERROR, Term.SIZE)
 
 
 class Levels(NamedTuple):
@@ -71,7 +78,10 @@ class Request(NamedTuple):
     picture: bool = False
     grid: tuple[Axis, Axis] | None = None
     levels: Levels = Levels()
-    max_bins: int = MAX_BINS
+    max_bins: int = thresholds.MOST_BINS  # a longer dimension has several positions in a bin
+
+
+COUNTS = Request()
 
 
 class Outputs(NamedTuple):
@@ -79,47 +89,71 @@ class Outputs(NamedTuple):
     notable: torch.Tensor  # rows of a score's bits and a row-major index, or -1
     histogram: torch.Tensor
 
+    @staticmethod
+    def merged(parts: Sequence["Outputs"]) -> "Outputs":
+        """Those of a box, from those of its pieces."""
+        cells, notable, histogram = map(torch.stack, zip(*parts, strict=True))
+        total = cells.sum(0)
+        total[Term.MOST_USED] = cells[:, Term.MOST_USED].amax(0)
+        tables, leaders = notable.tolist(), []
+        for rows in NOTABLE_ROWS.values():
+            entries = [entry for table in tables for entry in table[rows]]
+            entries.sort(key=lambda entry: (-entry[0], entry[1]))
+            leaders += entries[: rows.stop - rows.start]
+        return Outputs(total, notable.new_tensor(leaders), histogram.sum(0))
 
-def bin_widths(box: Box, request: Request) -> list[int]:
-    """0 for a dimension that gets no profile."""
-    most = request.max_bins
-    return [-(-len(run) // most) if request.along_dims and len(run) > 1 else 0 for run in box]
+
+def binning(box: Box, request: Request) -> list[tuple[int, int]]:
+    """The width and the number of each dimension's bins; zeros if it gets no profile."""
+    widths = [
+        -(-len(run) // request.max_bins) * (request.along_dims and len(run) > 1) for run in box
+    ]
+    return [
+        (width, width and -(-len(run) // width)) for run, width in zip(box, widths, strict=True)
+    ]
 
 
 class Profile:
     """`dim=None` stands for the whole box, as a profile of one bin."""
 
+    leaders: list[list[int]]  # Outputs.notable
+    _totals: list[float]
+    _rows: dict[Term, list[float]]
+
     def __init__(self, box: Box, request: Request, outputs: Outputs) -> None:
-        self.box = box
-        self.outputs = outputs
-        self.widths = bin_widths(box, request)
+        self.box, self.outputs, bins = box, outputs, binning(box, request)
+        self.widths = [width for width, _ in bins]
         self.dims = [dim for dim, width in enumerate(self.widths) if width]
-        self._cells: dict[int | None, range] = {None: range(1)}
-        self._first_tile = 1
-        for dim in self.dims:
-            stop = self._first_tile + -(-len(box[dim]) // self.widths[dim])
-            self._cells[dim], self._first_tile = range(self._first_tile, stop), stop
-        # One copy, since most of the numbers are never read, and each slice would be an operator.
-        cells = outputs.cells.cpu()
-        self._numbers = array("d", ctypes.string_at(cells.data_ptr(), cells.nbytes))
-        self._row = cells.shape[1]
+        # Where each dimension's cells begin, and last, where the tiles do.
+        self._starts = list(itertools.accumulate((count for _, count in bins), initial=1))
+        # The rows that nearly every reader wants come along with the totals.
+        cells, usual = outputs.cells, SUMS if request.sums else (Term.MISMATCHES,)
+        self._usual = () if cells.is_cpu or not self.dims else usual
+        self._wanted = [cells[:, 0], outputs.notable, *(cells[term] for term in self._usual)]
+
+    @staticmethod
+    def fetch(profiles: Sequence["Profile"]) -> None:
+        """Makes new profiles readable, with one wait for the device."""
+        copies = iter(to_host([x for profile in profiles for x in profile._wanted]))
+        for profile in profiles:
+            profile._totals, profile.leaders = next(copies).tolist(), next(copies).tolist()
+            profile._rows = {term: next(copies).tolist() for term in profile._usual}
 
     def total(self, *terms: Term) -> float:
-        return sum(self._numbers[term * self._row] for term in terms)
+        return sum(map(self._totals.__getitem__, terms))
 
-    def _read(self, term: Term, cells: range) -> list[float]:
-        start = term * self._row
-        return self._numbers[start + cells.start : start + cells.stop].tolist()
+    def _row(self, term: Term) -> list[float]:
+        if term not in self._rows:
+            self._rows[term] = self.outputs.cells[term].tolist()
+        return self._rows[term]
 
     def along(self, term: Term, dim: int | None) -> list[float]:
-        return self._read(term, self._cells[dim])
+        if dim is None:
+            return [self._totals[term]]
+        return self._row(term)[self._starts[dim] : self._starts[dim + 1]]
 
     def tiles(self, term: Term) -> list[float]:
-        return self._read(term, range(self._first_tile, self._row))
-
-    def tile_tensor(self) -> torch.Tensor:
-        """A row for each term, on the fold's device."""
-        return self.outputs.cells[:, self._first_tile :]
+        return self._row(term)[self._starts[-1] :]
 
     def population(self, dim: int | None, without: Term = Term.MASKED_OUT) -> list[float]:
         """How many elements each bin has, less those that `without` counts."""
@@ -127,7 +161,7 @@ class Profile:
         if dim is not None:
             length, width = len(self.box[dim]), self.widths[dim]
             section = sizes[0] // length
-            sizes = [section * width] * len(self._cells[dim])
+            sizes = [section * width] * -(-length // width)
             sizes[-1] = section * (length - width * (len(sizes) - 1))
         if self.total(without):
             return [size - out for size, out in zip(sizes, self.along(without, dim), strict=True)]

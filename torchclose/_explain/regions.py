@@ -1,22 +1,20 @@
 """Finds where mismatches crowd, by dividing a box along one dimension at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from . import thresholds
 from .boxes import Box, along, corner, gaps, hull, join_runs, merged, volume
 from .operands import Operands
-from .profile import MAX_BINS, Axis, Profile, Request, Term
+from .profile import COUNTS, Axis, Profile, Request, Term
 from .segments import Division, divide, sum_over
 
-MAX_REGIONS = 64
-_MAX_PROFILES = 100
-_PROBE_ELEMENTS = 1 << 20
-
-# Which mismatches are to be located, as a signed sum of terms.
-Kind = Mapping[Term, int]
+# The terms whose sum is to be located. What they count is called a hit.
+Kind = Sequence[Term]
 
 
-class Part(NamedTuple):
+class Patch(NamedTuple):
     box: Box
     hits: float
     compared: float
@@ -32,44 +30,47 @@ class Place(NamedTuple):
     hits: int
     compared: int
     everywhere: int  # the hits in the whole tensor
-    band: Part | None = None  # what the boxes stand for, if they are the steps of a diagonal
+    band: Patch | None = None  # what the boxes stand for, if they are the steps of a diagonal
+
+    @property
+    def density(self) -> float:
+        return self.hits / self.compared
 
 
 def _counted(kind: Kind, profile: Profile, read: Callable[[Term], list[float]]) -> list[float]:
-    terms = [term for term in kind if profile.total(term)] or list(kind)[:1]
-    hits = read(terms[0])
-    for term in terms[1:]:
-        hits = [x + kind[term] * y for x, y in zip(hits, read(term), strict=True)]
-    return hits
+    terms = [term for term in kind if profile.total(term)] or kind[:1]
+    return read(terms[0]) if len(terms) == 1 else [*map(sum, zip(*map(read, terms), strict=True))]
 
 
 def _slice(positions: range, bins: range, width: int) -> range:
     return positions[bins.start * width : bins.stop * width : bins.step]
 
 
-class _Search:
+class _PlaceSearch:
     def __init__(self, operands: Operands, request: Request, kind: Kind, root: Profile) -> None:
         self._operands, self._request, self._kind = operands, request, kind
         self._profiles = {root.box: root}
+        self._reads_left = thresholds.READS + volume(root.box)
         self.root = self.measure(root.box)
 
     def _profile(self, box: Box) -> Profile:
         if box not in self._profiles:
+            self._reads_left -= volume(box)
             self._profiles[box] = self._operands.profile(box, self._request)
         return self._profiles[box]
 
     def _hits(self, profile: Profile, dim: int | None) -> list[float]:
         return _counted(self._kind, profile, lambda term: profile.along(term, dim))
 
-    def measure(self, box: Box) -> Part:
+    def measure(self, box: Box) -> Patch:
         profile = self._profile(box)
-        return Part(profile.box, self._hits(profile, None)[0], profile.compared)
+        return Patch(profile.box, self._hits(profile, None)[0], profile.compared)
 
     def _divide(self, profile: Profile, dim: int) -> Division | None:
         found = divide(self._hits(profile, dim), profile.population(dim), profile.widths[dim])
-        if found and len(found.runs) > MAX_REGIONS:
+        if found and len(found.runs) > thresholds.REGIONS:
             span = range(found.runs[0].start, found.runs[-1].stop)
-            is_narrower = len(span) < 0.75 * len(profile.population(dim))
+            is_narrower = len(span) < thresholds.SPARSE * len(profile.population(dim))
             return found._replace(runs=[span]) if is_narrower and found.runs[0].step == 1 else None
         return found
 
@@ -78,46 +79,46 @@ class _Search:
         # Of two that are about as telling, the outer one keeps rows whole.
         return max(found, key=lambda entry: entry[1].gain * 0.98 ** entry[0], default=None)
 
-    def _cut(self, profile: Profile, dim: int, runs: Sequence[range]) -> list[Part]:
+    def _cut(self, profile: Profile, dim: int, runs: Sequence[range]) -> list[Patch]:
         hits, totals, box = self._hits(profile, dim), profile.population(dim), profile.box
         boxes = [along(box, dim, _slice(box[dim], run, profile.widths[dim])) for run in runs]
         return [
-            Part(box, sum_over(hits, run), sum_over(totals, run))
+            Patch(box, sum_over(hits, run), sum_over(totals, run))
             for box, run in zip(boxes, runs, strict=True)
         ]
 
-    def _children(self, profile: Profile, dim: int, runs: list[range]) -> list[Part]:
+    def _children(self, profile: Profile, dim: int, runs: list[range]) -> list[Patch]:
         bins, width = len(profile.population(dim)), profile.widths[dim]
         if runs[0].step > 1:
             return self._cut(profile, dim, runs)
         if width > 1:
             # The bins around each edge become a part of their own, which shows it more sharply.
-            margin = -(-16 // width)
+            margin = -(-thresholds.CROWD // width)
             ends = [end for run in runs for end in (run.start, run.stop)]
             runs = join_runs([range(max(end - margin, 0), min(end + margin, bins)) for end in ends])
         return self._cut(profile, dim, [*runs, *gaps(runs, bins)])
 
-    def _long_lanes(self, profile: Profile, part: Part) -> list[Part] | None:
+    def _long_lanes(self, profile: Profile, part: Patch) -> list[Patch] | None:
         """Lanes along a dimension that is pooled, from a stretch of it that is not."""
         for dim in (dim for dim in profile.dims if profile.widths[dim] > 1):
             hits, positions = self._hits(profile, dim), part.box[dim]
-            first = (
-                next(i for i, count in enumerate(hits) if 2 * count >= max(hits))
-                * profile.widths[dim]
-            )
-            stretch = self._profile(
-                along(part.box, dim, positions[first:][: self._request.max_bins])
-            )
+            half = max(hits) / 2
+            first = next(i for i, count in enumerate(hits) if count >= half) * profile.widths[dim]
+            box = along(part.box, dim, positions[first:][: self._request.max_bins])
+            if part.density > thresholds.TRIFLE:  # then a corner has enough hits
+                box = corner(box, thresholds.PROBED, [d for d in profile.dims if d != dim])
+            stretch = self._profile(box)
             found = self._divide(stretch, dim) if dim in stretch.dims else None
             if found and (step := found.runs[0].step) > 1:
                 starts = sorted((first + run.start) % step for run in found.runs)
                 boxes = [along(part.box, dim, positions[start::step]) for start in starts]
-                lanes = [self.measure(box) for box in boxes]
-                if sum(lane.hits for lane in lanes) > 0.8 * part.hits:
+                counts = self._operands.profiles(boxes, COUNTS)
+                lanes = [Patch(x.box, x.total(*self._kind), x.compared) for x in counts]
+                if sum(lane.hits for lane in lanes) > thresholds.MOST * part.hits:
                     return lanes
         return None
 
-    def _band(self, box: Box, least_gain: float = 0) -> Part | None:
+    def _band(self, box: Box, least_gain: float = 0) -> Patch | None:
         rows, columns = len(box[-2]), len(box[-1])
         zeros = [0] * len(box)
         diagonal = Axis(rows - 1, 1, rows + columns - 1, [*zeros[2:], -1, 1])
@@ -125,95 +126,94 @@ class _Search:
         profile = self._operands.profile(box, request)
         hits = _counted(self._kind, profile, profile.tiles)
         matrices = volume(box) // (rows * columns)
-        totals = [
-            matrices * min(i + 1, rows, columns, len(hits) - i) - out
-            for i, out in enumerate(profile.tiles(Term.MASKED_OUT))
+        totals: list[float] = [
+            matrices * min(i + 1, rows, columns, len(hits) - i) for i in range(len(hits))
         ]
+        if profile.total(Term.MASKED_OUT):
+            totals = list(map(operator.sub, totals, profile.tiles(Term.MASKED_OUT)))
         found = divide(hits, totals)
         if not found or found.gain < least_gain or len(found.runs) > 1 or found.runs[0].step > 1:
             return None
         run = found.runs[0]
         # The short diagonals in a corner are too weak to show that a triangle ends there.
-        run = range(
-            0 if run.start < 3 else run.start, len(hits) if run.stop > len(hits) - 3 else run.stop
-        )
-        band = Part(
-            box,
-            sum_over(hits, run),
-            sum_over(totals, run),
-            range(run.start - rows + 1, run.stop - rows + 1),
-        )
+        start = 0 if run.start < thresholds.FEWEST_HITS else run.start
+        run = range(start, len(hits) if len(hits) - run.stop < thresholds.FEWEST_HITS else run.stop)
+        diagonals = range(run.start - rows + 1, run.stop - rows + 1)
+        band = Patch(box, sum_over(hits, run), sum_over(totals, run), diagonals)
         # Tiles on the diagonal thin out away from it.
         edge = max(run[0], run[-1], key=totals.__getitem__)
-        is_even = hits[edge] > 0.6 * band.density * totals[edge]
-        return band if is_even and band.hits > 0.9 * sum(hits) else None
+        is_even = hits[edge] > thresholds.SOLID * band.density * totals[edge]
+        return band if is_even and band.hits > thresholds.NEARLY_ALL * sum(hits) else None
 
-    def _diagonals(self, profile: Profile, part: Part, least_gain: float) -> Part | None:
+    def _diagonals(self, profile: Profile, part: Patch, least_gain: float) -> Patch | None:
         matrix = range(len(part.box))[-2:]
         if len(matrix) < 2 or part.box[-2:] != self.root.box[-2:]:
             return None
-        if not all(6 <= len(part.box[dim]) <= 8 * MAX_BINS for dim in matrix):
+        sides = [len(part.box[dim]) for dim in matrix]
+        if min(sides) < thresholds.SHORTEST_DIAGONAL or max(sides) > 2 * thresholds.NUMBERS:
             return None
         hits = [self._hits(profile, dim) for dim in matrix]
-        if min(x.count(0) / len(x) for x in hits) > 0.1:
+        if min(x.count(0) / len(x) for x in hits) > 1 - thresholds.NEARLY_ALL:
             return None
-        side = int(_PROBE_ELEMENTS**0.5)
+        side = int(thresholds.PROBED**0.5)
         probe = (*part.box[:-2], part.box[-2][:side], part.box[-1][:side])
-        probe = corner(probe, _PROBE_ELEMENTS, range(matrix[0]))
+        probe = corner(probe, thresholds.PROBED, range(matrix[0]))
         is_likely = probe == part.box or self._band(probe)
         return self._band(part.box, least_gain) if is_likely else None
 
-    def _slabs(self, profile: Profile, part: Part) -> list[Part] | None:
+    def _slabs(self, profile: Profile, part: Patch) -> list[Patch] | None:
         """For tiles that no profile shows, as on a diagonal: slabs as thick as the first."""
         if len(profile.dims) < 2:
             return None
         longest = max(profile.dims, key=lambda dim: len(part.box[dim]))
         for dim in dict.fromkeys([longest, profile.dims[0]]):
             positions, others = part.box[dim], [other for other in profile.dims if other != dim]
-            slab = self._profile(along(part.box, dim, positions[: max(len(positions) // 32, 1)]))
+            first = positions[: max(len(positions) // thresholds.SLABS, 1)]
+            slab = self._profile(along(part.box, dim, first))
             if not (seen := self._best(slab, others)):
                 continue
             across = _slice(part.box[seen[0]], seen[1].runs[0], slab.widths[seen[0]])
             found = self._divide(self._profile(along(part.box, seen[0], across)), dim)
             if found and found.runs[0].step == 1 and found.runs[0].start == 0:
                 thickness, bins = found.runs[0].stop, len(profile.population(dim))
-                if bins <= thickness * MAX_REGIONS / 2:
-                    slabs = [
-                        range(at, min(at + thickness, bins)) for at in range(0, bins, thickness)
-                    ]
+                if bins <= thickness * thresholds.SLABS:
+                    slabs = [range(bins)[at : at + thickness] for at in range(0, bins, thickness)]
                     return self._cut(profile, dim, slabs)
         return None
 
-    def _refined(self, part: Part) -> list[Part] | None:
+    def _refined(self, part: Patch) -> list[Patch] | None:
         profile = self._profile(part.box)
         best = self._best(profile, profile.dims)
-        if part.density < 0.75:
+        if part.density < thresholds.SPARSE:
             is_in_matrix = best is None or best[0] >= len(part.box) - 2
-            if is_in_matrix and (
-                band := self._diagonals(profile, part, best[1].gain if best else 0)
-            ):
+            gain = best[1].gain if best else 0
+            if is_in_matrix and (band := self._diagonals(profile, part, gain)):
                 return [band]
             if lanes := self._long_lanes(profile, part):
                 return lanes
         if best:
             children = self._children(profile, best[0], best[1].runs)
             return None if children[0].box == part.box else children
-        return self._slabs(profile, part) if part.density < 0.6 and part.hits >= 16 else None
+        may_be_tiles = part.density < thresholds.SOLID and part.hits >= thresholds.CROWD
+        return self._slabs(profile, part) if may_be_tiles else None
 
-    def leaves(self) -> list[Part]:
+    def leaves(self) -> list[Patch]:
         """Parts that show no further pattern, looked at widest first so that all get a turn."""
         pending = [self.root]
-        leaves: list[Part] = []
+        leaves: list[Patch] = []
         while pending:
             part = pending.pop(0)
-            is_early = len(pending) + len(leaves) < 12
-            is_weighty = part.hits >= self.root.hits / 500 or (is_early and part.density > 0.1)
+            is_early = len(pending) + len(leaves) < thresholds.FEW_PARTS
+            is_weighty = part.hits >= thresholds.TRIFLE * self.root.hits
+            is_costly = part.density > thresholds.NEARLY_ALL and part.compared > thresholds.READS
             is_worth_it = (
-                3 <= part.hits < part.compared
-                and is_weighty
+                thresholds.FEWEST_HITS <= part.hits < part.compared
+                and (is_weighty or (is_early and part.density > thresholds.STRAY_DENSITY))
                 and part.diagonals is None
-                and len(self._profiles) < _MAX_PROFILES
-                and (part.density < 0.6 or is_early)
+                and len(self._profiles) < thresholds.PROFILES
+                and volume(part.box) <= self._reads_left
+                and (part.density < thresholds.SOLID or is_early)
+                and (part is self.root or not is_costly)
             )
             if is_worth_it and (children := self._refined(part)):
                 pending += [child for child in children if child.hits]
@@ -222,28 +222,22 @@ class _Search:
         return leaves
 
 
-def _crowded(leaves: list[Part], root: Part) -> list[Part]:
+def _crowded(leaves: list[Patch], root: Patch) -> list[Patch]:
     """Those about as dense as the usual mismatch finds its part, or far denser than the rest."""
     usual = sum(leaf.hits * leaf.density for leaf in leaves) / root.hits
-    dense = [leaf for leaf in leaves if leaf.density > usual / 10]
+    dense = [leaf for leaf in leaves if leaf.density > thresholds.STRAY_DENSITY * usual]
     # Even a small region stands out from a thin scatter that holds most of the mismatches.
     widest = max(leaves, key=lambda leaf: leaf.compared)
-    peaks = [leaf for leaf in leaves if leaf.density > 4 * widest.density and leaf.hits >= 8]
-    if (
-        peaks
-        and sum(leaf.compared for leaf in dense) > 0.99 * root.compared
-        and widest.density < 0.05
-    ):
-        return peaks
-    floor = (root.hits - sum(x.hits for x in dense)) / max(
-        root.compared - sum(x.compared for x in dense), 1
-    )
-    return [
-        leaf for leaf in leaves if leaf in dense or (leaf.hits >= 16 and leaf.density > 8 * floor)
-    ]
+    hits, compared = sum(leaf.hits for leaf in dense), sum(leaf.compared for leaf in dense)
+    if compared > thresholds.ALL_BUT * root.compared and widest.density < thresholds.SCATTER:
+        least = thresholds.DENSER * widest.density
+        if peaks := [x for x in leaves if x.density > least and 2 * x.hits >= thresholds.CROWD]:
+            return peaks
+    least = 2 * thresholds.DENSER * (root.hits - hits) / max(root.compared - compared, 1)
+    return [x for x in leaves if x in dense or (x.hits >= thresholds.CROWD and x.density > least)]
 
 
-def steps(band: Part, count: int) -> list[Box]:
+def steps(band: Patch, count: int) -> list[Box]:
     """Boxes that cover a band."""
     assert band.diagonals is not None
     *leading, rows, columns = band.box
@@ -264,30 +258,35 @@ def _are_slices(boxes: Sequence[Box]) -> bool:
 
 def locate(operands: Operands, request: Request, kind: Kind, root: Profile) -> Place | None:
     """`root` is the whole tensor's profile under `request`."""
-    search = _Search(operands, request, kind, root)
+    search = _PlaceSearch(operands, request, kind, root)
     whole = search.root
-    if whole.hits < 3:
-        return None
-    parts = _crowded(search.leaves(), whole)
-    if not parts:
+    if whole.hits < thresholds.FEWEST_HITS or not (parts := _crowded(search.leaves(), whole)):
         return None
     if bands := [part for part in parts if part.diagonals is not None]:
         band = max(bands, key=lambda part: part.hits)
-        if band.hits > 0.8 * whole.hits:
-            boxes = steps(band, MAX_REGIONS)
+        if band.hits > thresholds.MOST * whole.hits:
+            boxes = steps(band, thresholds.REGIONS)
             return Place(boxes, int(band.hits), int(band.compared), int(whole.hits), band)
         parts = [x if x.diagonals is None else search.measure(x.box) for x in parts]
-    if len(merged([part.box for part in parts])) > MAX_REGIONS:
-        parts = sorted(parts, key=lambda part: -part.hits)[:MAX_REGIONS]
+    if len(merged([part.box for part in parts])) > thresholds.REGIONS:
+        parts = sorted(parts, key=lambda part: -part.hits)[: thresholds.REGIONS]
     boxes = merged([part.box for part in parts])
     hits, compared = sum(part.hits for part in parts), sum(part.compared for part in parts)
     around, are_lanes = hull(boxes), any(run.step > 1 for run in boxes[0])
     # Where whole rows go wrong or stay right by luck, the box around them says as much.
-    is_luck = hits < 0.75 * compared or (compared > 0.75 * whole.compared and not are_lanes)
-    is_ragged = len(boxes) > 4 or (compared > 0.99 * whole.compared and not _are_slices(boxes))
-    if is_ragged and is_luck and sum(map(volume, boxes)) > 0.6 * volume(around):
+    is_most = compared > thresholds.SPARSE * whole.compared
+    filled = sum(map(volume, boxes)) / volume(around)
+    is_whole = (is_most or filled > thresholds.NEARLY_ALL) and not are_lanes
+    is_luck = is_whole or hits < thresholds.SPARSE * compared
+    is_all = compared > thresholds.ALL_BUT * whole.compared
+    is_ragged = len(boxes) > thresholds.FEW_BOXES or (is_all and not _are_slices(boxes))
+    if is_ragged and is_luck and filled > thresholds.SOLID:
         (_, hits, compared, _), boxes = search.measure(around), [around]
     outside = whole.compared - compared
-    if not outside or hits * outside < 4 * (whole.hits - hits) * compared:
+    if not outside or hits * outside < thresholds.DENSER * (whole.hits - hits) * compared:
         return None
-    return Place(boxes, int(hits), int(compared), int(whole.hits))
+    # Rare hits follow the size of the values, so a few slices that they spare are no clue.
+    is_thin = (
+        compared > thresholds.NEARLY_ALL * whole.compared and hits < thresholds.THIN * compared
+    )
+    return None if is_thin else Place(boxes, int(hits), int(compared), int(whole.hits))

@@ -1,132 +1,97 @@
-"""A few pairs, from which hypotheses are formed. No claim rests on them alone."""
+"""A few pairs on the host, from which causes are guessed, and what rounding could do to them."""
 
-import cmath
-import functools
+import bisect
 import math
-import random
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 
-from .._core.dtypes import is_integer
-from .._core.indexing import Index, unravel
-from .boxes import Box, row_major_strides, volume
+from .._core.precision import Precision
+from . import thresholds
 from .operands import Operands
 
-_SIZE = 96
-# The mean error of rounding once, as a share of the value, in units of epsilon.
-_ONE_ROUNDING = 0.18
+
+def sums_in_itself(precision: Precision) -> bool:
+    return precision.eps < thresholds.SUMS_IN_ITSELF
 
 
-class Precision(NamedTuple):
-    """That of the coarser operand; `eps` is 0 between integers."""
-
-    name: str
-    eps: float
-    tiny: float
-
-    @staticmethod
-    @functools.cache
-    def of(*dtypes: torch.dtype) -> "Precision":
-        floats = [dtype.to_real() for dtype in dtypes if not is_integer(dtype)]
-        dtype = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=dtypes[0])
-        eps, tiny = (torch.finfo(dtype).eps, torch.finfo(dtype).tiny) if floats else (0.0, 0.0)
-        return Precision(str(dtype).removeprefix("torch."), eps, tiny)
-
-    @property
-    def sums_in_itself(self) -> bool:
-        """Narrower results are summed in float32, and so rounded only a few times."""
-        return self.eps < 1e-6
-
-    @property
-    def reach(self) -> float:
-        """What rounding can add to one element of a right result, as a level."""
-        return 64 * self.eps if self.sums_in_itself else min(4 * self.eps, max(self.eps, 0.04))
-
-    def roundings(self, mean_error: float, mean_size: float) -> float:
-        unit = _ONE_ROUNDING * self.eps * (mean_size + self.tiny)
-        return mean_error / unit if unit else math.inf
+def reach_of(precision: Precision) -> float:
+    """The level that rounding can give one element of a right result."""
+    if sums_in_itself(precision):
+        return thresholds.SUMMED_REACH * precision.eps
+    return min(thresholds.NARROW_REACH * precision.eps, max(precision.eps, thresholds.COARSE_REACH))
 
 
-class Point(NamedTuple):
-    position: int  # row-major
-    box: Box
-    actual: Any
-    expected: Any
-    error: float
-
-
-def quantile(values: Iterable[float], share: float) -> float:
-    ordered = sorted(values)
+def quantile(ordered: Sequence[float], share: float) -> float:
     return ordered[int(share * len(ordered))] if ordered else 0.0
 
 
-@functools.lru_cache(64)
-def draws(count: int, size: int) -> list[int]:
-    """The same ones every time, so that a message can be reproduced, and ranks agree."""
-    return random.Random(size).sample(range(size), min(count, size))
+def ordered(values: torch.Tensor) -> list[float]:
+    return sorted(values.tolist())
 
 
-def _positions(box: Box, shape: Sequence[int], count: int) -> list[int]:
-    rests = draws(count, volume(box))
-    if volume(box) == math.prod(shape):
-        return rests
-    positions, stride = [0] * len(rests), 1
-    for run, size in zip(reversed(box), reversed(shape), strict=True):
-        length = len(run)
-        positions = [
-            at + run[rest % length] * stride for at, rest in zip(positions, rests, strict=True)
-        ]
-        rests, stride = [rest // length for rest in rests], stride * size
-    return positions
+def usual(values: torch.Tensor) -> torch.Tensor:
+    """The mean along the last dimension, without the largest eighth, which may be strays."""
+    count = values.shape[-1]
+    return values.topk(count - count // 8, largest=False, sorted=False).values.mean(-1)
 
 
-def points_at(operands: Operands, places: Sequence[tuple[int, Box]]) -> list[Point | None]:
-    """None for a pair that is masked out, not finite, or too large to compute with."""
-    points: list[Point | None] = []
-    for place, (a, b, selected) in zip(
-        places, operands.pairs_at([at for at, _ in places]), strict=True
-    ):
-        usable = selected and cmath.isfinite(a * 8) and cmath.isfinite(b * 8)
-        points.append(Point(*place, a, b, abs(a - b)) if usable else None)
-    return points
+def shortest(low: float, high: float) -> float:
+    """The number between them that has the fewest digits."""
+    middle = low / 2 + high / 2
+    candidates = (float(f"{middle:.{digits}g}") for digits in range(1, 17))
+    return 0.0 if low <= 0 <= high else next((x for x in candidates if low <= x <= high), middle)
+
+
+def read_wide(operands: Operands, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Actual, expected, and whether each pair is selected, finite and not about to overflow."""
+    pairs = operands.read(positions)
+    is_complex = pairs.actual.is_complex() or pairs.expected.is_complex()
+    actual, expected = (x.to(torch.complex128 if is_complex else torch.float64) for x in pairs[:2])
+    usable = actual.abs() + expected.abs() < torch.finfo(torch.float64).max / (1 << 20)
+    return actual, expected, usable if pairs.mask is None else usable & pairs.mask
 
 
 class Sample:
-    """Spread evenly over some boxes."""
+    """The usable pairs at some row-major positions, in double precision."""
 
-    def __init__(self, operands: Operands, boxes: Sequence[Box]) -> None:
-        self._shape, self._strides = operands.shape, row_major_strides(operands.shape)
-        total = sum(map(volume, boxes))
-        count = _SIZE if operands.tolerance.mask is None else 4 * _SIZE
-        places = [
-            (position, box)
-            for box in boxes
-            for position in _positions(box, self._shape, -(-count * volume(box) // total))
-        ]
-        self.points = [point for point in points_at(operands, places) if point]
-        sizes = sorted(abs(point.expected) for point in self.points)
-        # A mean without the largest, which may be a mask's filler.
-        usual = sizes[: len(sizes) - len(sizes) // 16]
-        self.typical = sum(size / len(usual) for size in usual)
-        self.levels = [self.level(point) for point in self.points]
+    def __init__(self, operands: Operands, positions: torch.Tensor) -> None:
+        actual, expected, usable = read_wide(operands, positions)
+        if not usable.all():
+            positions, actual, expected = positions[usable], actual[usable], expected[usable]
+        self.positions, self.actual, self.expected = positions, actual, expected
+        self.count = len(positions)
+        self.error, self.size = (actual - expected).abs(), expected.abs()
+        # A value that repeats, such as zero or a mask's fill, counts once.
+        self.sizes = sizes = sorted(set(self.size[: 2 * thresholds.SAMPLE].tolist()) - {0})
+        self.fill = thresholds.FILL * quantile(sizes, 0.25)
+        sizes = sizes[: bisect.bisect_right(sizes, self.fill)]
+        self.typical = sum(sizes) / max(len(sizes), 1)
+        self.level = (self.error / (self.size + self.typical)).nan_to_num_(0, math.inf)
 
-    def level(self, point: Point) -> float:
-        yardstick = abs(point.expected) + self.typical
-        return point.error / yardstick if yardstick else math.inf if point.error else 0.0
+    @cached_property
+    def levels(self) -> list[float]:
+        """In ascending order."""
+        return ordered(self.level)
+
+    @cached_property
+    def variety(self) -> float:
+        """How much two values of expected usually differ."""
+        return float(usual(self.expected.diff().abs())) if self.count > 1 else 0.0
 
     @property
     def wild(self) -> float:
-        """The level of the strays that would swamp a sum."""
-        return 8 * quantile(self.levels, 0.95) or math.inf
+        return thresholds.WILD * quantile(self.levels, 0.95) or math.inf
 
-    def index(self, point: Point) -> Index:
-        return unravel(point.position, self._shape)
+    def beyond(self, rtol: float, atol: float) -> torch.Tensor:
+        return self.error > self.size * rtol + atol
 
-    def beside(self, point: Point, dim: int, turn: int) -> int:
-        """Another position in the point's box, which differs only along `dim`."""
-        run, stride = point.box[dim], self._strides[dim]
-        at, steps = point.position // stride % self._shape[dim], draws(16, len(run) - 1)
-        other = run[(run.index(at) + 1 + steps[turn % len(steps)]) % len(run)]
-        return point.position + (other - at) * stride
+    def keeps_expected(self, among: torch.Tensor) -> bool:
+        """Noise is added to a value, whereas one from elsewhere owes nothing to the right one."""
+        actual, expected = self.actual[among].real, self.expected[among].real
+        centred = expected - expected.mean()
+        return bool((actual * centred).sum() >= thresholds.KEPT * centred.square().sum())
+
+    def share(self, flags: torch.Tensor) -> float:
+        return int(flags.count_nonzero()) / max(self.count, 1)

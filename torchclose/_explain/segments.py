@@ -11,11 +11,8 @@ from collections.abc import Sequence
 from operator import mul, sub
 from typing import NamedTuple
 
+from . import thresholds
 from .boxes import gaps
-
-MIN_GAIN = 6.5
-# How much thinner mismatches are taken to lie outside a region, if they show no floor.
-_CONTRAST = 25
 
 
 class Division(NamedTuple):
@@ -58,14 +55,14 @@ def _runs(flags: Sequence[bool]) -> list[range]:
 def _scores(hits: Sequence[float], totals: Sequence[float]) -> list[float] | None:
     """Each bin's log odds of being crowded; None if none can be told from the others."""
     found, everything, largest = sum(hits), sum(totals), max(totals)
-    if found < 3 or found == everything:
+    if found < thresholds.FEWEST_HITS or found == everything:
         return None
     # The density around a mismatch, in its own bin or in the next.
     own = (sum(map(mul, hits, hits)) - found) / max(sum(map(mul, hits, totals)) - found, 1)
     beside = sum(map(mul, hits, hits[1:])) / (found * largest)
     high = min(max(own, beside, found / everything, 0.5 / largest if largest < 2 else 0), 0.98)
     floor = sorted(hits)[len(hits) // 2] / largest
-    low = max(high / _CONTRAST, floor if floor < high / 2 else 0)
+    low = max(high / thresholds.CONTRAST, floor if floor < high / 2 else 0)
     per_element = math.log((1 - high) / (1 - low))
     per_hit = math.log(high / low) - per_element
     return [per_hit * x + per_element * n for x, n in zip(hits, totals, strict=True)]
@@ -88,9 +85,7 @@ def _smoothed(scores: Sequence[float], penalty: float) -> list[range]:
 
 
 def _periods(scores: Sequence[float]) -> set[int]:
-    crowded = [i for i, score in enumerate(scores[:2048]) if score > 0]
-    if len(crowded) < 16:
-        crowded = [i for i, score in enumerate(scores) if score > 0]
+    crowded = [i for i, score in enumerate(scores) if score > 0]
     starts = [i for before, i in itertools.pairwise([-2, *crowded]) if i != before + 1][:256]
     periods = set()
     for lag in (1, 2):
@@ -111,11 +106,23 @@ def _lanes(
     return Division(_evidence(hits, totals, lanes) - cost, lanes)
 
 
-def _chi_square(hits: Sequence[float], totals: Sequence[float]) -> float:
-    """No division can gain more."""
-    share = sum(hits) / (sum(totals) or 1)
-    squares = sum((x - n * share) ** 2 / n for x, n in zip(hits, totals, strict=True) if n)
-    return squares / (share * (1 - share) or 1)
+def _looks_even(hits: Sequence[float], totals: Sequence[float]) -> bool:
+    """A quick test that spares most profiles the search: no bin and no stretch of bins is odd."""
+    found, everything, bins = sum(hits), sum(totals), len(hits)
+    if found in (0, everything):
+        return True
+    share = found / everything
+    excess = [x - n * share for x, n in zip(hits, totals, strict=True)]
+    variance = found * (1 - share)
+    chi_square = sum(map(mul, excess, excess)) * bins / variance
+    if chi_square < thresholds.LEAST_GAIN:  # no division can gain more
+        return True
+    running = list(itertools.accumulate(excess))
+    return (
+        everything >= thresholds.CROWD * bins  # a bin of one element cannot look odd
+        and chi_square < bins + thresholds.UNEVEN * math.sqrt(2 * bins)
+        and max(running) - min(running) < thresholds.DRIFT * math.sqrt(variance)
+    )
 
 
 def _crowding(hits: Sequence[float], totals: Sequence[float], width: int) -> Division | None:
@@ -129,12 +136,12 @@ def _crowding(hits: Sequence[float], totals: Sequence[float], width: int) -> Div
         # Every other tile is better told as tiles than as 64 lanes.
         if lanes.gain > best.gain and (len(lanes.runs) <= max(len(runs), 8)):
             best = lanes
-    return best if best.gain > MIN_GAIN else None
+    return best if best.gain > thresholds.LEAST_GAIN else None
 
 
 def divide(hits: Sequence[float], totals: Sequence[float], width: int = 1) -> Division | None:
     """For bins of `width` positions. Lanes are looked for only in bins of one."""
-    if len(hits) <= 8 and _chi_square(hits, totals) < MIN_GAIN:
+    if _looks_even(hits, totals):
         return None
     found = _crowding(hits, totals, width)
     if found or 2 * sum(hits) < sum(totals):

@@ -1,60 +1,94 @@
-"""The first look at a failure: how its errors are graded, its profile, and where they lie."""
+"""The first look at a failure: a sample, a profile, and the place where the errors stand out."""
 
 import math
+from collections.abc import Iterator
 
-from .._core.comparison import Comparison
-from .boxes import volume
+from .._core.precision import precision_of
+from . import thresholds
+from .boxes import spread, volume
+from .notable import read_notable
 from .operands import Operands
-from .profile import MAX_BINS, NONFINITE, Levels, Request, Term
+from .profile import NONFINITE, Levels, Profile, Request, Term
 from .regions import Place, locate
-from .sample import Precision, Sample, quantile
-
-# No error above this share of a value is marginal, however common it is.
-_MOST_MARGINAL = 2**-6
+from .sample import Sample, quantile, reach_of, sums_in_itself
 
 
 class Survey:
-    def __init__(self, operands: Operands, found: Comparison) -> None:
-        self.operands = operands
-        self.precision = Precision.of(operands.actual.dtype, operands.expected.dtype)
-        self.sample = sample = Sample(operands, [operands.box])
-        # Six standard deviations of the noise, if at least a quarter of the pairs show only that.
-        noise = 20 * quantile(filter(None, sample.levels), 0.25)
-        rounding = self.precision.reach if self.precision.sums_in_itself else 2 * self.precision.eps
-        gross = max(rounding, min(noise, _MOST_MARGINAL))
-        self.levels = Levels(sample.typical, gross, sample.wild)
-        # Sums cost as much as the counts, and serve only a cause that is nearly everywhere.
-        self.has_sums = found.mismatches > found.numel / 20 or found.numel < 1 << 20
-        # Python looks at every bin, which must not outweigh the rest of a small failure.
-        max_bins = min(max(volume(operands.box) // 16, 256), MAX_BINS)
-        self._request = Request(along_dims=True, levels=self.levels, max_bins=max_bins)
-        self.root = operands.profile(
-            operands.box, self._request._replace(sums=self.has_sums, notable=True)
+    def __init__(self, operands: Operands) -> None:
+        self.operands, box = operands, operands.box
+        self.precision = precision = precision_of(operands.actual.dtype, operands.expected.dtype)
+        count = thresholds.SAMPLE * (1 if operands.tolerance.mask is None else 4)
+        self.sample = sample = Sample(operands, spread([box], operands.shape, count))
+        self.reach, self.typical = reach_of(precision), sample.typical + precision.tiny
+        # Most errors of a right result are below this level.
+        self._rounding = self.reach if sums_in_itself(precision) else precision.eps
+        bins = min(max(volume(box) // 32, thresholds.FEWEST_BINS), thresholds.MOST_BINS)
+        levels = Levels(self.typical, self.reach, sample.wild)
+        self.request = Request(along_dims=True, levels=levels, max_bins=bins)
+        self.root = operands.profile(box, self.request._replace(notable=True))
+        self.notable = read_notable(operands, self.root)
+        self.place: Place | None = None
+        self.inside: list[Profile] | None = None  # of its boxes, if its hits are not the mismatches
+        self._find_place()
+
+    def _cuts(self) -> Iterator[float]:
+        """Levels above which an error stands out: from the noise, and then from rounding alone."""
+        given, levels = self.operands.tolerance, self.sample.levels
+        leaders = self.notable.by_tolerance_used + self.notable.by_absolute
+        errors = [(abs(x.actual - x.expected), abs(x.expected) + self.typical) for x in leaders]
+        worst = max([0, *levels[-1:], *(x / size for x, size in errors if 0 < size < math.inf)])
+        allowed = given.rtol + given.atol / self.typical if self.typical else 0
+        noise = thresholds.NOISE_CEILING * quantile(levels, 0.25)
+        noise = min(noise, max(thresholds.MOST_NOISE, allowed))
+        if 2 * max(self._rounding, 2 * quantile(levels, 0.25)) < noise < worst / 2:
+            yield noise
+        if worst > self._rounding or self.root.total(*NONFINITE):
+            yield self._rounding
+
+    def _find_place(self) -> None:
+        """The mismatches draw the place only where the tolerance cuts as cleanly as any level."""
+        root, sample, given = self.root, self.sample, self.operands.tolerance
+        mostly_rounding = root.total(Term.MARGINAL) > thresholds.NEARLY_ALL * root.mismatches
+        first = locate(self.operands, self.request, [Term.MISMATCHES], root)
+        missed = sample.beyond(given.rtol, given.atol)
+        purity = min(first.density, first.hits / first.everywhere) if first else 0
+        is_crisp = purity > thresholds.NEARLY_ALL
+        if first and is_crisp and not mostly_rounding and 2 * first.compared < root.compared:
+            self.place = first
+            return
+        for cut in self._cuts() if root.mismatches else ():
+            is_same = sample.share(missed != (sample.level > cut)) < thresholds.SAME_CUT
+            is_settled = is_crisp or (not first and root.mismatches >= thresholds.ERRORS_WANTED)
+            if not (is_same and is_settled and cut == self._rounding) and self._place_above(cut):
+                return
+        # Rounding follows the size of the values, so where it crosses the tolerance is no clue.
+        self.place = None if mostly_rounding else first
+
+    def _place_above(self, cut: float) -> bool:
+        operands = self.operands.under(cut, cut * self.typical, self.operands.tolerance.equal_nan)
+        root = operands.profile(operands.box, self.request)
+        place = locate(operands, self.request, [Term.MISMATCHES], root)
+        if place is None:
+            return False
+        inside = self._counts(place)
+        share = (
+            sum(profile.mismatches for profile in inside) / self.root.mismatches if inside else 0
         )
-        self.is_of_gross = False
-        self.place = self._place()
+        # A thin place with few of the mismatches is only the tail of errors that lie all over.
+        is_strong = 2 * place.hits > place.everywhere and 2 * place.density > 1
+        if share > 0.5 or (share and is_strong):
+            self.place, self.inside = place, inside
+        return self.place is not None
 
-    def _locate(self, kind: dict[Term, int]) -> Place | None:
-        return locate(self.operands, self._request, kind, self.root)
-
-    def _place(self) -> Place | None:
-        are_mixed = self.root.total(Term.MARGINAL) > self.root.mismatches / 10
-        gross = self._locate({Term.MISMATCHES: 1, Term.MARGINAL: -1}) if are_mixed else None
-        # Where the marginal ones lie with the gross, all of them draw the edges more sharply.
-        place = self._locate({Term.MISMATCHES: 1})
-        size = math.inf if place is None else sum(map(volume, place.boxes))
-        if gross is not None and (
-            place is None or size > 2 * sum(map(volume, gross.boxes)) or size < gross.compared / 2
-        ):
-            self.is_of_gross = True
-            return gross
-        # Marginal mismatches follow the size of the values, so a part that they spare is no clue.
-        is_thin = place is not None and 4 * place.hits < place.compared > self.root.compared / 2
-        if is_thin and self.root.total(Term.MARGINAL) > 0.9 * self.root.mismatches:
-            return None
-        return place
+    def _counts(self, place: Place) -> list[Profile]:
+        request = Request(levels=self.request.levels)
+        if place.band is None or place.band.diagonals is None:
+            return self.operands.profiles(place.boxes, request)
+        if not self.operands.can_mask_diagonals:
+            return []
+        return self.operands.on_diagonals(place.band.diagonals).profiles([place.band.box], request)
 
     def nonfinite_place(self) -> Place | None:
-        if self.root.total(*NONFINITE) == self.root.mismatches:
+        if self.root.total(*NONFINITE) == self.root.mismatches and self.inside is None:
             return self.place
-        return self._locate(dict.fromkeys(NONFINITE, 1))
+        return locate(self.operands, self.request, NONFINITE, self.root)

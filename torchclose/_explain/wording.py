@@ -1,14 +1,17 @@
 """Short words for places and numbers."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from .._core.text import counted, printable
 from .boxes import Box, along, gaps, runs_along, volume, whole
+from .regions import Place
 
 Names = tuple[str, str]
 
 _LISTED = 8
+_PAIRS_LISTED = 6
 _GROUPS_LISTED = 3
 
 
@@ -47,9 +50,14 @@ def excess(used: float) -> str:
     return f"{used:.3g}x the tolerance" if used < math.inf else "beyond all tolerance"
 
 
-def share_of(part: int, total: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith("ch") else "s")
-    return f"every {noun}" if part == total else f"{part} of the {total} {plural}"
+def some_of(part: int, total: int) -> str:
+    return f"all {total}" if part == total else f"{part} of the {total}"
+
+
+def span(low: float, high: float) -> str:
+    """With enough digits to tell the ends apart."""
+    digits = next((n for n in range(3, 17) if f"{low:.{n}g}" != f"{high:.{n}g}"), 17)
+    return f"from {low:.{digits}g} to {high:.{digits}g}"
 
 
 def but_for(exceptions: int) -> str:
@@ -111,6 +119,17 @@ class Geography:
             text = _listed(list(map(_slice_text, runs)), _LISTED)
         return self.label(dim, text, count > 1)
 
+    def pairs(self, dim: int, pairs: Sequence[tuple[int, int]]) -> tuple[list[str], str]:
+        """Names some slices, and the slices that they came from. Also what it leaves out."""
+        steps = itertools.groupby(enumerate(pairs), lambda e: (e[1][0] - e[0], e[1][1] - e[0]))
+        runs = [[pair for _, pair in run] for _, run in steps]
+        if len(pairs) <= _PAIRS_LISTED or len(runs) > _GROUPS_LISTED:
+            runs = [[pair] for pair in pairs[:_PAIRS_LISTED]]
+        sides = ([range(run[0][side], run[-1][side] + 1) for run in runs] for side in (0, 1))
+        texts = [self.label(dim, ", ".join(map(_slice_text, x)), len(pairs) > 1) for x in sides]
+        more = len(pairs) - sum(map(len, runs))
+        return texts, f", and likewise {more} more" * bool(more)
+
     def _group(self, rest: Box, dim: int, runs: Sequence[range]) -> str:
         box = along(rest, dim, runs[0])
         cut = [
@@ -147,7 +166,12 @@ class Geography:
         texts = [self._group(rest, dim, runs) for rest, runs in groups.items()]
         return _listed(texts, _GROUPS_LISTED, " and " if len(texts) == 2 else "; ")
 
-    def is_edge(self, boxes: Sequence[Box]) -> bool:
+    def of(self, place: Place) -> str:
+        if place.band and place.band.diagonals:
+            return self._band(place.band.box, place.band.diagonals)
+        return self.place(place.boxes) + ", at the edge" * self._is_edge(place.boxes)
+
+    def _is_edge(self, boxes: Sequence[Box]) -> bool:
         """Whether each is a thin strip at the end of a dimension, as a ragged tile is."""
         return all(
             any(
@@ -157,7 +181,7 @@ class Geography:
             for box in boxes
         )
 
-    def band(self, box: Box, diagonals: range) -> str:
+    def _band(self, box: Box, diagonals: range) -> str:
         """`diagonals` are values of column - row."""
         rows, columns = len(box[-2]), len(box[-1])
         low, high = diagonals[0], diagonals[-1]

@@ -1,40 +1,76 @@
-"""The boxes in which a cause is sought, and what is known of them."""
+"""The boxes in which a cause is sought, what is known of them, and how a claim is checked."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
-from ..boxes import Box, hull, volume
+import torch
+
+from ..._core.comparison import compare_under
+from ..._core.devices import has_float64
+from ..._core.dtypes import wide_dtype
+from ..._core.tolerance import Tolerance
+from .. import thresholds
+from ..boxes import Box, hull, spread, volume
+from ..operands import Pairs
 from ..profile import Levels, Profile, Request, Term
-from ..regions import Part, steps
+from ..regions import steps
 from ..sample import Sample
 from ..survey import Survey
 from ..wording import Geography, Names, but_for
 
-# With fewer mismatches, some cause fits by accident.
-MIN_MISMATCHES = 4
-
 
 class Scene:
+    """If the boxes are the steps of some diagonals, a mask singles those diagonals out."""
+
     def __init__(
         self, survey: Survey, boxes: Sequence[Box], geography: Geography, names: Names
     ) -> None:
         self.survey, self.boxes, self.geography = survey, list(boxes), geography
         self.operands, self.precision = survey.operands, survey.precision
-        self.actual_name, self.expected_name = names
-        self.hull = hull(boxes)
+        self.shape = self.operands.shape
+        self.names = self.actual_name, self.expected_name = names
+        place = survey.place
+        self.is_the_place = place is not None and self.boxes == place.boxes
         self.is_everywhere = self.boxes == [self.operands.box]
-        self.is_most = 2 * sum(map(volume, boxes)) > volume(self.operands.box)
+        self.band = place.band if place and self.is_the_place else None
+        if self.band and self.band.diagonals:
+            self.boxes = [self.band.box]
+            self.operands = survey.operands.on_diagonals(self.band.diagonals)
+        self.hull = hull(self.boxes)
+        # Reordering leaves some elements in place, but a single tile can be reordered too.
+        is_most = 2 * volume(self.hull) > volume(self.operands.box)
+        self.reordered = self.operands.box if is_most else self.hull
         self._sums: dict[Box, Profile] = {}
+
+    def whole(self) -> "Scene":
+        if self.is_everywhere:
+            return self
+        return Scene(self.survey, [self.operands.box], self.geography, self.names)
+
+    def positions(self, count: int) -> torch.Tensor:
+        """Spread over the scene."""
+        boxes = self.boxes
+        if self.band:
+            rows = steps(self.band, len(self.hull[-2]))
+            boxes = rows[:: max(len(rows) // thresholds.REGIONS, 1)]
+        return spread(boxes, self.shape, count)
 
     @cached_property
     def sample(self) -> Sample:
-        return self.survey.sample if self.is_everywhere else Sample(self.operands, self.boxes)
+        if self.is_everywhere:
+            return self.survey.sample
+        return Sample(self.operands, self.positions(thresholds.SAMPLE))
 
     @cached_property
     def profiles(self) -> list[Profile]:
-        if self.is_everywhere:
-            return [self.survey.root]
-        return [self.operands.profile(box) for box in self.boxes]
+        """Their counts of mismatches are those of the scene."""
+        survey, place = self.survey, self.survey.place if self.is_the_place else None
+        if place and survey.inside:
+            return survey.inside
+        if self.is_everywhere or (place and place.hits == place.everywhere):
+            return [survey.root]
+        return self.operands.profiles(self.boxes, Request(levels=survey.request.levels))
 
     def total(self, *terms: Term) -> int:
         return int(sum(profile.total(*terms) for profile in self.profiles))
@@ -45,6 +81,8 @@ class Scene:
 
     @cached_property
     def compared(self) -> int:
+        if self.is_the_place and self.survey.place:
+            return self.survey.place.compared
         return sum(profile.compared for profile in self.profiles)
 
     @property
@@ -53,45 +91,68 @@ class Scene:
 
     def sums(self, box: Box) -> Profile:
         """Of the errors that are no strays, along each dimension of a box."""
-        if box == self.operands.box and self.is_most and self.survey.has_sums:
-            return self.survey.root
         if box not in self._sums:
-            request = Request(along_dims=True, sums=True, levels=self.levels)
+            bins = min(self.survey.request.max_bins, 2 * thresholds.FEWEST_BINS)
+            request = Request(along_dims=True, sums=True, levels=self.levels, max_bins=bins)
             self._sums[box] = self.operands.profile(box, request)
         return self._sums[box]
 
-    def excuses(self, exceptions: int, mismatches: int | None = None) -> bool:
-        """Whether a claim with so many exceptions still explains nearly all."""
-        mismatches = self.mismatches if mismatches is None else mismatches
-        return mismatches - exceptions >= MIN_MISMATCHES and exceptions <= 0.12 * mismatches
+    @cached_property
+    def matching(self) -> tuple[float, float]:
+        """The rtol and atol within which two values are the same, but for rounding."""
+        given, reach = self.operands.tolerance, self.survey.reach
+        typical = self.sample.typical + self.precision.tiny
+        return max(given.rtol, reach), max(given.atol, reach * typical)
 
-    def claim(self, how: str, exceptions: int) -> str:
-        return f"{self.actual_name} is {self.expected_name} {how}{but_for(exceptions)}"
+    @cached_property
+    def wrong(self) -> torch.Tensor:
+        """Which pairs of the sample do not match."""
+        return self.sample.beyond(*self.matching)
+
+    def wide(self, values: torch.Tensor) -> torch.Tensor:
+        """In a dtype that their device can compute in."""
+        dtype = wide_dtype(self.operands.actual.dtype, self.operands.expected.dtype)
+        if not has_float64(values.device):
+            dtype = torch.complex64 if dtype.is_complex else torch.float32
+        return values.to(dtype)
+
+    def exceptions(
+        self, pairs: Pairs, claimed: torch.Tensor, evidence: float = math.inf
+    ) -> int | None:
+        """How often actual is not what a claim makes it; None if the claim fails.
+
+        `evidence` is what each explained error is worth, if it might be so by luck.
+        """
+        tolerance = Tolerance(*self.matching, True, False, pairs.mask)
+        left = compare_under(pairs.actual, claimed, tolerance).mismatches
+        errors = compare_under(pairs.actual, pairs.expected, tolerance).mismatches
+        holds = self.excuses(left, errors) and (errors - left) * evidence > thresholds.EVIDENCE
+        return left if holds else None
+
+    def excuses(self, exceptions: int, errors: float) -> bool:
+        """Whether a claim with so many exceptions still explains nearly all of the errors."""
+        is_enough = errors - exceptions >= thresholds.FEWEST_ERRORS
+        return is_enough and exceptions <= thresholds.EXCEPTIONS * errors
+
+    @cached_property
+    def evidence(self) -> float:
+        """The nats that one matching value is worth, since others match by luck."""
+        sample, (rtol, atol) = self.sample, self.matching
+        lucky = (sample.actual.roll(1) - sample.expected).abs() <= sample.size * rtol + atol
+        return math.log((sample.count + 1) / (int(lucky.count_nonzero()) + 1))
 
     def where(self, boxes: Sequence[Box] | None = None) -> str:
         """To end a claim with; by default, one about all the boxes."""
         boxes = self.boxes if boxes is None else list(boxes)
-        if boxes == [self.operands.box]:
-            return ""
-        if self.survey.place and boxes == self.survey.place.boxes and not self.survey.place.band:
+        if self.is_the_place and boxes == self.boxes:
             return " there"
-        return f" in {self.geography.place(boxes)}"
+        return "" if boxes == [self.operands.box] else f" in {self.geography.place(boxes)}"
 
+    def claim(self, how: str) -> str:
+        return f"{self.actual_name} is {self.expected_name} {how}"
 
-class BandScene(Scene):
-    """Some diagonals of a box, which a mask singles out."""
-
-    def __init__(self, survey: Survey, band: Part, geography: Geography, names: Names) -> None:
-        super().__init__(survey, [band.box], geography, names)
-        assert band.diagonals is not None
-        self._band = band
-        self.is_everywhere = self.is_most = False
-        self.operands = survey.operands.on_diagonals(band.diagonals)
-
-    @cached_property
-    def sample(self) -> Sample:
-        rows = steps(self._band, len(self.hull[-2]))
-        return Sample(self.operands, rows[:: max(len(rows) // 48, 1)])
-
-    def where(self, boxes: Sequence[Box] | None = None) -> str:
-        return " there"
+    def ending(self, exceptions: int, boxes: Sequence[Box] | None = None, size: int = 0) -> str:
+        """For a claim about `size` elements, by default all, of which only so many are checked."""
+        size = size or sum(map(volume, self.boxes if boxes is None else boxes))
+        partly = " (checked on a sample)" * (size > thresholds.CHECKED or self.band is not None)
+        return f"{self.where(boxes)}{but_for(exceptions)}{partly}"

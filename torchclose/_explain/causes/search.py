@@ -1,88 +1,59 @@
-"""The order in which causes are tried: the more a cause says, the earlier."""
+"""The order in which causes are tried: the more a cause says, the earlier, and noise last."""
 
-from collections.abc import Iterator
-
-from ..boxes import Box, volume
+from .. import thresholds
+from ..boxes import volume
 from ..explanation import Cause
-from ..profile import NONFINITE
-from ..regions import Part
+from ..profile import COUNTS, NONFINITE
 from ..survey import Survey
 from ..wording import Geography, Names
-from . import affine, layouts, slices, spread, values
-from .matching import Matcher
-from .scene import MIN_MISMATCHES, BandScene, Scene
+from . import spread, values
+from .by_value import by_value, clipped
+from .moved import moved
+from .moves import named_move
+from .numbers import factor_or_offset
+from .scene import Scene
 
-# Each box costs some operator calls for each claim that is checked.
-_MAX_BOXES = 32
-_MAX_TRIED_ALONE = 2
 
-
-def _moves(scene: Scene) -> list[Cause]:
-    if not scene.operands.is_whole or not scene.hull:
+def _exact(scene: Scene) -> list[Cause]:
+    """Those that say what each wrong element is."""
+    place = scene.survey.place
+    errors = place.hits if place and scene.is_the_place else scene.mismatches
+    if errors < thresholds.FEWEST_ERRORS or not scene.sample.count:
         return []
-    matcher = Matcher(scene)
-    if len(matcher.wrong) < MIN_MISMATCHES:
+    if not (constant := values.constant(scene)):
+        found = values.garbage(scene) or factor_or_offset(scene) or named_move(scene)
+        return found or clipped(scene) or by_value(scene) or moved(scene)
+    if scene.mismatches < thresholds.NEARLY_ALL * scene.compared:
+        return (clipped(scene) or by_value(scene)) + constant
+    if not constant[0].value:
+        return constant
+    # Against a constant reference, a constant is a factor too.
+    return clipped(scene) + constant if scene.sample.variety else constant + factor_or_offset(scene)
+
+
+def _scene(survey: Survey, geography: Geography, names: Names) -> Scene | None:
+    """Where the finite errors are."""
+    place, operands = survey.place, survey.operands
+    if place is None or (place.band and not operands.can_mask_diagonals):
+        return Scene(survey, [operands.box], geography, names)
+    if place.band:
+        scene = Scene(survey, place.boxes, geography, names)
+        return scene if scene.total(*NONFINITE) < thresholds.MOST * scene.mismatches else None
+    largest = sorted(place.boxes, key=volume, reverse=True)[: thresholds.BOXES_JUDGED]
+    boxes = [box for box in place.boxes if box in largest]
+    if survey.root.total(*NONFINITE):
+        counts = operands.profiles(boxes, COUNTS)
+        boxes = [x.box for x in counts if x.total(*NONFINITE) < thresholds.MOST * x.mismatches]
+    return Scene(survey, boxes, geography, names) if boxes else None
+
+
+def finite_causes(survey: Survey, geography: Geography, names: Names) -> list[Cause]:
+    if not survey.notable.by_tolerance_used or not (scene := _scene(survey, geography, names)):
         return []
-    return layouts.layout(matcher) or slices.moved_slices(matcher) or layouts.stride(matcher)
-
-
-def _exact(scene: Scene, example: complex, with_moves: bool = True) -> Iterator[list[Cause]]:
-    if scene.mismatches >= MIN_MISMATCHES:
-        constant = values.constant(scene, example)
-        # Against a constant reference, a constant is a factor too.
-        is_flat = len({point.expected for point in scene.sample.points}) == 1
-        yield constant + (
-            affine.factor_or_offset(scene) if constant and constant[0].value and is_flat else []
-        )
-        yield values.garbage(scene)
-        yield affine.factor_or_offset(scene)
-        yield _moves(scene) if with_moves else []
-
-
-def _finite_boxes(survey: Survey, boxes: list[Box]) -> list[Box]:
-    if not survey.root.total(*NONFINITE):
-        return boxes
-    profiles = [survey.operands.profile(box) for box in boxes]
-    return [p.box for p in profiles if p.total(*NONFINITE) < 0.8 * p.mismatches]
-
-
-def _band_causes(
-    survey: Survey, band: Part, geography: Geography, names: Names, example: complex
-) -> list[Cause]:
-    if not survey.operands.can_mask_diagonals:
-        return values.constant(Scene(survey, [survey.operands.box], geography, names), example)
-    scene = BandScene(survey, band, geography, names)
-    if scene.total(*NONFINITE) >= 0.8 * scene.mismatches:
-        return []
-    found = values.constant(scene, example) or values.garbage(scene)
-    return (
-        found or affine.one_number(scene) or spread.rounding_or_bias(scene) or spread.noise(scene)
-    )
-
-
-def finite_causes(
-    survey: Survey, geography: Geography, names: Names, example: complex
-) -> list[Cause]:
-    """`example` is a value that actual has at two of the worst mismatches, or 0."""
-    place, whole = survey.place, [survey.operands.box]
-    if place and place.band:
-        return _band_causes(survey, place.band, geography, names, example)
-    boxes = whole if place is None else place.boxes
-    if len(boxes) > _MAX_BOXES:
-        largest = sorted(boxes, key=volume, reverse=True)[:_MAX_BOXES]
-        boxes = [box for box in boxes if box in largest]
-    if boxes is not whole and not (boxes := _finite_boxes(survey, boxes)):
-        return []
-    scene = Scene(survey, boxes, geography, names)
-    found = next(filter(None, _exact(scene, example)), None) or spread.rounding_or_bias(scene)
-    if not found and 1 < len(boxes) <= 4:
-        largest = sorted(boxes, key=volume, reverse=True)[:_MAX_TRIED_ALONE]
-        for box in largest:
-            # Looking for moves takes the most operator calls.
-            tries = _exact(Scene(survey, [box], geography, names), example, box == largest[0])
-            found += next(filter(None, tries), [])
-    if not found and scene.mismatches >= MIN_MISMATCHES:
-        # Averaged over whole rows, the steps between full boxes would look like a slope.
-        is_stepped = len(boxes) > 1 and scene.mismatches > 0.9 * scene.compared
-        found = ([] if is_stepped else spread.trend(scene)) or spread.noise(scene)
+    found = _exact(scene) or spread.rounding(scene)
+    if not found and 1 < len(scene.boxes) <= thresholds.FEW_BOXES:
+        for box in sorted(scene.boxes, key=volume, reverse=True)[: thresholds.BOXES_TRIED_ALONE]:
+            found += _exact(Scene(survey, [box], geography, names))
+    if not found and (survey.place or scene.mismatches >= thresholds.FEWEST_ERRORS):
+        found = spread.trend(scene) + spread.bias(scene) or spread.noise(scene)
     return found

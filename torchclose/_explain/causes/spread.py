@@ -2,145 +2,127 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import torch
 
+from ..._core.accuracy import accuracy_of
+from ..._core.precision import MEAN_ERROR, precision_of
+from .. import thresholds
 from ..boxes import volume
 from ..explanation import Cause
 from ..profile import Profile, Request, Term
-from ..sample import Precision, quantile
+from ..sample import ordered, quantile, sums_in_itself
 from ..wording import but_for, percent
 from .scene import Scene
 
-# The most roundings that a right result shows on average, if it sums in float32, or in itself.
-_FEW_ROUNDINGS, _SUMMED_ROUNDINGS = 3.5, 64
-_TREND_STEPS = 8
 
-
-def _totals(profiles: Sequence[Profile], *terms: Term) -> list[float]:
-    return [sum(profile.total(term) for profile in profiles) for term in terms]
-
-
-def _summed(profiles: Sequence[Profile]) -> float:
-    return sum(profile.population(None, Term.UNSUMMED)[0] for profile in profiles)
-
-
-def _box_sums(scene: Scene) -> list[Profile]:
+def _means(scene: Scene) -> tuple[float, ...]:
+    """How many pairs of the scene are no strays, and their mean error: signed, away from zero, and
+    absolute. Last, their mean size."""
     if len(scene.boxes) == 1:
-        return [scene.sums(scene.hull)]
-    return [
-        scene.operands.profile(box, Request(sums=True, levels=scene.levels)) for box in scene.boxes
-    ]
-
-
-def _beyond(scene: Scene, rtol: float, atol: float) -> int:
-    checker = scene.operands.under(rtol, atol)
-    return sum(checker.profile(box).mismatches for box in scene.boxes)
-
-
-def _bias(scene: Scene, profiles: Sequence[Profile]) -> Cause | None:
-    error, outward, size = _totals(profiles, Term.ERROR, Term.OUTWARD_ERROR, Term.ABS_ERROR)
-    if scene.mismatches < 16 or not max(abs(error), abs(outward)) > 0.85 * size:
-        return None
-    precision = scene.precision
-    # The sum that was rounded has noise of its own, which shows beside values near zero.
-    exceptions = _beyond(
-        scene, precision.eps, precision.eps * (scene.sample.typical / 4 + precision.tiny)
-    )
-    if not scene.excuses(exceptions):
-        return None
-    if abs(outward) >= abs(error):
-        side, lean = "away from zero" if outward > 0 else "towards zero, as in truncation", outward
+        profiles = [scene.sums(scene.hull)]
     else:
-        side, lean = "upwards" if error > 0 else "downwards", error
-    share = percent(min((size + abs(lean)) / 2, size * 0.999), size)
-    text = (
-        f"{scene.actual_name} is within about a step of {precision.name}{scene.where()}"
-        f"{but_for(exceptions)}, and {share} of the error is {side}"
-    )
-    return Cause("bias", (), None, text)
+        profiles = scene.operands.profiles(scene.boxes, Request(sums=True, levels=scene.levels))
+    count = sum(profile.population(None, Term.UNSUMMED)[0] for profile in profiles)
+    terms = Term.ERROR, Term.OUTWARD_ERROR, Term.ABS_ERROR, Term.SIZE
+    return count, *(sum(x.total(term) for x in profiles) / max(count, 1) for term in terms)
 
 
-def _within_reach(scene: Scene) -> int:
-    """The mismatches that rounding could have made."""
-    survey = scene.survey
-    if survey.levels.gross >= scene.precision.reach and not survey.root.total(Term.MARGINAL):
-        return 0
-    typical = scene.sample.typical + scene.precision.tiny
-    request = Request(levels=scene.levels._replace(typical=typical, gross=scene.precision.reach))
-    profiles = [scene.operands.profile(box, request) for box in scene.boxes]
-    return int(_totals(profiles, Term.MARGINAL)[0])
-
-
-def rounding_or_bias(scene: Scene) -> list[Cause]:
-    precision, sample = scene.precision, scene.sample
-    if not sample.points or quantile(sample.levels, 0.85) > precision.reach or not precision.eps:
+def bias(scene: Scene) -> list[Cause]:
+    sample, precision = scene.sample, scene.precision
+    # Counted by signs first: a repeated value, such as a fill, is always rounded the same way.
+    errors = dict(torch.stack([sample.expected, sample.actual - sample.expected], 1).real.tolist())
+    signs = [(error > 0, (error > 0) == (value > 0)) for value, error in errors.items() if error]
+    leads = [abs(2 * sum(side) - len(signs)) for side in zip(*signs, strict=True)]
+    if len(signs) < thresholds.CROWD or 2 * max(leads) < len(signs):
         return []
+    _, upward, outward, error, size = _means(scene)
+    # Beside values that are all positive, both directions say the same.
+    lean = outward if abs(outward) >= abs(upward) else upward
+    # An error that dwarfs expected only shows the sign of actual, or that it has none in common.
+    most = size if lean == outward < 0 else thresholds.FILL * size
+    if not abs(lean) > thresholds.ONE_SIDED * error or error > most:
+        return []
+    sides = ("away from zero", "towards zero") if lean == outward else ("upwards", "downwards")
+    share = percent(min(error + abs(lean), 1.998 * error), 2 * error)
+    text = f"{share} of the error{scene.where()} is {sides[lean < 0]}: it is typically {error:.2g}"
+    text += f" on values of {size:.2g}"
+    if error < precision.rounding(size):
+        text += f", less than a step of {precision.name}" + ", as in truncation" * (
+            lean == outward < 0
+        )
+    return [Cause("bias", (), None, text)]
+
+
+def rounding(scene: Scene) -> list[Cause]:
+    """Or a bias that is as small as rounding."""
+    precision, survey, operands = scene.precision, scene.survey, scene.operands
+    rounded = scene.total(Term.MARGINAL)
+    level = quantile(scene.sample.levels, thresholds.ONE_SIDED)
     # Rounding does not explain a few gross errors amid pairs that are close.
-    rounded = _within_reach(scene)
-    if 2 * rounded <= scene.mismatches:
+    if 2 * rounded <= scene.mismatches or level > survey.reach or not precision.eps:
         return []
-    profiles = _box_sums(scene)
-    if bias := _bias(scene, profiles):
-        return [bias]
-    summed = max(_summed(profiles), 1)
-    error, size = (x / summed for x in _totals(profiles, Term.ABS_ERROR, Term.SIZE))
-    most = _SUMMED_ROUNDINGS if precision.sums_in_itself else _FEW_ROUNDINGS
-    if max(sample.levels) > 0.6 * precision.eps and precision.roundings(error, size) > most:
-        return []
+    # The errors of a place stand out from the rounding of the rest.
+    if (one_sided := bias(scene)) or not scene.is_everywhere:
+        return one_sided
     exceptions = scene.mismatches - rounded
+    found = accuracy_of(*operands.given[:2], mask=operands.given[2], precision=precision)
+    most = thresholds.SUMMED_MEAN if sums_in_itself(precision) else thresholds.NARROW_MEAN
+    usual, worst = found.median_slice.ratio, found.slice.ratio / thresholds.SLICE_ALLOWANCE
+    # The exceptions, which the line counts, would be all the error of their slices.
+    error = min(usual, found.band.ratio) if exceptions else max(usual, worst)
+    if precision.roundings(error) > most:
+        return []
     text = (
-        f"the mismatches{scene.where()} are within the rounding of {precision.name}"
-        f"{but_for(exceptions)}: the tolerance is too tight{' for the others' * bool(exceptions)}"
+        f"the mismatches are within the rounding of {precision.name}{but_for(exceptions)}: "
+        f"the tolerance is too tight{' for the others' * bool(exceptions)}"
     )
     return [Cause("rounding", (), None, text)]
 
 
-def _pooled(profile: Profile, dim: int, groups: int) -> list[tuple[float, float, float]]:
-    """The count, mean error and mean size of runs of about equal length, where there is data."""
-    columns = (
-        profile.population(dim, Term.UNSUMMED),
-        profile.along(Term.ABS_ERROR, dim),
-        profile.along(Term.SIZE, dim),
-    )
+def _pooled(profile: Profile, dim: int, groups: int, *terms: Term) -> list[list[float]]:
+    """The counts of runs of about equal length that have data, and each term's means in them."""
+    columns = [profile.population(dim, Term.UNSUMMED)] + [profile.along(x, dim) for x in terms]
     bins = len(columns[0])
-    groups = max(min(groups, bins), 1)
-    edges = [bins * i // groups for i in range(groups + 1)]
-    sums = (
-        [sum(column[start:stop]) for column in columns] for start, stop in itertools.pairwise(edges)
-    )
-    return [(count, error / count, size / count) for count, error, size in sums if count]
+    if groups < bins:
+        edges = list(itertools.pairwise(bins * i // groups for i in range(groups + 1)))
+        columns = [[sum(column[start:stop]) for start, stop in edges] for column in columns]
+    counts, *sums = columns
+    means = ([x / n for x, n in zip(column, counts, strict=True) if n] for column in sums)
+    return [list(filter(None, counts)), *means]
 
 
 def _growth(profile: Profile, dim: int) -> tuple[float, float, float] | None:
     """How plainly the error grows or shrinks along `dim`, and its first and last mean."""
-    steps = _pooled(profile, dim, _TREND_STEPS)
-    if len(steps) < 4 or min(count for count, _, _ in steps) < 8:
+    if len(profile.box[dim]) < thresholds.TREND_STEPS // 2:
         return None
-    ends = steps[0][1], steps[-1][1]
-    steps = steps if ends[0] < ends[1] else steps[::-1]
-    chance = 3 / math.sqrt(min(count for count, _, _ in steps))
-    errors = [error for _, error, _ in steps]
-    rises = sum(after > 1.08 * before for before, after in itertools.pairwise(errors))
-    falls = sum(after < (0.9 - chance) * before for before, after in itertools.pairwise(errors))
-    (_, low, low_size), (_, high, high_size) = steps[0], steps[-1]
-    # An error that only follows the size of the values has no trend of its own.
-    is_own = high * low_size > 1.8 * low * high_size or not high_size
-    is_gradual = rises >= max(3, len(steps) // 2) and not falls
-    return (
-        (high / (low + high / 1e6), *ends)
-        if is_own and is_gradual and high > (2.2 + 2 * chance) * low
-        else None
+    counts, errors, sizes = _pooled(profile, dim, thresholds.TREND_STEPS, Term.ABS_ERROR, Term.SIZE)
+    if 2 * len(counts) < thresholds.TREND_STEPS or min(counts) < thresholds.PROBES:
+        return None
+    ends, chance = (errors[0], errors[-1]), 3 / math.sqrt(min(counts))
+    if ends[0] > ends[1]:
+        errors, sizes = errors[::-1], sizes[::-1]
+    low, high = errors[0], errors[-1]
+    rises = sum(after > thresholds.RISE * before for before, after in itertools.pairwise(errors))
+    falls = any(
+        after < (1 / thresholds.RISE - chance) * before
+        for before, after in itertools.pairwise(errors)
     )
+    # An error that only follows the size of the values has no trend of its own.
+    is_own = high * sizes[0] > thresholds.MOST * thresholds.TREND * low * sizes[-1] or not sizes[-1]
+    is_gradual = rises >= max(3, len(errors) // 2) and not falls
+    is_trend = is_own and is_gradual and high > (thresholds.TREND + 2 * chance) * low
+    return (high / (low + high / 1e6), *ends) if is_trend else None
 
 
 def trend(scene: Scene) -> list[Cause]:
-    whole = scene.operands.box
-    # Mismatches begin only where the error has grown, so the trend is sought beyond them.
-    box = whole if 20 * volume(scene.hull) > volume(whole) else scene.hull
-    if box == whole and not scene.survey.has_sums and not quantile(scene.survey.sample.levels, 0.8):
+    # Averaged over whole rows, the steps between full boxes would look like a slope.
+    is_stepped = len(scene.boxes) > 1 and scene.mismatches > thresholds.NEARLY_ALL * scene.compared
+    if is_stepped or scene.band or not quantile(scene.sample.levels, thresholds.MOST):
         return []
+    # A place begins only where the error has grown, so the trend is sought beyond it.
+    whole = scene.operands.box
+    box = whole if volume(scene.hull) > thresholds.SCATTER * volume(whole) else scene.hull
     profile = scene.sums(box)
     found = [(growth, dim) for dim in profile.dims if (growth := _growth(profile, dim))]
     if not found:
@@ -153,56 +135,56 @@ def trend(scene: Scene) -> list[Cause]:
     return [Cause("trend", (dim,), None, text)]
 
 
-def _is_even(profile: Profile, dim: int) -> bool:
-    """Either in itself, or as a share of the values."""
-    steps = _pooled(profile, dim, min(int(_summed([profile])) // 64, 512))
-    absolute = [error for _, error, _ in steps]
-    relative = [error / size for _, error, size in steps if size]
-    for errors in filter(None, (absolute, relative)):
-        mean = sum(errors) / len(errors)
-        if sum(abs(error - mean) for error in errors) <= 0.25 * mean * len(errors):
-            return True
-    return False
+def _is_even(errors: list[float]) -> bool:
+    mean = sum(errors) / max(len(errors), 1)
+    return sum(abs(error - mean) for error in errors) <= thresholds.EVEN * sum(errors)
 
 
-def _yardstick(scene: Scene, error: float, size: float) -> str:
-    if error > 0.7 * size:
-        return ", which is about as large as the values" * (error < 3 * size)
-    for dtype in (torch.float16, torch.bfloat16):
-        narrow = Precision.of(dtype)
-        if (
-            narrow.eps > 8 * scene.precision.eps > 0
-            and 0.5 < narrow.roundings(error, size) < _FEW_ROUNDINGS
-        ):
-            return f", or about that of rounding to {narrow.name}"
-    return ""
+def _has_pattern(profile: Profile, dim: int) -> bool:
+    """Whether the error's size differs between the slices, or its direction does."""
+    groups = max(profile.compared // thresholds.ERRORS_WANTED, 1)
+    terms = Term.ABS_ERROR, Term.SIZE, Term.ERROR, Term.OUTWARD_ERROR
+    counts, errors, sizes, *directed = _pooled(profile, dim, groups, *terms)
+    if not (
+        _is_even(errors)
+        or _is_even([x / size for x, size in zip(errors, sizes, strict=True) if size])
+    ):
+        return True
+    # In a slice of n elements, noise leans by about its size over the root of n.
+    chance = 2 * sum(x / math.sqrt(n) for x, n in zip(errors, counts, strict=True))
+    return (
+        max(sum(map(abs, means)) for means in directed) > chance + thresholds.LEAN * sum(errors) / 2
+    )
 
 
 def noise(scene: Scene) -> list[Cause]:
-    errors = [point.error for point in scene.sample.points]
-    if len(errors) < 16 or not quantile(errors, 0.6) > quantile(errors, 0.9) / 8:
-        return []
-    profiles = _box_sums(scene)
-    summed = _summed(profiles)
-    if summed < 0.9 * scene.compared or not all(
-        _is_even(p, dim) for p in profiles for dim in p.dims
+    errors = ordered(scene.sample.error)
+    if (
+        len(errors) < thresholds.CROWD
+        or not quantile(errors, 0.6) > quantile(errors, 0.9) / thresholds.WILD
     ):
         return []
-    lean, outward, error, size = (
-        x / summed
-        for x in _totals(profiles, Term.ERROR, Term.OUTWARD_ERROR, Term.ABS_ERROR, Term.SIZE)
-    )
+    count, upward, outward, error, size = _means(scene)
     # Mismatches that the even error is too small to have caused are not explained by it.
-    is_enough = scene.compared - summed < scene.mismatches / 2
-    if not (math.isfinite(error + size) and error and is_enough):
+    strays = scene.compared - count
+    if strays > min(scene.mismatches / 2, (1 - thresholds.NEARLY_ALL) * scene.compared):
         return []
-    # Unrelated values lean inwards only because expected's own part of the error does.
-    if abs(lean) > 0.6 * error or (abs(outward) > 0.6 * error and error < 0.7 * size):
+    is_added = scene.sample.keeps_expected(scene.sample.level <= scene.sample.wild)
+    if not (math.isfinite(error + size) and error and is_added):
+        return []
+    if max(abs(upward), abs(outward)) > (thresholds.LEAN + 3 / math.sqrt(count)) * error:
+        return []
+    profile = scene.sums(max(scene.boxes, key=volume))
+    if any(_has_pattern(profile, dim) for dim in profile.dims):
         return []
     roundings = scene.precision.roundings(error, size)
     measure = f", or {roundings:.2g} roundings of {scene.precision.name}" * (roundings < 100)
+    for narrow in map(precision_of, (torch.float16, torch.bfloat16)):
+        is_like = MEAN_ERROR / 2 < narrow.roundings(error, size) < thresholds.NARROW_MEAN
+        if is_like and not measure and scene.precision.eps:
+            measure = f", or about that of rounding to {narrow.name}"
     text = (
         f"{scene.actual_name} is off by noise{scene.where()}, typically {error:.2g} on values of "
-        f"{size:.2g}{measure or _yardstick(scene, error, size)}"
+        f"{size:.2g}{measure}"
     )
     return [Cause("noise", (), roundings if math.isfinite(roundings) else None, text)]

@@ -1,5 +1,6 @@
 """Causes that show in the values of actual alone: NaN, one constant, stale memory."""
 
+import cmath
 import math
 from collections import Counter
 
@@ -7,16 +8,16 @@ import torch
 
 from ..._core.dtypes import is_integer
 from ..._core.text import counted
+from .. import thresholds
 from ..explanation import Cause
 from ..profile import NONFINITE, Levels, Request, Term
-from ..sample import quantile
+from ..sample import ordered, quantile
 from ..survey import Survey
-from ..wording import Geography, Names, percent, share_of
-from .scene import MIN_MISMATCHES, Scene
+from ..wording import Geography, Names, percent
+from .scene import Scene
 
 
-def nonfinite(survey: Survey, geography: Geography, names: Names, example: str) -> Cause:
-    """`example` names one such element, for when they have no place."""
+def nonfinite(survey: Survey, geography: Geography, names: Names) -> Cause:
     a, b = names
     phrases = (
         f"{a} is NaN or infinite where {b} is finite",
@@ -30,47 +31,43 @@ def nonfinite(survey: Survey, geography: Geography, names: Names, example: str) 
         if n
     ]
     text = "; ".join(sides)
+    notable = survey.notable
+    leaders = notable.first + notable.by_absolute + notable.by_relative
+    examples = [
+        x.index for x in leaders if not cmath.isfinite(x.actual) or not cmath.isfinite(x.expected)
+    ]
     if place := survey.nonfinite_place():
-        where = (
-            geography.band(place.band.box, place.band.diagonals or range(0))
-            if place.band
-            else geography.place(place.boxes)
-        )
         share = "all" if place.hits == sum(counts) else place.hits
-        text += f", {share} of them " + ("there" if place is survey.place else f"in {where}")
-    elif example:
-        text += f"{':' if sum(counts) == 1 else ', such as'} {example}"
+        is_there = survey.place and place.boxes == survey.place.boxes
+        text += f", {share} of them " + ("there" if is_there else f"in {geography.of(place)}")
+    elif examples and examples[0]:
+        text += f"{':' if sum(counts) == 1 else ', such as'} {examples[0]}"
     if counts[2] and not survey.operands.tolerance.equal_nan:
         text += " (two NaNs are close only with equal_nan)"
     return Cause("nonfinite", (), None, text)
 
 
-def constant(scene: Scene, example: complex) -> list[Cause]:
-    """`example` is a candidate from the worst mismatches, since the sample may have met none."""
-    common = Counter(point.actual for point in scene.sample.points if point.error)
-    value, count = common.most_common(1)[0] if common else (0, 0)
-    is_usual = 2 * count > common.total() >= MIN_MISMATCHES
-    is_sparse = 4 * scene.mismatches < scene.compared
-    for candidate in dict.fromkeys([0, *[value] * is_usual, *[example] * is_sparse]):
-        if candidate.imag or not abs(candidate) <= (
-            2**53 if isinstance(candidate, int) else 1.8e308
-        ):
+def constant(scene: Scene) -> list[Cause]:
+    # The sample may have met none of a few mismatches, and then the worst ones offer a value.
+    values = scene.sample.actual[scene.wrong].tolist()
+    if len(values) < thresholds.PROBES:
+        values += [x.actual for x in scene.survey.notable.by_tolerance_used]
+    common = Counter(values).most_common(1)
+    candidates = [0, *(x for x, n in common if n > max(thresholds.SOLID * len(values), 1))]
+    # Under too tight a tolerance, the mismatches that rounding makes are not the bug's.
+    total = scene.mismatches
+    gross = total - scene.total(Term.MARGINAL)
+    gross = gross if gross >= thresholds.FEWEST_ERRORS else total
+    for candidate in dict.fromkeys(candidates):
+        if candidate.imag or float(candidate.real) != candidate:
             continue
-        profiles = scene.profiles
+        count = scene.total(Term.CONSTANT)
         if candidate:
             request = Request(levels=Levels(constant=candidate.real))
-            profiles = [scene.operands.profile(box, request) for box in scene.boxes]
-        count = int(sum(profile.total(Term.CONSTANT) for profile in profiles))
-        # Under too tight a tolerance, the marginal mismatches are not the bug's.
-        gross = scene.mismatches
-        if scene.is_everywhere and quantile(scene.sample.levels, 0.5) <= scene.precision.reach:
-            gross -= scene.total(Term.MARGINAL)
-        if (
-            count >= MIN_MISMATCHES
-            and count >= 0.8 * gross
-            and (gross >= MIN_MISMATCHES or count == scene.mismatches)
-        ):
-            share = share_of(count, scene.mismatches, "mismatch")
+            profiles = scene.operands.profiles(scene.boxes, request)
+            count = int(sum(profile.total(Term.CONSTANT) for profile in profiles))
+        if count >= max(thresholds.FEWEST_ERRORS, thresholds.MOST * gross):
+            share = f"{count} of the {total} mismatches" if count < total else "every mismatch"
             shown = f"{candidate.real:.9g}" if candidate else "zero"
             text = f"{scene.actual_name} is {shown} at {share}{scene.where()}"
             return [Cause("constant" if candidate else "zero", (), candidate.real + 0, text)]
@@ -83,12 +80,8 @@ def _binades(sizes: list[float]) -> float:
     return math.log2(quantile(nonzero, 0.75)) - math.log2(quantile(nonzero, 0.25)) if nonzero else 0
 
 
-def _is_spread_out(scene: Scene) -> bool:
-    dtype, points = scene.operands.actual.dtype, scene.sample.points
-    actual, expected = (
-        [abs(x) for x in side]
-        for side in zip(*((p.actual, p.expected) for p in points), strict=True)
-    )
+def _is_spread_out(dtype: torch.dtype, actual: list[float], expected: list[float]) -> bool:
+    """For sizes in ascending order."""
     if is_integer(dtype):
         largest = math.inf if dtype == torch.bool else torch.iinfo(dtype).max
         middle, low, high = (quantile(actual, share) for share in (0.5, 0.25, 0.75))
@@ -99,22 +92,23 @@ def _is_spread_out(scene: Scene) -> bool:
         )
     info = torch.finfo(dtype)
     span = math.log2(info.max) - math.log2(info.tiny)
-    return _binades(actual) > max(0.3 * span, 2.5 * _binades(expected))
+    return _binades(actual) > max(
+        thresholds.GARBAGE_SPAN * span, thresholds.TREND * _binades(expected)
+    )
 
 
 def garbage(scene: Scene) -> list[Cause]:
-    points = scene.sample.points
-    if len(points) < 12 or scene.mismatches < 0.8 * scene.compared or not _is_spread_out(scene):
+    sample, dtype = scene.sample, scene.operands.actual.dtype
+    if sample.count < thresholds.PROBES or scene.mismatches < thresholds.MOST * scene.compared:
         return []
-    sizes = [abs(point.actual) for point in points]
+    sizes = ordered(sample.actual.abs())
+    if not _is_spread_out(dtype, sizes, sample.sizes):
+        return []
     bounds = [float(f"{quantile(sizes, share):.1g}") for share in (0.25, 0.75)]
-    alone = scene.operands.against_zero()
-    above = [
-        sum(alone.under(0, bound).profile(box).mismatches for box in scene.boxes)
-        for bound in bounds
-    ]
+    alone = scene.operands.zeroed("expected")
+    above = [alone.under(0, bound).mismatches(scene.boxes) for bound in bounds]
     small, large = scene.compared - above[0], above[1]
-    if min(small, large) < 0.08 * scene.compared:
+    if min(small, large) < thresholds.SCATTER * scene.compared:
         return []
     text = (
         f"{scene.actual_name} looks like stale memory{scene.where()}: "

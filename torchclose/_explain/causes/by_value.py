@@ -1,0 +1,137 @@
+"""Errors that depend on the value of expected, wherever it lies."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from .. import thresholds
+from ..explanation import Cause
+from ..sample import Sample, quantile, shortest, usual
+from .scene import Scene
+
+_Map = Callable[[torch.Tensor], torch.Tensor]
+# Each ranks values so that the wrong ones come last: its key, the key's sign, and its words.
+_SIDES: list[tuple[_Map, int, str]] = [
+    (torch.positive, 1, "above"),
+    (torch.neg, -1, "below"),
+    (torch.abs, 1, "larger in size than"),
+    (lambda x: -x.abs(), -1, "smaller in size than"),
+]
+
+
+def _sample(scene: Scene) -> Sample | None:
+    """One that has enough errors, even where they are rare; None for values that have no order."""
+    if scene.sample.actual.is_complex():
+        return None
+    wanted = thresholds.ERRORS_WANTED * scene.compared // max(scene.mismatches, 1)
+    if wanted <= 2 * thresholds.SAMPLE:
+        return scene.sample
+    return Sample(scene.operands, scene.positions(min(wanted, thresholds.THIN_SAMPLE)))
+
+
+def _checked(
+    scene: Scene, text: str, value: float, model: Callable[..., torch.Tensor]
+) -> list[Cause]:
+    """If `model`, which takes actual and expected, gives nearly every wrong value."""
+    pairs = scene.operands.at(scene.positions(thresholds.CHECKED))
+    left = scene.exceptions(pairs, model(scene.wide(pairs.actual), scene.wide(pairs.expected)))
+    return [] if left is None else [Cause("by_value", (), value + 0, text + scene.ending(left))]
+
+
+def clipped(scene: Scene) -> list[Cause]:
+    """The worst elements show the bounds, however few reach them."""
+    whole, sample, worst = scene.whole(), scene.sample, scene.survey.notable.by_tolerance_used
+    if sample.actual.is_complex():
+        return []
+    pairs = torch.stack([sample.actual, sample.expected], 1)[scene.wrong].tolist()
+    pairs += [(x.actual, x.expected) for x in worst]
+    lowered, raised = sorted(a for a, b in pairs if a < b), sorted(a for a, b in pairs if a > b)
+    high, low = quantile(lowered or [math.inf], 0.5), quantile(raised or [-math.inf], 0.5)
+    if lowered.count(high) + raised.count(low) < thresholds.MOST * len(pairs) or not low < high:
+        return []
+    # Values that all lie beyond a bound show only a constant.
+    kept = whole.sample.expected[~whole.wrong]
+    if len(kept[(low < kept) & (kept < high)].unique()) < thresholds.PROBES:
+        return []
+    bounds = {"below at": low, "above at": high}
+    how = " and ".join(f"{words} {x:.9g}" for words, x in bounds.items() if math.isfinite(x))
+    claim = scene.claim(f"clipped {how}"), high if lowered else low
+    found = (
+        _checked(x, *claim, lambda _, y: y.clamp(low, high)) for x in dict.fromkeys([whole, scene])
+    )
+    return next(filter(None, found), [])
+
+
+def _edge(bad: torch.Tensor, good: torch.Tensor, is_signed: bool) -> float | None:
+    """A key above which the wrong values lie, and next to no right ones."""
+    first = float(bad.kthvalue(1 + len(bad) // thresholds.CROWD // 2).values)  # past any strays
+    below, few = good[good < first], thresholds.OVERLAP * min(len(bad), len(good))
+    if len(good) - len(below) > few:
+        return None
+    # An error that fades towards zero is within the tolerance just beside it.
+    if is_signed and first > 0 and (below > 0).count_nonzero() <= few / 2:
+        return 0.0
+    last = float(below.max())
+    return shortest(last, first - (first - last) / thresholds.CROWD)
+
+
+def _one_side(scene: Scene, sample: Sample) -> list[Cause]:
+    """Wrong only at one value, or on one side of it."""
+    wrong, (a, b) = sample.beyond(*scene.matching), scene.names
+    # That a mask's fill is right says nothing about values.
+    bad, good = sample.expected[wrong], sample.expected[~wrong & (sample.size <= sample.fill)]
+    if (
+        len(bad) < thresholds.PROBES
+        or len(set(good[: thresholds.SAMPLE].tolist())) < thresholds.CROWD
+    ):
+        return []
+    # An even error crosses a relative tolerance at some value too.
+    if usual(sample.error[~wrong]) > thresholds.LEFT_OVER * usual(sample.error[wrong]):
+        return []
+    if (bad == (value := float(bad.median()))).count_nonzero() > thresholds.NEARLY_ALL * len(bad):
+        text = f"{a} is wrong only where {b} is {value:.9g}"
+        return _checked(scene, text, value, lambda x, y: y.where(y != value, x))
+    edges = ((_edge(side[0](bad), side[0](good), side in _SIDES[:2]), *side) for side in _SIDES)
+    if not (found := next((each for each in edges if each[0] is not None), None)):
+        return []
+    edge, key, sign, words = found
+    value, factor = sign * edge + 0, float(f"{float((sample.actual[wrong] / bad).nanmedian()):.3g}")
+    where, what = f"where {b} is {words} {value:.9g}", f"{factor:g} times {b}" if factor else "zero"
+    scaled = f"{a} is {what} {where}, and right elsewhere"
+    return _checked(
+        scene, scaled, value, lambda _, y: y.where(key(y) <= edge, y * factor)
+    ) or _checked(
+        scene, f"{a} is wrong only {where}", value, lambda x, y: y.where(key(y) <= edge, x)
+    )
+
+
+def _curve(scene: Scene, sample: Sample) -> list[Cause]:
+    """Each wrong value lies on the line between those of its neighbours by value."""
+    expected, order = sample.expected.sort()
+    actual, wrong = sample.actual[order], sample.beyond(*scene.matching)[order][1:-1]
+    if (expected.diff()[1:] * wrong).count_nonzero() < thresholds.CROWD:
+        return []
+    weight = ((expected[1:-1] - expected[:-2]) / (expected[2:] - expected[:-2])).nan_to_num_(0.5)
+    left = actual[1:-1] - actual[:-2].lerp(actual[2:], weight)
+    # Neither actual nor its error may be one number with noise on it.
+    sides = torch.stack([actual, actual - expected])[:, 1:-1][:, wrong]
+    variety = usual((sides - sides.median(1, keepdim=True).values).abs()).min()
+    if not usual(left[wrong].abs()) < thresholds.LEFT_OVER * variety:
+        return []
+    value, error = sides[:, sides[1].abs().argmax()].tolist()
+    text = (
+        f"the error{scene.where()} is a function of {scene.expected_name}, in a sample of "
+        f"{sample.count} pairs: it reaches {error:+.2g} where that is {value - error:.3g}"
+    )
+    return [Cause("by_value", (), None, text)]
+
+
+def by_value(scene: Scene) -> list[Cause]:
+    if (sample := _sample(scene)) is None:
+        return []
+    found = _one_side(scene, sample)
+    # Values of one kind may crowd in a place, as outliers do in a channel.
+    if not found and not scene.is_everywhere and (everywhere := _sample(whole := scene.whole())):
+        found = _one_side(whole, everywhere)
+    return found or _curve(scene, sample)

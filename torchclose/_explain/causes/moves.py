@@ -1,0 +1,240 @@
+"""Moves that have a name: a shift, reordered slices, another order of dimensions or row stride.
+
+Each is a map from a position of actual to the position of expected whose value it holds. Thousands
+of maps are tried on a few elements, and the best on the whole scene.
+"""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..._torch.gather import take
+from .. import thresholds
+from ..boxes import Box, along, digits, draws, positions_in, row_major_strides, spread, volume
+from ..explanation import Cause
+from .scene import Scene
+
+Order = tuple[int, ...]
+
+
+def orders(shape: Sequence[int]) -> list[Order]:
+    """The simplest first. Dimensions of size 1 stay where they are."""
+    dims = [dim for dim, size in enumerate(shape) if size > 1]
+    found = []
+    for i, j in itertools.combinations(range(len(dims)), 2):
+        found.append([*dims[:i], dims[j], *dims[i + 1 : j], dims[i], *dims[j + 1 :]])
+    for i, j in itertools.permutations(range(len(dims)), 2):
+        found.append([*dims[:i], *dims[i + 1 :]])
+        found[-1].insert(j, dims[i])
+    if len(dims) <= thresholds.FULLY_PERMUTED:
+        found += map(list, itertools.islice(itertools.permutations(dims), 1, None))
+    moves = (dict(zip(dims, order, strict=True)) for order in found)
+    return list(dict.fromkeys(tuple(move.get(d, d) for d in range(len(shape))) for move in moves))
+
+
+class _Addressing(NamedTuple):
+    """Splits a position into digits by one set of strides, and joins them by another."""
+
+    split: Sequence[int]
+    limits: Sequence[int]  # a larger digit lies in padding, which has no source
+    join: Sequence[int]
+    is_written: bool  # or else read
+    order: Order = ()
+    stride: int = 0
+
+
+def _addressings(shape: Sequence[int], with_strides: bool) -> Iterator[_Addressing]:
+    strides, numel = row_major_strides(shape), math.prod(shape)
+    for order in orders(shape):
+        sizes = [shape[dim] for dim in order]
+        stored = row_major_strides(sizes)
+        yield _Addressing(stored, sizes, [strides[dim] for dim in order], True, order)
+        by_dim = [stored[order.index(dim)] for dim in range(len(shape))]
+        yield _Addressing(strides, shape, by_dim, False, order)
+    if with_strides and len(shape) > 1 and min(shape[-2:]) > 1:
+        rows, columns = shape[-2:]
+        near = range(columns - thresholds.STRIDES, columns + thresholds.STRIDES + 1)
+        padded = (-(-columns // n) * n for n in (256, 512, 1024))
+        scaled = (x for n in (2, 3, 4) for x in (columns * n, columns // n))
+        steps = dict.fromkeys([*near, *shape, *padded, *scaled])
+        # Either the rows run on through all matrices, or each matrix starts in its own place.
+        for span, step in itertools.product(dict.fromkeys([numel, rows * columns]), steps):
+            if columns <= 4 * step <= 16 * columns and step != columns:
+                limits = numel // span, span // columns, columns
+                yield _Addressing((span, step, 1), limits, (span, columns, 1), True, stride=step)
+                yield _Addressing((span, columns, 1), limits, (span, step, 1), False, stride=step)
+
+
+def _sources(maps: Sequence[_Addressing], positions: torch.Tensor, numel: int) -> torch.Tensor:
+    """A row for each map, with -1 where there is no source."""
+    rank = max(len(each.split) for each in maps)
+    table = [[[*x, *[1] * (rank - len(x))] for x in each[:3]] for each in maps]
+    sources, is_valid, rest = positions * 0, positions >= 0, positions
+    for split, limit, join in positions.new_tensor(table).permute(2, 1, 0)[..., None]:
+        digit, rest = rest // split, rest % split
+        sources, is_valid = sources + digit * join, is_valid & (digit < limit)
+    return sources.where(is_valid & (sources < numel), -1)
+
+
+@functools.lru_cache(8)
+def _probed(box: Box, shape: Sequence[int]) -> tuple[list[_Addressing], torch.Tensor, torch.Tensor]:
+    """The maps within a box, some positions, and where each map finds their values."""
+    sizes, count = list(map(len, box)), volume(box)
+    maps = list(_addressings(sizes, count == math.prod(shape)))
+    # Most probes lie early in the first matrix, where every stride still reaches.
+    early = draws(2 * thresholds.PROBES, math.prod(sizes[-2:]) // 4 + 1)
+    local = torch.cat([draws(thresholds.PROBES, count), early])
+    sources = _sources(maps, local, count) if maps else local[None]
+    sources = positions_in(box, shape, sources).where(sources >= 0, -1)
+    return maps, positions_in(box, shape, local), sources
+
+
+@functools.lru_cache(8)
+def _shifts(shape: Sequence[int]) -> torch.Tensor:
+    """Columns of a dimension, a distance, its size and its stride; the shortest moves first."""
+    tables = []
+    for dim, (size, stride) in enumerate(zip(shape, row_major_strides(shape), strict=True)):
+        count = torch.arange(1, min(size, 2 * thresholds.REACH), device="cpu")
+        distances, zeros = (count + 1) // 2 * (count % 2 * 2 - 1), count * 0
+        tables.append(torch.stack([zeros + dim, distances, zeros + size, zeros + stride]))
+    return torch.cat(tables, 1)[..., None]
+
+
+def distances(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+    """Of actual's values at `targets` from expected's at `sources`: 0 if equal, 1 if not close."""
+    (rtol, atol), wanted = scene.matching, scene.wide(take(scene.operands.actual, targets))
+    apart = (scene.wide(take(scene.operands.expected, sources)) - wanted).abs()
+    return apart.div_(wanted.abs().mul_(rtol).add_(atol + 1e-38)).nan_to_num_(1).clamp_(max=1)
+
+
+def _exceptions(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> int | None:
+    """Among the targets that have a source. None unless the map explains their errors."""
+    targets, sources = targets[sources >= 0], sources[sources >= 0]
+    claimed = take(scene.operands.expected, sources)
+    return scene.exceptions(scene.operands.at(targets), claimed, scene.evidence)
+
+
+def _addressed(scene: Scene, found: _Addressing) -> Cause | None:
+    box, local = scene.reordered, draws(thresholds.CHECKED, volume(scene.reordered))
+    sources = _sources([found], local, volume(box))[0]
+    targets, moved = (positions_in(box, scene.shape, x) for x in (local, sources))
+    if (exceptions := _exceptions(scene, targets, moved.where(sources >= 0, -1))) is None:
+        return None
+    ending = scene.ending(exceptions, [box])
+    if found.stride:
+        verb = "written" if found.is_written else "read"
+        how = f"{verb} with a row stride of {found.stride} in place of {scene.shape[-1]}"
+        how += ", as far as that reaches" * (int(sources.min()) < 0)
+        return Cause("stride", (), found.stride, scene.claim(how) + ending)
+    keeps_shape = list(found.limits) == list(map(len, box))
+    verb = "read as if stored " if not found.is_written else "" if keeps_shape else "written "
+    how = verb + scene.geography.order(found.order)
+    return Cause("layout", found.order, None, scene.claim(how) + ending)
+
+
+def _shift(scene: Scene, dim: int, distance: int) -> Cause | None:
+    size, stride = scene.shape[dim], row_major_strides(scene.shape)[dim]
+
+    def exceptions_in(boxes: Sequence[Box]) -> int | None:
+        targets = spread(boxes, scene.shape, thresholds.CHECKED)
+        at = targets // stride % size
+        return _exceptions(scene, targets, targets + ((at - distance) % size - at) * stride)
+
+    # A shift leaves some slices right by luck, so the hull is tried before the boxes. The short
+    # way round may be the one that wraps.
+    ways = distance, distance - size if distance > 0 else distance + size
+    for boxes, by in itertools.product(dict.fromkeys([(scene.hull,), tuple(scene.boxes)]), ways):
+        reached = (along(box, dim, _within(box[dim], by, size + by)) for box in boxes)
+        verb, moved = "shifted", [box for box in reached if box[dim]]
+        is_most = 2 * sum(map(volume, moved)) >= sum(map(volume, boxes))
+        if not is_most or (exceptions := exceptions_in(moved)) is None:
+            continue
+        # The slices that a roll brings round would be this many more exceptions.
+        ends = abs(by) / size * min(volume(boxes[0]), thresholds.CHECKED)
+        around = exceptions_in(boxes) if boxes[0][dim] == range(size) else None
+        if around is not None and 2 * (around - exceptions) < ends:
+            verb, moved, exceptions = "rolled", list(boxes), around
+        how = f"{verb} by {by} along {scene.geography.dimension(dim)}"
+        return Cause("shift", (dim,), by, scene.claim(how) + scene.ending(exceptions, moved))
+    return None
+
+
+def _within(run: range, start: int, stop: int) -> range:
+    return run[bisect.bisect_left(run, start) : bisect.bisect_left(run, stop)]
+
+
+def _permutation(scene: Scene, dim: int) -> Cause | None:
+    box, size, stride = scene.hull, scene.shape[dim], row_major_strides(scene.shape)[dim]
+    lines = spread([along(box, dim, range(1))], scene.shape, 2 * thresholds.PROBES)
+    if len(lines) < thresholds.FEWEST_ERRORS:
+        return None
+    # As many slices as can each be held against every slice of expected.
+    most = min(max(thresholds.LOOKUPS // len(lines) // size, thresholds.PROBES), thresholds.SLICES)
+    targets = sorted({at for part in scene.boxes for at in part[dim][: most + 1]})
+    is_partial, targets = len(targets) > most, targets[:most]
+    reach = thresholds.LOOKUPS // len(lines) // len(targets)
+    first = max(min(targets[len(targets) // 2] - reach // 2, size - reach), 0)
+    held, offered = lines.new_tensor(targets), lines.new_tensor(range(size)[first : first + reach])
+    lookups = (x[..., None] * stride + lines for x in (held[:, None], offered))
+    taken = distances(scene, *lookups).sum(2).argmin(1).cpu() + first
+    pairs = [pair for pair in zip(targets, taken.tolist(), strict=True) if pair[0] != pair[1]]
+    looked_up = along(box, dim, _within(box[dim], 0, targets[-1] + 1))
+    positions = spread([looked_up], scene.shape, thresholds.CHECKED)
+    at = positions // stride % size
+    row = torch.searchsorted(held, at)
+    sources = (positions + (taken[row] - at) * stride).where(held[row] == at, -1)
+    if not pairs or (exceptions := _exceptions(scene, positions, sources)) is None:
+        return None
+    shown, more = scene.geography.pairs(dim, pairs)
+    text = f"at {shown[0]}, {scene.actual_name} holds {scene.expected_name}'s {shown[1]}{more}"
+    text += scene.ending(exceptions, [along(box, dim, range(size))], volume(looked_up))
+    text += " (later ones were not looked up)" * is_partial
+    return Cause("permutation", (dim,), None, text)
+
+
+def wrong_positions(scene: Scene, count: int) -> torch.Tensor:
+    """Some errors of the scene; none if the scene's elements cannot be looked up."""
+    sample = scene.sample
+    # Zeros match anywhere, and are often what a move leaves behind.
+    wrong = sample.positions[scene.wrong & (sample.actual != 0)]
+    least = max(thresholds.FEWEST_ERRORS, thresholds.SCATTER * int(sample.actual.count_nonzero()))
+    can_look = scene.operands.is_whole and not scene.band and len(wrong) >= least
+    return wrong[:: max(len(wrong) // count, 1)][: count * can_look]
+
+
+def named_move(scene: Scene) -> list[Cause]:
+    if not len(probes := wrong_positions(scene, thresholds.PROBES)):
+        return []
+    shape = scene.shape
+    maps, targets, sources = _probed(scene.reordered, shape)
+    dims, shifts, sizes, strides = _shifts(shape)
+    at = digits(probes, shape).T[dims[:, 0]]
+    starts = probes - at * strides  # of the lines through the probes
+    # For reordered slices, all probes are moved into the slices of one of them.
+    if len(shape) > 1:
+        at = torch.stack(torch.broadcast_tensors(at, at[:, :1], at[:, -1:]))
+    found = distances(scene, starts + at * strides, starts + (at - shifts) % sizes * strides)
+    scores = list(found.mean(-1).view(-1, len(dims)))
+    if maps:
+        found = distances(scene, targets, sources.clamp(min=0))
+        # A probe with no source neither helps a map nor rules it out.
+        scores.append(found.masked_fill_((sources < 0).to(found.device), thresholds.ALIKE).mean(1))
+    best = torch.stack([x for score in scores for x in score.min(0)]).view(-1, 2).tolist()
+    rows = [int(row) if score < thresholds.ALIKE else None for score, row in best]
+    if maps and (row := rows.pop()) is not None and (cause := _addressed(scene, maps[row])):
+        return [cause]
+    if (row := rows[0]) is not None:
+        dim = int(dims[row])
+        slices = sum(map(len, {part[dim] for part in scene.boxes}))
+        # A few slices from elsewhere are a copy first of all.
+        is_few = slices <= max(shape[dim] / 2, 2)
+        copies = _permutation(scene, dim) if is_few else None
+        shift = None if copies and slices <= 2 else _shift(scene, dim, int(shifts[row]))
+        return list(filter(None, [copies, shift if is_few else shift or _permutation(scene, dim)]))
+    tried = dict.fromkeys(int(dims[row]) for row in rows if row is not None)
+    return list(itertools.islice(filter(None, (_permutation(scene, dim) for dim in tried)), 1))

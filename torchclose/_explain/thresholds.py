@@ -1,0 +1,101 @@
+"""Every number that the diagnosis decides by, with its reason.
+
+A level is an error as a share of abs(expected) + the typical size. Unlike a relative error, it is
+fair to a value that is small because a sum cancelled. A rounding is that of _core/precision.py.
+"""
+
+# What a diagnosis may cost.
+SAMPLE = 256  # pairs from which causes are guessed; one quick read, and a 2% part still shows
+THIN_SAMPLE = 8192  # the same where errors are rare
+ERRORS_WANTED = 64  # in such a sample
+CHECKED = 1 << 17  # pairs that are gathered to check a claim which no fold can check
+PROBED = 1 << 20  # pairs that a fold reads only to make a guess; about a millisecond
+READS = 1 << 24  # pairs that the search for a place may read, beyond one more whole pass
+PROFILES = 100  # folds in that search
+FEWEST_BINS = 128  # along a dimension; Python looks at each, which a small failure must not feel
+MOST_BINS = 2048  # each bin is copied to the host; a later fold sharpens the edges
+REGIONS = 64  # the documented limit
+BOXES_JUDGED = 32  # each costs a fold for each claim
+BOXES_TRIED_ALONE = 2  # if no one cause fits all boxes of a place, and there are few
+NUMBERS = 1 << 15  # factors or offsets that are fitted at once; each takes a cell of the fold
+COEFFICIENTS = 1 << 18  # the same numbers, repeated across their blocks
+SHORT_RUN = 256  # elements; the fold on the CPU is several times slower on shorter rows
+MASK_BYTES = 1 << 24  # of the mask that singles out diagonals
+
+# What rounding can do to a right result, in roundings.
+SUMS_IN_ITSELF = 1e-6  # an epsilon below this has no wider accumulator, so its errors add up
+NARROW_REACH, SUMMED_REACH = 4, 64  # the level of one element
+COARSE_REACH = 0.04  # a level; float8 is rounded once, and four of its steps would be any error
+NARROW_MEAN, SUMMED_MEAN = 0.63, 12  # the mean error of a tensor
+SLICE_ALLOWANCE = 3  # times that mean, for the worst of many slices
+
+# Which errors stand out.
+FILL = 64  # times the lower quartile of sizes; above that is a mask's fill or an outlier
+NOISE_CEILING = 20  # times the lower quartile of levels, which is six standard deviations
+MOST_NOISE = 2**-6  # no higher level is background, however common, unless the tolerance says so
+WILD = 8  # times the 95th percentile of levels; such strays would swamp a sum
+SAME_CUT = 0.05  # two cuts that part on no more of a sample find the same place
+
+# Places.
+FEWEST_HITS = 3  # two errors lie near each other by chance too often
+LEAST_GAIN = 6.5  # nats by which a division must beat chance: once in about 650 profiles
+UNEVEN = 3.5  # standard deviations of a quick test, below which no division is sought
+DRIFT = 1.8  # the same for the range of a profile's running sum; chance passes it once in 30
+CONTRAST = 25  # how much thinner errors are taken to lie outside a place, if they show no floor
+DENSER = 4  # times the density outside it, which a place must have
+NEARLY_ALL = 0.9  # a place this full has its edges already; a part with this share is the whole
+SOLID = 0.6  # a fuller part is worth dividing only while there are few parts
+FEW_PARTS = 12
+FEW_BOXES = 4  # more are too many to read, if the box around them says as much
+ALL_BUT = 0.99  # of the tensor; what a larger place leaves out must be slices, or it is luck
+SPARSE = 0.75  # an emptier part may be a lane or a diagonal, or be right here and there by luck
+TRIFLE = 1 / 500  # of the errors; a part with fewer is not divided further
+STRAY_DENSITY = 0.1  # of the usual density; a thinner part holds strays
+THIN = 0.25  # a density at which nearly the whole tensor is no place
+SCATTER = 0.05  # a density that is background to any dense part
+CROWD = 16  # errors that make a thin part a place of its own, or a pooled bin's edge sharp
+SLABS = 32  # the first of so many is where a tile is sought that no profile shows
+SHORTEST_DIAGONAL = 6  # a smaller matrix has too few diagonals to tell them from rows
+
+# Claims.
+FEWEST_ERRORS = 4  # with fewer, some cause fits by accident
+EXCEPTIONS = 0.12  # of the errors, which a claim may leave unexplained if it counts them
+MOST = 0.8  # of the errors, which must be of one kind for that kind to be their cause
+EVIDENCE = 16  # nats; values that match by luck must not carry a claim
+LEFT_OVER = 0.2  # of the error, and of the values' own variety, that a fit may leave
+GARBAGE_SPAN = 0.3  # of a dtype's binades, that the middle half of random bits spans at least
+
+# Factors and offsets.
+ANCHORS = 32  # pairs for each block length; half of them cross an edge of a wrong length
+DIVISORS = 64  # a block is a power of two, three times one, or has a divisor's size or count
+STEADY = 3  # times the least disagreement, which is noise; also the jump at a block's edge
+NO_BETTER = 1.6  # times that noise; one number that leaves no more is as good as many
+NOISE_OF_FIT = 7  # times what a fit usually leaves, which is four standard deviations
+SMALLEST_BLOCK = 3  # elements; any two nearly share some number
+
+# By value.
+OVERLAP = 0.3  # of the errors; so many right pairs may lie among them, within the tolerance
+
+# Moved values.
+PROBES = 8  # elements on which every candidate move is tried
+ALIKE = 0.55  # the mean distance of probes, from 0 if equal to 1 if none is close, worth a check
+REACH = 2048  # positions along a dimension; the documented limit
+SLICES = 256  # whose sources are looked up; the documented limit
+LOOKUPS = 1 << 19  # distances that this may compute
+FULLY_PERMUTED = 5  # dimensions; of more, only orders that swap two or move one are tried
+STRIDES = 128  # on each side of the right one
+RUN = 8  # adjacent elements that kernels move together, and that no chance repeats
+RUNS = 6  # whose source is sought
+WINDOW = 1 << 17  # elements of expected in which it is sought
+SORTED = 1 << 12  # in a larger group, any two samples of one distribution sort nearly alike
+LEAST_NOISE = 1e-3  # of the values' size; a float32 kernel may have computed in TF32
+CANCELLED = 0.15  # of what chance leaves in a sum of errors; moved values leave only rounding
+
+# The size and sign of the error.
+ONE_SIDED = 0.85  # of the error; noise on 16 elements gets there once in about 500
+TREND_STEPS = 8  # enough to tell a slope from a step
+TREND = 2.2  # times the error at one end, that the other must have
+RISE = 1.08  # from one step to the next, which half of the steps must show
+EVEN = 0.25  # the mean deviation of the slices' errors, as a share of their mean
+KEPT = 0.75  # the slope of actual against expected, which is 1 under noise and 0 after a move
+LEAN = 0.25  # of the error, beyond chance, that noise may have in one direction

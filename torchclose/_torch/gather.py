@@ -1,0 +1,44 @@
+"""Reads single elements of any tensor, and brings small tensors to the host with one wait."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .private import required
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INDEXED_AS_THEY_ARE = {
+    *(torch.bool, *_BITS.values(), torch.complex64, torch.complex128),
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
+}
+
+
+def take(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """As torch.take, but for every dtype and device, and with no copy of a lazy view."""
+    if tensor.is_conj():
+        return take(tensor.conj(), positions).conj().resolve_conj()
+    if tensor.is_neg():
+        return -take(required("torch._neg_view", "reading a negated view")(tensor), positions)
+    if tensor.dtype not in _INDEXED_AS_THEY_ARE:
+        return take(tensor.view(_BITS[tensor.itemsize]), positions).view(tensor.dtype)
+    if tensor.is_contiguous():
+        flat = positions.to(tensor.device).flatten()
+        return tensor.view(-1).index_select(0, flat).view(positions.shape)
+    if tensor.device.type in ("cpu", "cuda"):
+        return tensor.take(positions.to(tensor.device))
+    index = []
+    for size in reversed(tensor.shape):
+        index.append((positions % size).to(tensor.device))
+        positions = positions // size
+    return tensor[tuple(reversed(index))]
+
+
+def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Host copies of tensors that share a device."""
+    if tensors[0].is_cpu:
+        return list(tensors)
+    packed = torch.cat([x.contiguous().view(-1).view(torch.uint8) for x in tensors]).cpu()
+    parts = packed.split([x.nbytes for x in tensors])
+    return [
+        part.clone().view(x.dtype).view(x.shape) for part, x in zip(parts, tensors, strict=True)
+    ]
