@@ -29,7 +29,11 @@ def explain(
     Args:
         actual: The result under test.
         expected: The reference. The two shapes must broadcast.
-        rtol, atol, equal_nan, symmetric, mask: As in `compare`.
+        rtol: The relative tolerance, as in `compare`.
+        atol: The absolute tolerance, a number or a tensor.
+        equal_nan: Whether two NaNs are close.
+        symmetric: Whether `rtol` applies to the larger of the two sizes.
+        mask: Elements where this bool tensor is False are left out.
         dims: A name for each dimension, to use in the text.
 
     Returns:

@@ -122,7 +122,13 @@ def plot(
     """Draws a map of error over tolerance, with the regions of `explain`, and its histogram.
 
     Args:
-        actual, expected, rtol, atol, equal_nan, symmetric, mask: As in `compare`.
+        actual: The result under test.
+        expected: The reference.
+        rtol: The relative tolerance, as in `compare`.
+        atol: The absolute tolerance, a number or a tensor.
+        equal_nan: Whether two NaNs are close.
+        symmetric: Whether `rtol` applies to the larger of the two sizes.
+        mask: Elements where this bool tensor is False are left out.
 
     Returns:
         A matplotlib figure. Each cell of its map shows the worst of the elements that it covers.
