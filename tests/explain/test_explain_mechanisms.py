@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support.planted import only_rounding
+from support.strict import only_with_kernels, traffic
 from torch.nn.functional import leaky_relu
 
 from torchclose import explain
@@ -172,6 +173,18 @@ def test_nothing_is_invented_for_rounding():
     for seed in range(120):
         explanation = explain(*only_rounding(seed), rtol=0, atol=0)
         assert {cause.kind for cause in explanation.causes} <= {"noise", "rounding"}, seed
+
+
+@only_with_kernels
+def test_a_diagnosis_waits_little_and_copies_little(strict):
+    expected = product()
+    tile = expected * (1 + (ROWS // 64 == 1) * (COLUMNS // 64 == 2))
+    noisy, swizzled = expected + torch.randn_like(expected) / 9, MOVES["swizzle"][0](expected)
+    for actual, waits in ((tile, 8), (noisy, 8), (expected.roll(1, 0), 11), (swizzled, 12)):
+        pair = actual.to("strict"), expected.to("strict")
+        with traffic() as counts:
+            assert explain(*pair).causes
+        assert counts.waits <= waits and counts.bytes_to_host < 50_000, str(counts)
 
 
 def test_a_range_has_two_ends():

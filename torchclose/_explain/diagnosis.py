@@ -1,5 +1,6 @@
 """All that is said of a failure, below PyTorch's lines."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -145,7 +146,8 @@ def diagnose(
     operands = operands_of(actual, expected, tolerance)
     geography = Geography(operands.shape, dims)
     # Hundreds of small operators follow, and this spares each of them autograd's bookkeeping.
-    with torch.inference_mode(operands.is_whole):
+    is_plain = operands.is_whole and operands.actual.is_cpu
+    with torch.inference_mode() if is_plain else contextlib.nullcontext():
         survey = Survey(operands)
         notable, causes = survey.notable, _causes(survey, geography, names)
     causes = [cause for cause in causes if tolerance_was_given or cause.kind != "rounding"]

@@ -194,7 +194,7 @@ class _PlaceSearch:
         if best:
             children = self._children(profile, best[0], best[1].runs)
             return None if children[0].box == part.box else children
-        may_be_tiles = part.density < thresholds.SOLID and part.hits >= thresholds.CROWD
+        may_be_tiles = part.density < thresholds.NEARLY_ALL and part.hits >= thresholds.CROWD
         return self._slabs(profile, part) if may_be_tiles else None
 
     def leaves(self) -> list[Patch]:

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import torch
 
-from ..._core.comparison import compare_under
 from ..._core.devices import has_float64
 from ..._core.dtypes import wide_dtype
+from ..._core.operators import isclose
 from ..._core.tolerance import Tolerance
 from .. import thresholds
 from ..boxes import Box, hull, spread, volume
@@ -124,8 +124,8 @@ class Scene:
         `evidence` is what each explained error is worth, if it might be so by luck.
         """
         tolerance = Tolerance(*self.matching, True, False, pairs.mask)
-        left = compare_under(pairs.actual, claimed, tolerance).mismatches
-        errors = compare_under(pairs.actual, pairs.expected, tolerance).mismatches
+        close = [isclose(pairs.actual, x, *tolerance) for x in (claimed, pairs.expected)]
+        left, errors = torch.stack(close).logical_not_().sum(1).tolist()
         holds = self.excuses(left, errors) and (errors - left) * evidence > thresholds.EVIDENCE
         return left if holds else None
 
