@@ -119,6 +119,7 @@ def save_big_endian_npy(tensors, path):
         np.save(file, max(tensors.values(), key=len).numpy().astype(">f4"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "format",
     ["safetensors", "torch", "legacy torch", "distributed", "gguf", "npz", "odd npz", "odd npy"],
@@ -190,6 +191,7 @@ def test_tensors_in_attributes_and_bare_storages_are_compared(diff, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_small_files_that_spell_huge_contents_are_refused(diff, tmp_path):
     path, deep, doubled = tmp_path / "small", [], [torch.ones(1)]
     for _ in range(60):

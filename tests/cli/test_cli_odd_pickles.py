@@ -193,13 +193,13 @@ FUZZED = {
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("format", FUZZED)
-def test_damage_anywhere_gets_a_report_or_one_short_line(diff, tmp_path, format, rounds=60):
+def test_damage_anywhere_gets_a_report_or_one_short_line(diff, tmp_path, format):
     tensors, path, chance = {"w": torch.ones(2, 3)}, tmp_path / "saved", random.Random(0)
     FUZZED[format](tensors, path)
     FUZZED[format](tensors, tmp_path / "sound")
     files = {x: x.read_bytes() for x in (sorted(path.iterdir()) if path.is_dir() else [path])}
     statuses = set()
-    for _ in range(rounds):
+    for _ in range(60):
         file, data = chance.choice(list(files.items()))
         file.write_bytes(damaged(data, chance))
         status, _, err = diff(path, tmp_path / "sound")

@@ -14,6 +14,8 @@ import torch
 from support.checkpoints import weights
 from support.process import ROOT
 
+pytestmark = pytest.mark.slow
+
 MODULE = [sys.executable, "-m", "torchclose"]
 SCRIPT = [Path(sys.executable).with_name("torchclose")]
 

@@ -198,3 +198,20 @@ def test_an_unknown_scheme_is_not_compared(diff, scheme):
     [skipped] = json.loads(out)["not_compared"]
     assert (status, skipped["key"]) == (2, "l.weight") and "know" in err
     assert diff(a, a)[0] == 0
+
+
+def test_scales_that_were_computed_in_float16(diff):
+    """As torchao does for a float16 model, and then stores them as float32."""
+    weight = (WEIGHT / 100).half()
+    scale = (weight.abs().amax(1, True) / 127.5).float()
+    codes = (weight / scale).round().clamp(-128, 127).char()
+    a = {"l.weight.qdata": codes, "l.weight.scale": scale}
+    assert diff(a, {"l.weight": weight}, "--dequantize")[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch, "quantize_per_tensor"), reason="this PyTorch has no qint8")
+def test_a_qint8_weight_has_its_own_scale(diff):
+    weight, beside = torch.quantize_per_tensor(WEIGHT, 0.001, 0, torch.qint8), {"l.scale": ones(1)}
+    a, b = {"l.weight": weight, **beside}, {"l.weight": weight.dequantize(), **beside}
+    assert diff(a, b, saver=torch.save)[0] == diff(a, b, "--dequantize", saver=torch.save)[0] == 0

@@ -152,7 +152,8 @@ def dequantized(
     scale_rtol = worst_rounding(stored_scales.dtype) if stored_scales.element_size() > 1 else 0.0
     if stored_scales.dtype == torch.uint8:
         scales = stored_scales.view(torch.float8_e8m0fnu).float()
-    elif stored_scales.dtype == torch.float16:
+    elif stored_scales.element_size() > 1 and scales.half().float().equal(scales):
+        # They may have been rounded to float16, whose small numbers are coarse.
         floor = WORST_ERROR * precision_of(torch.float16).rounding(0) * values.abs().max()
     if encoding.arithmetic:
         rtol += 3 * worst_rounding(encoding.arithmetic)  # the weight, the factor and their product

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _WIDE = {"float64", "float32", "float16", "bfloat16"}
 _FP8 = {"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
 _FP4 = {"uint8", "float4_e2m1fn_x2"}
 _EXPONENTS = {"uint8", "float8_e8m0fnu"}
-_NO_CODES = {*_WIDE, "bool", "int64", "complex64", "complex128"}
+_CODES = re.compile(r"u?int(8|16|32)|float[48]_.*|F[468]_.*")
 
 # The dtypes of the codes, those of the scales, and how to decode them.
 _KINDS = {
@@ -78,10 +78,11 @@ _REST = re.compile(r"(?:^|(?<=\.))(?:_?weight[._].*|[^.]*)\Z", re.DOTALL)
 _ANY_CODES = re.compile(r"q?weight|W_q|_?weight[._](.*[._])?(packed|q?data|packed_weight)")
 _DESCRIBES = re.compile(r"scale|zero|absmax|quant|codebook|g_idx|^biases$|^SCB$|weight_shape")
 _OF_ACTIVATIONS = re.compile(
-    r"(.*weight[._])?(input|output|act|activation|act_quant|[qkv]|kv|prob)_(global_)?(scale|zero_point)"
-    r"|scale_input|qscale_act"
+    r"(.*weight[._])?(input|output|act|activation|act_quant|[qkv]|kv|prob)_(global_)?"
+    r"(scale|zero_point)|scale_input|qscale_act"
 )
 _FACTOR = re.compile(r"_?weight[._](global_)?scale(_inv|_2)?|q?scale_weight|SCB")
+_MOST_BESIDE = 32  # no scheme has as many tensors for one weight
 
 
 def _stored_dtype(entry: Entry) -> str:
@@ -105,7 +106,7 @@ def _refuse(reason: str) -> Array:
 class _Weight(NamedTuple):
     key: str  # as it would be without quantization
     entry: Entry
-    beside: dict[str, str]  # the role of each key that describes it
+    beside: Collection[str]  # the keys that describe it
 
 
 class _Search:
@@ -133,7 +134,7 @@ class _Search:
 
     def _unknown(self, key: str, name: str, beside: list[str]) -> _Weight | None:
         """bitsandbytes can store its four-bit codes in any dtype."""
-        if self._dtype(key) in {"", *_NO_CODES} and not any("quant_state" in x for x in beside):
+        if not _CODES.fullmatch(self._dtype(key)) and not any("quant_state" in x for x in beside):
             return None
         names = ", ".join(sorted({_split(x)[1] for x in beside})[:8])
         reason = f"quantized in a scheme that diff does not know ({self._dtype(key)}, with {names})"
@@ -143,7 +144,7 @@ class _Search:
             is_packed=True,
             unknown_scheme=reason,
         )
-        return _Weight(name, entry, dict.fromkeys(beside, "other"))
+        return _Weight(name, entry, beside)
 
     def _fitting(self, key: str) -> Iterator[tuple[_Scheme, str, dict[str, str]]]:
         """The schemes whose names are there, with the weight's key and the keys beside it."""
@@ -161,9 +162,9 @@ class _Search:
             if scale not in self._entries or self._dtype(key) != "NVFP4":
                 return None
             read = functools.partial(times_overall_scale, entry, self._entries[scale])
-            return _Weight(key, replace(entry, dequantize=read), {scale: "factor"})
+            return _Weight(key, replace(entry, dequantize=read), [scale])
         is_weight = _ANY_CODES.fullmatch(rest)
-        describing = self._describing.get(module, []) if is_weight else []
+        describing = self._describing.get(module, [])[:_MOST_BESIDE] if is_weight else []
         name = module + "weight" if is_weight else key
         for scheme, plain_key, beside in self._fitting(key):
             # Anything more, such as an order of columns or a smoothing, changes what it means.
@@ -187,18 +188,17 @@ def attach_scales(entries: dict[str, Entry], dequantize: bool) -> None:
     weights = {key: weight for key in entries if (weight := search.weight(key))}
     for key in [key for key in entries if _is_factor(key, entries)]:
         entries[key] = replace(entries[key], is_factor=True)
-    describing = {name: role for x in weights.values() for name, role in x.beside.items()}
+    describing = {name for weight in weights.values() for name in weight.beside}
     for key, weight in weights.items():
         if key in describing:
             continue
         entries[key] = weight.entry
-        for name, role in weight.beside.items():
-            is_factor = role in ("scale", "factor", "divisor") or bool(
-                re.search("scale|absmax", name)
-            )
-            unknown = weight.entry.unknown_scheme
+        for name in weight.beside:
             entries[name] = replace(
-                entries[name], is_scale=True, is_factor=is_factor, unknown_scheme=unknown
+                entries[name],
+                is_scale=True,
+                is_factor=re.search("scale|absmax|SCB", _split(name)[1]) is not None,
+                unknown_scheme=weight.entry.unknown_scheme,
             )
         if dequantize and weight.key not in entries:
             entries[weight.key] = entries.pop(key)
