@@ -1,5 +1,6 @@
 """Saves what a user's code may change as we run it, and puts that back whatever happens."""
 
+import contextlib
 import random
 import sys
 import threading
@@ -170,8 +171,9 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
 
 def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Unseen by autograd, which may have saved the tensor, and allowed for inference tensors."""
-    with torch.inference_mode():
-        tensor.data.copy_(values)
+    # Only where it must, since an interrupt can keep the mode from ending.
+    with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
+        tensor.data.copy_(values.data)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
