@@ -86,3 +86,9 @@ def test_convolutions_use_tf32_as_on_cuda(strict):
     assert (torch.conv1d(x, x).item() == 1) == strict.has_kernels
     with torch.backends.cudnn.flags(allow_tf32=False):
         assert torch.conv1d(x, x).item() > 1
+
+
+def test_a_slice_of_a_storage(strict):
+    whole = torch.zeros(4, device="strict")
+    whole.new_empty(0).set_(whole.untyped_storage()[4:12]).add_(1)[0].add_(1)
+    assert whole.tolist() == [0, 2, 1, 0]

@@ -14,8 +14,12 @@ class Aliases {
   explicit Aliases(c10::Device device) : device_(device) {}
 
   c10::Storage on_host(const c10::Storage& storage) {
-    storages_.push_back(storage);
-    return Memory::behind(storage);
+    for (const auto& [given, shown] : storages_) {
+      if (given.is_alias_of(storage)) {
+        return shown;
+      }
+    }
+    return storages_.emplace_back(storage, Memory::behind(storage)).second;
   }
 
   at::Tensor on_host(const at::Tensor& tensor) {
@@ -43,8 +47,7 @@ class Aliases {
 
   // resize_, set_ and out= change the memory or the layout of an argument.
   void copy_changes_back() {
-    for (const c10::Storage& storage : storages_) {
-      const c10::Storage now = Memory::behind(storage);
+    for (const auto& [storage, now] : storages_) {
       if (now.data() != storage.data()) {
         storage.set_data_ptr_noswap(Memory::renamed(now, storage.device()));
         storage.set_nbytes(now.nbytes());
@@ -54,7 +57,7 @@ class Aliases {
       if (given.is_same(shown)) {
         continue;
       }
-      if (!Memory::behind(given.storage()).is_alias_of(shown.storage())) {
+      if (!on_host(given.storage()).is_alias_of(shown.storage())) {
         given.unsafeGetTensorImpl()->set_storage_keep_dtype(on_device(shown.storage()));
       }
       if (given.sizes() != shown.sizes() || given.strides() != shown.strides() ||
@@ -85,18 +88,18 @@ class Aliases {
   }
 
   c10::Storage on_device(const c10::Storage& of_host) {
-    for (const c10::Storage& storage : storages_) {
-      if (Memory::behind(storage).is_alias_of(of_host)) {
-        return storage;
+    for (const auto& [given, shown] : storages_) {
+      if (shown.is_alias_of(of_host)) {
+        return given;
       }
     }
-    return storages_.emplace_back(c10::Storage::use_byte_size_t(),
-                                  static_cast<int64_t>(of_host.nbytes()),
-                                  Memory::renamed(of_host, device_), &memory, /*resizable=*/true);
+    const c10::Storage made(c10::Storage::use_byte_size_t(), of_host.nbytes(),
+                            Memory::renamed(of_host, device_), &memory, /*resizable=*/true);
+    return storages_.emplace_back(made, of_host).first;
   }
 
   c10::Device device_;
-  std::vector<c10::Storage> storages_;
+  std::vector<std::pair<c10::Storage, c10::Storage>> storages_;  // as given, and as shown
   std::vector<Pair> pairs_;
 };
 

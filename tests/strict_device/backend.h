@@ -56,10 +56,13 @@ class Memory final : public c10::Allocator {
     return {on_host.mutable_data(), new c10::Storage(on_host), release, device};
   }
 
-  static const c10::Storage& behind(const c10::Storage& on_device) {
-    const auto* on_host = on_device.data_ptr().cast_context<c10::Storage>(release);
-    TORCH_CHECK(on_host != nullptr, "the strict device did not allocate this storage");
-    return *on_host;
+  static c10::Storage behind(const c10::Storage& on_device) {
+    if (const auto* on_host = on_device.data_ptr().cast_context<c10::Storage>(release)) {
+      return *on_host;
+    }
+    // A slice of a storage, which keeps the whole alive.
+    return {c10::Storage::use_byte_size_t(), on_device.nbytes(),
+            c10::DataPtr(on_device.mutable_data(), c10::kCPU)};
   }
 
   c10::DataPtr allocate(size_t bytes) override {
