@@ -1,6 +1,9 @@
 // The schemas, and the kernels that belong to no device.
 #include <torch/library.h>
 
+#include <map>
+
+#include "core/accuracy.h"
 #include "prepare.h"
 
 namespace torchclose {
@@ -26,6 +29,20 @@ std::vector<int64_t> dims(const std::string& fold, const at::Tensor& a, const at
     numbers.insert(numbers.end(), {size, stride.a, stride.b, stride.out, stride.mask, stride.atol});
   }
   return numbers;
+}
+
+// Python finds a field of a struct by its name, among the 8-byte words of a tensor's row.
+int64_t column(const std::string& field) {
+#define TORCHCLOSE_FIELD(type, name) \
+  { #type "." #name, offsetof(type, name) }
+  using accuracy::Totals;
+  static const std::map<std::string, size_t> offsets{
+      TORCHCLOSE_FIELD(Record, worst_index), TORCHCLOSE_FIELD(Record, mismatches),
+      TORCHCLOSE_FIELD(Record, nonfinite_mismatches), TORCHCLOSE_FIELD(Record, tolerance_used),
+      TORCHCLOSE_FIELD(Totals, maxima)};
+#undef TORCHCLOSE_FIELD
+  TORCH_CHECK(offsets.contains(field), "torchclose: _column knows no field ", field);
+  return static_cast<int64_t>(offsets.at(field) / sizeof(int64_t));
 }
 
 // Reached when no backend has a kernel. The checks in Call have named any bad layout or dtype.
@@ -72,6 +89,7 @@ TORCH_LIBRARY(torchclose, library) {
       "Tensor? mask, Tensor? atol_tensor, Tensor? factor, Tensor? offset, int[] window, int[] "
       "grid, float[] levels, bool sums, bool notable, bool picture) -> (Tensor, Tensor, Tensor)");
   library.def("_summarize(Tensor records, int numel, bool both_integers) -> (Tensor, Tensor)");
+  library.def("_column(str field) -> int", column);
   // Private: for the tests that run the CUDA kernels outside of PyTorch.
   library.def("_dims(str fold, Tensor a, Tensor b, Tensor? mask, Tensor? atol_tensor) -> int[]",
               dims);

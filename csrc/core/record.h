@@ -61,7 +61,7 @@ TORCHCLOSE_INLINE void visit_parts(Value a, Value b, Visitor visitor) {
 // All but the counts range over finite pairs. It has no constructor so that it can live in a CUDA
 // block's shared memory: start from Record::empty().
 struct Record {
-  int64_t worst_index;  // first, because sharded comparisons rewrite it; -1 without a finite pair
+  int64_t worst_index;  // -1 without a finite pair
   int64_t mismatches;
   int64_t nonfinite_mismatches;
   uint64_t max_ulp;

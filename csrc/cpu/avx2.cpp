@@ -2,6 +2,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
+#include "cpu/accuracy_kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/profile_kernels.h"
 

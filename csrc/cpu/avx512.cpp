@@ -6,6 +6,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include "cpu/accuracy_kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/profile_kernels.h"
 

@@ -24,4 +24,9 @@ Record make_record(const Problem& problem, const Machine& machine);
 // The same bits for any number of threads.
 void make_profile(const ProfileProblem& problem, const Machine& machine, ProfileTarget target);
 
+// Adds to cells that the caller has zeroed. The threads add in any order, so a sum's last bit may
+// vary.
+void measure_accuracy(const accuracy::Problem& problem, const Machine& machine,
+                      accuracy::Totals* cells);
+
 }  // namespace torchclose::cpu

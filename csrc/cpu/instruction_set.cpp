@@ -4,15 +4,18 @@ namespace torchclose::cpu {
 
 const std::vector<InstructionSet>& supported_instruction_sets() {
   static const std::vector<InstructionSet> supported = [] {
-    std::vector<InstructionSet> sets{
-        {"portable", portable::kernels_for, portable::profile_kernels_for}};
+    std::vector<InstructionSet> sets{{"portable", portable::kernels_for,
+                                      portable::profile_kernels_for,
+                                      portable::accuracy_kernels_for}};
 #ifdef __x86_64__
     // Every processor with AVX2 and FMA also has F16C.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      sets.push_back({"avx2", avx2::kernels_for, avx2::profile_kernels_for});
+      sets.push_back(
+          {"avx2", avx2::kernels_for, avx2::profile_kernels_for, avx2::accuracy_kernels_for});
       if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-        sets.push_back({"avx512", avx512::kernels_for, avx512::profile_kernels_for});
+        sets.push_back({"avx512", avx512::kernels_for, avx512::profile_kernels_for,
+                        avx512::accuracy_kernels_for});
       }
     }
 #endif

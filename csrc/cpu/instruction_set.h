@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cpu/accuracy_kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/profile_kernels.h"
 
@@ -13,6 +14,7 @@ struct InstructionSet {
   std::string_view name;
   Kernels (*kernels_for)(DType a, DType b);
   ProfileKernels (*profile_kernels_for)(const ProfileProblem& problem) = nullptr;
+  AccuracyKernels (*accuracy_kernels_for)(const accuracy::Problem& problem) = nullptr;
 };
 
 // The sets that this processor runs, from the portable one to the widest.

@@ -1,4 +1,5 @@
 // The vector code on 16-byte vectors, which the compiler maps to SSE2 or NEON.
+#include "cpu/accuracy_kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/profile_kernels.h"
 

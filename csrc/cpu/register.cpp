@@ -11,6 +11,7 @@
 #include "cpu/choice.h"
 #include "cpu/folds.h"
 #include "prepare.h"
+#include "prepare_accuracy.h"
 #include "prepare_profile.h"
 
 namespace torchclose::cpu {
@@ -78,6 +79,10 @@ void fill_profile(const ProfileProblem& problem, at::Device /*device*/, ProfileT
   make_profile(problem, machine(), target);
 }
 
+void fill_cells(const accuracy::Problem& problem, at::Device /*device*/, accuracy::Totals* cells) {
+  measure_accuracy(problem, machine(), cells);
+}
+
 Statistics summarize_records(const at::Tensor& records, int64_t numel, bool both_integers) {
   TORCH_CHECK(records.is_contiguous() && records.dim() == 2 && records.scalar_type() == at::kLong &&
                   records.size(1) * sizeof(int64_t) == sizeof(Record),
@@ -122,6 +127,7 @@ TORCH_LIBRARY_IMPL(torchclose, CPU, library) {
   library.impl("compare", kernel<compare>);
   library.impl("_record", kernel<record>);
   library.impl("_profile", profile_kernel<fill_profile>);
+  library.impl("_accuracy", accuracy_kernel<fill_cells>);
   library.impl("_summarize", summarize_records);
 }
 

@@ -1,6 +1,7 @@
-// The three operators on a GPU, free of PyTorch. Each only enqueues work on the stream.
+// The folds on a GPU, free of PyTorch. Each only enqueues work on the stream.
 #pragma once
 
+#include "core/accuracy.h"
 #include "core/problem.h"
 #include "core/summary.h"
 #include "cuda/tuning.h"
@@ -25,5 +26,8 @@ void write_mask(const Problem& problem, const Gpu& gpu, bool* mask);
 
 // `scratch` has room for 1 + gpu.max_blocks records; the first receives the result.
 void make_record(const Problem& problem, const Gpu& gpu, Record* scratch, SummaryTarget summary);
+
+// Adds to cells that the caller has zeroed. No input is on the host.
+void measure_accuracy(const accuracy::Problem& problem, const Gpu& gpu, accuracy::Totals* cells);
 
 }  // namespace torchclose::cuda

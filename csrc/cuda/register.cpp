@@ -15,6 +15,7 @@
 #include "cuda/profile.h"
 #include "cuda/runtime.h"
 #include "prepare.h"
+#include "prepare_accuracy.h"
 #include "prepare_profile.h"
 
 namespace torchclose::cuda {
@@ -114,6 +115,11 @@ void fill_profile(const ProfileProblem& problem, at::Device device, ProfileTarge
   make_profile(problem, scope.gpu, static_cast<Notable*>(scratch.mutable_data_ptr()), target);
 }
 
+void fill_cells(const accuracy::Problem& problem, at::Device device, accuracy::Totals* cells) {
+  const Scope scope(device, kAccuracyBlocksPerMultiprocessor);
+  measure_accuracy(problem, scope.gpu, cells);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchclose, library) {
@@ -127,6 +133,7 @@ TORCH_LIBRARY_IMPL(torchclose, CUDA, library) {
   library.impl("compare", kernel_or<compare, kCompareOnHost>);
   library.impl("_record", kernel<record>);
   library.impl("_profile", profile_kernel<fill_profile>);
+  library.impl("_accuracy", accuracy_kernel<fill_cells>);
 }
 
 }  // namespace torchclose::cuda

@@ -67,6 +67,23 @@ struct AnySource {
   }
 };
 
+// Spares the common dtypes a call.
+template <class Value>
+__device__ __forceinline__ Value decoded(const AnySource& source, RawElement raw) {
+  if constexpr (std::is_floating_point_v<Value>) {
+    if (!source.negate && source.dtype == DType::Float) {
+      return bit_cast<float>(static_cast<uint32_t>(raw.low));
+    }
+    if (!source.negate && source.dtype == DType::BFloat16) {
+      return value_of(BFloat16{static_cast<uint16_t>(raw.low)});
+    }
+    if (!source.negate && source.dtype == DType::Half) {
+      return value_of(Half{static_cast<uint16_t>(raw.low)});
+    }
+  }
+  return source.decode<Value>(raw);
+}
+
 inline constexpr int kAnyPackBytes = 32;
 using AnyPack = Pack<kAnyPackBytes>;
 

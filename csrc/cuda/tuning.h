@@ -40,6 +40,10 @@ inline constexpr int64_t kShortestStrip = 16;
 inline constexpr int64_t kLongestStrip = 256;
 inline constexpr int kStripLoads = 4;
 
+// So many runs' loads are in flight, and their totals fill two thirds of a block's shared memory.
+inline constexpr int kAccuracyRuns = 4;
+inline constexpr int kAccuracyBlocksPerMultiprocessor = 2 * kResidentBlocks;
+
 // The fast division of a strided piece holds below 2^31.
 inline constexpr int64_t kMaxPiece = INT32_MAX;
 inline constexpr int kMaxPieceDims = 16;

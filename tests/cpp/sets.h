@@ -8,11 +8,12 @@
 namespace torchclose::cpu {
 namespace wide {
 Kernels kernels_for(DType a, DType b);
-}
+AccuracyKernels accuracy_kernels_for(const accuracy::Problem& problem);
+}  // namespace wide
 
 inline std::vector<InstructionSet> sets_under_test() {
   std::vector<InstructionSet> sets = supported_instruction_sets();
-  sets.push_back({"wide", wide::kernels_for});
+  sets.push_back({"wide", wide::kernels_for, nullptr, wide::accuracy_kernels_for});
   return sets;
 }
 

@@ -1,4 +1,5 @@
 // The vector code at AVX-512's width on generic primitives, so that any processor can run it.
+#include "cpu/accuracy_kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/profile_kernels.h"
 

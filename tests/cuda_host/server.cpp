@@ -104,6 +104,22 @@ void serve_profile(const Gpu& gpu, Tolerance tolerance) {
   reply(bytes.data(), static_cast<int64_t>(bytes.size()));
 }
 
+// The result's epsilon comes in the place of rtol. Replies with the cells.
+void serve_accuracy(const Gpu& gpu, Tolerance tolerance) {
+  std::vector<accuracy::Totals> cells(next());
+  accuracy::Problem problem{{}, tolerance.equal_nan, tolerance.rtol, next(), next<int>(), {}};
+  for (int d = 0; d < problem.ndim; ++d) {
+    problem.dims[d] = {next(), {{next(), next(), next(), next()}}, next(), next(), next(), next(),
+                       next()};
+  }
+  std::vector<std::shared_ptr<char>> memory;
+  for (Operand& input : problem.inputs) {
+    memory.push_back(next_optional_operand(input));
+  }
+  measure_accuracy(problem, gpu, cells.data());
+  reply(cells.data(), static_cast<int64_t>(cells.size() * sizeof(accuracy::Totals)));
+}
+
 void serve(const std::string& fold) {
   const Gpu gpu{nullptr, next<int>(), next<int>(), next()};
   stand_in::last_blocks_only = next<int>();
@@ -113,6 +129,9 @@ void serve(const std::string& fold) {
   problem.tolerance = {next_double(), next_double(), next<bool>(), next<bool>()};
   if (fold == "profile") {
     return serve_profile(gpu, problem.tolerance);
+  }
+  if (fold == "accuracy") {
+    return serve_accuracy(gpu, problem.tolerance);
   }
   problem.ndim = next<int>();
   for (int d = 0; d < problem.ndim; ++d) {

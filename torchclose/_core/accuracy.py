@@ -3,15 +3,28 @@
 One large value can outweigh all others in a figure for the whole. So a part of the tensor is also
 measured against its own size, or against that of the median part if it is smaller: a right kernel
 may leave errors of the usual size in a row that cancels to nothing.
+
+csrc/core/accuracy.h reads the tensors, and csrc/cpu/accuracy_judge.cpp draws the conclusions.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from . import accuracy_slow
+from .devices import HOST, device_for, has_kernel
+from .indexing import Block, blocks
 from .precision import Precision, precision_of
+from .readings import on_host
+from .records import MAXIMA, SUMS
+from .sharding import is_sharded
+
+_fold = torch.ops.torchclose._accuracy.default
+_judge = torch.ops.torchclose._judge_accuracy.default
+
+# So many elements at a time go to the host from a device that has no kernel.
+PIECE_ELEMENTS = 1 << 20
 
 
 class Finding(NamedTuple):
@@ -22,29 +35,33 @@ class Finding(NamedTuple):
     # What `error` is held against. With a baseline, the baseline's error after the allowances for
     # rounding and luck. Without one, the size of the values, so that `ratio` is a relative error.
     unit: float
-    dim: int = -1  # of a slice
+    dim: int = -1  # of a slice; -1 in a tensor of one element
     start: float = 0  # a slice's range along `dim`, or a band's least and greatest size
     stop: float = 0
 
     @property
     def ratio(self) -> float:
-        return self.error / self.unit if self.unit else float("inf") if self.error else 0.0
+        if self.error == 0 or self.unit == math.inf:
+            return 0.0
+        return self.error / self.unit if self.unit else math.inf
 
 
 class Accuracy(NamedTuple):
-    """The errors range over the selected elements that are finite in all the tensors."""
+    """The errors range over the selected elements that are finite in all the tensors.
+
+    A mask's fill counts in none of them: see `precision.FILL`.
+    """
 
     selected: int  # by the mask
     nonfinite: int  # mismatches of actual with a NaN or an infinity
     baseline_nonfinite: int
     largest_size: float  # of expected
-    typical_size: float  # the median of expected's sizes, without zeros and fills
+    typical_size: float  # the median of expected's sizes, without zeros
     # The root mean square of the slices' ratios: the whole, had each slice the same weight.
     evened: float
-    # These two count fills, as the fields of `compare` do. The error of `l2` is relative.
     largest: Finding
-    l2: Finding
-    # The rest leave fills out. Each is the worst of its kind, or all zeros if there is none.
+    l2: Finding  # its error is relative
+    # Each of the rest is the worst of its kind, or all zeros if there is none.
     slice: Finding  # the mean error in a slice
     slice_largest: Finding  # the largest error in a slice
     median_slice: Finding  # the mean error in the slice whose ratio is the median
@@ -60,12 +77,76 @@ class Accuracy(NamedTuple):
         return max(finding.ratio for finding in self.findings)
 
 
-class Measurement(NamedTuple):
-    """The sums for one tensor, still on its device."""
+class Inputs(NamedTuple):
+    actual: torch.Tensor
+    expected: torch.Tensor
+    baseline: torch.Tensor  # actual stands in for one that is not given
+    mask: torch.Tensor | None
 
-    cells: object
+    def part(self, shape: Sequence[int], block: Block) -> "Inputs":
+        return Inputs(*(x if x is None else x.expand(shape)[block] for x in self))  # type: ignore[arg-type]
+
+    def to(self, device: torch.device) -> "Inputs":
+        return Inputs(*(x if x is None else x.to(device) for x in self))  # type: ignore[arg-type]
+
+
+def merged(parts: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The cells of a tensor, from those of one or more parts of it."""
+    parts = iter(parts)
+    total = next(parts)
+    for part in parts:
+        total[:, SUMS] += part[:, SUMS]
+        total[:, MAXIMA] = total[:, MAXIMA].maximum(part[:, MAXIMA])
+    return total
+
+
+class Fold(NamedTuple):
+    equal_nan: bool
+    eps: float
+    shape: Sequence[int]
+
+    def cells(self, inputs: Inputs, origin: Sequence[int] = ()) -> torch.Tensor:
+        """Of the whole tensor, or of the part that begins at `origin`."""
+        device = device_for(*inputs)
+        if device.type == "cpu" or is_sharded(inputs.actual) or is_sharded(inputs.expected):
+            return _fold(*inputs, *self, origin)  # type: ignore[no-any-return]
+        shape = inputs.actual.shape or inputs.expected.shape
+        if has_kernel(device):
+            return _fold(*inputs.to(device), *self, origin)  # type: ignore[no-any-return]
+        if not shape.numel():
+            return self.cells(inputs.to(HOST), origin)
+        corner = origin or [0] * len(shape)
+        return merged(
+            self.cells(
+                inputs.part(shape, block).to(HOST),
+                [at + part.start for at, part in zip(corner, block, strict=True)],
+            )
+            for block in blocks(shape, PIECE_ELEMENTS)
+        )
+
+
+class Pending(NamedTuple):
+    """The cells of one tensor, still on its device."""
+
+    cells: torch.Tensor
+    shape: Sequence[int]
     precision: Precision
     has_baseline: bool
+
+    def judged(self, cells_on_host: torch.Tensor) -> Accuracy:
+        _, eps, tiny = self.precision
+        numbers = _judge(cells_on_host, self.shape, eps, tiny, self.has_baseline)
+        selected, nonfinite, baseline_nonfinite, largest, typical, evened, *rest = numbers
+        fields = [iter(rest)] * len(Finding._fields)
+        findings = [
+            Finding(error, baseline, unit, int(dim), start, stop)
+            for error, baseline, unit, dim, start, stop in zip(*fields, strict=True)
+        ]
+        counts = int(selected), int(nonfinite), int(baseline_nonfinite)
+        return Accuracy(*counts, largest, typical, evened, *findings)
+
+
+Measurement = Accuracy | Pending
 
 
 def measure(
@@ -79,17 +160,21 @@ def measure(
 ) -> Measurement:
     """Does not wait for the device. The tensors have one shape, to which `mask` broadcasts.
 
-    `precision` is that of the result, by default of actual's dtype.
+    Any of them may instead be a 0-d tensor on the host. `precision` is that of the result, by
+    default of actual's dtype.
     """
     precision = precision or precision_of(actual.dtype)
-    cells = accuracy_slow.fold(actual, expected, baseline, mask, equal_nan, precision)
-    return Measurement(cells, precision, baseline is not None)
+    shape = actual.shape or expected.shape
+    inputs = Inputs(actual, expected, actual if baseline is None else baseline, mask)
+    cells = Fold(equal_nan, precision.eps, shape).cells(inputs)
+    pending = Pending(cells, shape, precision, baseline is not None)
+    return pending.judged(cells) if cells.is_cpu else pending
 
 
 def read(measurements: Sequence[Measurement]) -> list[Accuracy]:
     """Waits once for each device, however many measurements there are."""
-    judged = (accuracy_slow.judge(*each) for each in measurements)
-    return [Accuracy(*facts, *(Finding(*x) for x in findings)) for facts, findings in judged]
+    cells = iter(on_host([x.cells for x in measurements if isinstance(x, Pending)]))
+    return [x.judged(next(cells)) if isinstance(x, Pending) else x for x in measurements]
 
 
 def accuracy_of(
@@ -102,5 +187,5 @@ def accuracy_of(
     precision: Precision | None = None,
 ) -> Accuracy:
     """Measures and reads one tensor."""
-    options = {"mask": mask, "equal_nan": equal_nan, "precision": precision}
-    return read([measure(actual, expected, baseline, **options)])[0]  # type: ignore[arg-type]
+    found = measure(actual, expected, baseline, mask=mask, equal_nan=equal_nan, precision=precision)
+    return found.judged(found.cells.cpu()) if isinstance(found, Pending) else found

@@ -16,16 +16,17 @@ from .private import optional
 
 def _register(subclass: type, rule: Callable[..., Any]) -> None:
     find_rule = optional("torch._library.simple_registry.find_torch_dispatch_rule")
-    for name in ("allclose", "isclose", "compare"):
+    for name in ("allclose", "isclose", "compare", "_accuracy"):
         # PyTorch keeps the rules of an earlier import of this package, and refuses a second one.
         if not (find_rule and find_rule(getattr(torch.ops.torchclose, name).default, subclass)):
             torch.library.register_torch_dispatch(f"torchclose::{name}", subclass, rule)
 
 
 def _run_sharded(_: type, operator: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-    from .sharded import operators
+    from .sharded import accuracy, operators
 
-    return getattr(operators, operator.overloadpacket.__name__)(*args, **kwargs)
+    name = operator.overloadpacket.__name__
+    return (accuracy.cells if name == "_accuracy" else getattr(operators, name))(*args, **kwargs)
 
 
 def _refuse_jagged(*_: Any) -> NoReturn:

@@ -15,7 +15,7 @@ from ._across_ranks import judge_across_ranks
 from ._criteria import Verdict
 from ._message import Message, message, worded
 from ._pipeline import Failure, failures, walk
-from ._plain import plain_verdict
+from ._plain import passes_baseline, plain_verdict
 from ._request import DEFAULT_FACTOR, Request
 
 __tracebackhide__ = True
@@ -132,13 +132,16 @@ def assert_close(
     """
     verdict = None
     if (
-        dims is mask is baseline is max_relative_l2 is None
+        dims is mask is max_relative_l2 is None
         and baseline_factor == DEFAULT_FACTOR
         and max_mismatch_fraction == 0
         and allow_subclasses
         and not check_stride
     ):
-        verdict = plain_verdict(actual, expected, rtol, atol, equal_nan, symmetric)
+        if baseline is None:
+            verdict = plain_verdict(actual, expected, rtol, atol, equal_nan, symmetric)
+        elif rtol is atol is None and not symmetric:
+            verdict = passes_baseline(actual, expected, baseline, equal_nan) or None
         if verdict:
             return
     outcome = _outcome(

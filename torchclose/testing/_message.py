@@ -121,9 +121,9 @@ def _of_the_whole(check: Check, verdict: Verdict, explained: bool) -> tuple[str,
     if not explained:
         return summary, "", ""
     opening = _paragraphs(_heading(check), "\n".join(lines))
-    tolerance, found = locate(check, verdict)
-    if found.close:
+    if not (located_by := locate(check, verdict)):
         return summary, opening, ""
+    tolerance, found = located_by
     located = (
         f"Located with rtol={tolerance.rtol:g}, atol={tolerance.atol:g}, "
         "which play no part in the verdict: these elements"

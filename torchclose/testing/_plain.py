@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from .._core.accuracy import accuracy_of
 from .._core.arrays import as_tensor, is_plain_array
 from .._core.operators import allclose
 from .._torch import adapter
+from ._objections import Places, against_baseline
+from ._request import DEFAULT_FACTOR
 
 _TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _SCALARS = frozenset((int, float, bool, type(None)))
 _NUMBERS = (float, int)
+_WIDE = (torch.float32, torch.float64)
 _EXACT = (0.0, 0.0)
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
@@ -69,3 +73,24 @@ def plain_verdict(
         return all(torch.stack(each).all() for each in verdicts.values())
     except Exception:  # another layout, a transform, a mode, or an error that the full path words
         return None
+
+
+def passes_baseline(actual: Any, expected: Any, baseline: Any, equal_nan: bool) -> bool:
+    """For three plain tensors of real numbers. False decides nothing."""
+    if is_dynamo_compiling() or not _TENSORS.issuperset(map(type, (actual, expected, baseline))):
+        return False
+    try:
+        if not (
+            actual.dtype is baseline.dtype
+            and actual.is_floating_point()
+            and expected.dtype in _WIDE
+            and actual.itemsize <= expected.itemsize
+            and actual.shape == expected.shape == baseline.shape
+            and actual.device == expected.device == baseline.device
+        ):
+            return False
+        found = accuracy_of(actual, expected, baseline, equal_nan=equal_nan)
+        ruling = against_baseline(found, DEFAULT_FACTOR, Places(0))
+    except Exception:  # another layout, a transform, a mode, or an error that the full path words
+        return False
+    return not (found.nonfinite or ruling.objections)

@@ -1,17 +1,17 @@
 """Brings the operators' small results to the host, with one wait for each device."""
 
 import functools
-import itertools
-from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
 
+from .._core.accuracy import Pending
+from .._core.readings import on_host
 from .._core.sharding import is_sharded
 
 
 class Readings:
-    """Its attributes that are tensors become flat lists of numbers once it is `read`."""
+    """Once it is `read`, its tensors are flat lists of numbers, and each Pending is an Accuracy."""
 
 
 def local(result: torch.Tensor) -> torch.Tensor:
@@ -26,13 +26,13 @@ def scalar(value: bool | float) -> torch.Tensor:
 
 
 def read(pending: Iterable[Readings]) -> None:
-    on_device = defaultdict(list)
-    for readings in pending:
-        for name, value in vars(readings).items():
-            if isinstance(value, torch.Tensor):
-                result = local(value).view(-1)
-                on_device[result.device].append((readings, name, result))
-    for entries in on_device.values():
-        numbers = iter(torch.cat([result for _, _, result in entries]).tolist())
-        for readings, name, result in entries:
-            setattr(readings, name, list(itertools.islice(numbers, len(result))))
+    entries = [
+        (readings, name, value)
+        for readings in pending
+        for name, value in vars(readings).items()
+        if isinstance(value, torch.Tensor | Pending)
+    ]
+    results = on_host([x.cells if isinstance(x, Pending) else local(x) for _, _, x in entries])
+    for (readings, name, value), result in zip(entries, results, strict=True):
+        is_accuracy = isinstance(value, Pending)
+        setattr(readings, name, value.judged(result) if is_accuracy else result.view(-1).tolist())

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from ..._core.dtypes import both_integer
 from ..._core.indexing import ravel, unravel
+from ..._core.records import MISMATCHES, NONFINITE_MISMATCHES, TOLERANCE_USED, WORST_INDEX
 from ..._core.tolerance import Tolerance
 from .layout import Layout
 from .placement import Aligned, align
@@ -15,9 +16,6 @@ from .transfer import all_gather, all_true, from_shard
 
 _ops = torch.ops.torchclose
 
-# The leading fields of a record in csrc/core/record.h. As integers, the bits of a float that is
-# not negative keep its order.
-_WORST_INDEX, _MISMATCHES, _NONFINITE_MISMATCHES, _MAX_ULP, _TOLERANCE_USED = range(5)
 # The dispatcher leaves out the last arguments where they have their defaults.
 _DEFAULTS = [argument.default_value for argument in _ops.allclose.default._schema.arguments[2:]]
 
@@ -51,7 +49,8 @@ def _gather_records(aligned: Aligned, tolerance: Tolerance) -> torch.Tensor:
 
 def _worst_replicas(layout: Layout, records: torch.Tensor) -> list[int]:
     """For each shard, the position in the mesh of the one replica that counts."""
-    badness = records[:, [_NONFINITE_MISMATCHES, _MISMATCHES, _TOLERANCE_USED]].tolist()
+    # As integers, the bits of a float that is not negative keep its order.
+    badness = records[:, [NONFINITE_MISMATCHES, MISMATCHES, TOLERANCE_USED]].tolist()
     replicas: dict[tuple[int, ...], list[int]] = {}
     for position in range(len(records)):
         shard = layout.shard_of(unravel(position, layout.ranks))
@@ -82,11 +81,11 @@ def _summarize_ranks(
     layout = Layout(shape, ranks, dims, groups)
     positions = _worst_replicas(layout, records)
     counted = records[positions]
-    for row, worst in enumerate(counted[:, _WORST_INDEX].tolist()):
+    for row, worst in enumerate(counted[:, WORST_INDEX].tolist()):
         if worst >= 0:
             coordinate = unravel(positions[row], ranks)
             local = unravel(worst, layout.local_shape(coordinate))
-            counted[row, _WORST_INDEX] = ravel(layout.global_index(coordinate, local), shape)
+            counted[row, WORST_INDEX] = ravel(layout.global_index(coordinate, local), shape)
     return _ops._summarize(counted, torch.Size(shape).numel(), both_integers)  # type: ignore[no-any-return]
 
 

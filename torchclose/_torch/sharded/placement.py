@@ -135,8 +135,8 @@ def _align_operands(
     return Aligned(mesh, result, shape, _operand(a, shape, result), _operand(b, shape, result))
 
 
-def _beside(aligned: Aligned, tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """The part of a mask or an atol that goes with this rank's shards."""
+def beside(aligned: Aligned, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """The part of a mask, an atol or a baseline that goes with this rank's shards."""
     if not isinstance(tensor, DTensor):
         return tensor
 
@@ -167,4 +167,4 @@ def align(
     named = {"a": a, "b": b, "mask": mask, "atol_tensor": atol_tensor}
     tensors = {name: x for name, x in named.items() if x is not None}
     aligned = _align_operands(a, b, _common_mesh(tensors), _checked_shape(tensors))
-    return replace(aligned, mask=_beside(aligned, mask), atol_tensor=_beside(aligned, atol_tensor))
+    return replace(aligned, mask=beside(aligned, mask), atol_tensor=beside(aligned, atol_tensor))

@@ -37,12 +37,18 @@ def _sendable(tensor: torch.Tensor, mesh: DeviceMesh, group: dist.ProcessGroup) 
     return tensor.to(mesh.device_type if mesh.device_type in served else served[0])
 
 
+def all_reduce(tensor: torch.Tensor, reduction: str, mesh: DeviceMesh, dim: int) -> torch.Tensor:
+    """Along one dimension of the mesh."""
+    group = _groups(mesh)[dim]
+    sent = _sendable(tensor, mesh, group).contiguous()
+    return _collectives.wait_tensor(_collectives.all_reduce(sent, reduction, group.group_name))  # type: ignore[no-any-return]
+
+
 def all_true(verdict: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """Whether a 0-d bool tensor is True on every rank of the mesh."""
     least = verdict.to(torch.uint8)
-    for group in _groups(mesh):
-        pending = _collectives.all_reduce(_sendable(least, mesh, group), "min", group.group_name)
-        least = _collectives.wait_tensor(pending)
+    for dim in range(mesh.ndim):
+        least = all_reduce(least, "min", mesh, dim)
     return least.bool()
 
 

@@ -1,0 +1,49 @@
+"""What a passing `assert_close(baseline=...)` costs."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from limit import reader
+from timing import MIB, duration, extra_memory, medians, print_header, print_row
+
+from torchclose.testing import assert_close
+
+_NUMEL = 1 << 26
+
+
+def _exact_values() -> Iterator[tuple[str, torch.Tensor]]:
+    for dtype in (torch.float32, torch.float64):
+        values = torch.randn(_NUMEL).to(dtype)
+        for shape in ((_NUMEL,), (8192, 8192), (8, 32, 2048, 128), (8, 32, 4096, 64)):
+            yield " x ".join(map(str, shape)), values.view(shape)
+        future = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+        yield (
+            "16 x 2048 x 2048, causal fill",
+            values.view(-1, 2048, 2048).masked_fill_(future, -1e9),
+        )
+
+
+def baseline() -> None:
+    columns = "shape", "expected", "time", "of the limit", "extra memory"
+    print_header("assert_close(baseline=...) on 64 million bfloat16 elements", *columns)
+    for name, exact in _exact_values():
+        # In one buffer, since the limit's loop reads two.
+        both = torch.empty(2, *exact.shape, dtype=torch.bfloat16).copy_(exact)
+        check = partial(assert_close, both[0], exact, baseline=both[1])
+        ours, limit = medians({"ours": check, "limit": reader(both, exact)}).values()
+        dtype, memory = str(exact.dtype).removeprefix("torch."), extra_memory(check) / MIB
+        print_row([name, dtype, duration(ours), f"{limit / ours:.2f}", f"{memory:.1f} MiB"])
+
+    print_header("on 16 elements", "assert_close(baseline=...)", "PyTorch's assert_close")
+    exact = torch.randn(16, dtype=torch.float64)
+    actual, plain = exact.bfloat16(), exact.bfloat16()
+    contenders = {
+        "ours": partial(assert_close, actual, exact, baseline=plain),
+        "theirs": partial(torch.testing.assert_close, actual, plain),
+    }
+    print_row([duration(seconds) for seconds in medians(contenders).values()])
+
+
+if __name__ == "__main__":
+    baseline()

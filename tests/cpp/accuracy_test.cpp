@@ -1,0 +1,100 @@
+// The vector code that measures accuracy, against accuracy::add_element, which defines the measure.
+#include <random>
+
+#include "cpu/accuracy_judge.h"
+#include "cpu/folds.h"
+#include "sets.h"
+
+namespace torchclose::cpu {
+namespace {
+
+using accuracy::Totals;
+
+class AccuracyTest : public testing::TestWithParam<InstructionSet> {
+ protected:
+  // For dense rows of every length around a vector's, with a mask.
+  template <class A, class E>
+  void check() {
+    for (const int64_t columns : {2, 7, 16, 17, 47, 2049}) {
+      const int64_t shape[] = {33, columns};
+      const accuracy::Layout layout(shape);
+      std::vector<A> actual;
+      std::vector<A> baseline;
+      std::vector<E> expected;
+      std::vector<Bool> mask;
+      for (int64_t i = 0; i < layout.numel; ++i) {
+        expected.push_back(static_cast<E>(draw()));
+        actual.push_back(static_cast<A>(random_() % 2 == 0 ? draw() : expected.back()));
+        baseline.push_back(static_cast<A>(random_() % 2 == 0 ? draw() : expected.back()));
+        mask.push_back({static_cast<uint8_t>(random_() % 16)});
+      }
+      const auto& [rows, across] = std::tie(layout.families[0], layout.families[1]);
+      const accuracy::Problem problem{
+          {{actual.data(), dtype_of(A{})},
+           {expected.data(), dtype_of(E{})},
+           {baseline.data(), dtype_of(A{})},
+           {mask.data(), DType::Bool}},
+          true,
+          kEpsilon<A>,
+          layout.numel,
+          2,
+          {{columns, {{1, 1, 1, 1}}, 0, columns, 1, across.first_cell, across.shift},
+           {33,
+            {{columns, columns, columns, columns}},
+            0,
+            33,
+            columns,
+            rows.first_cell,
+            rows.shift}}};
+      std::vector<Totals> found(layout.cell_count);
+      measure_accuracy(problem, {GetParam(), [](int64_t, const auto& work) { work(); }},
+                       found.data());
+
+      std::vector<Totals> wanted(layout.cell_count);
+      accuracy::Whole whole{};
+      for (int64_t i = 0; i < layout.numel; ++i) {
+        if (mask[i].bits != 0) {
+          const Totals own =
+              accuracy::add_element<double>(actual[i], expected[i], baseline[i], problem, whole);
+          wanted[problem.dims[0].cell_at(i % columns)].merge(own);
+          wanted[problem.dims[1].cell_at(i / columns)].merge(own);
+        }
+      }
+      for (int64_t cell = rows.first_cell; cell < layout.cell_count; ++cell) {
+        expect_near(found[cell], wanted[cell]);
+      }
+      for (const int cell : {accuracy::kSquares, accuracy::kFills, accuracy::kTallies}) {
+        expect_near(found[cell], whole.cells[cell]);
+      }
+      const auto conclusions = judge(found.data(), layout, {kEpsilon<A>, 0, true});
+      EXPECT_EQ(conclusions.nonfinite, whole.cells[accuracy::kTallies].sums[accuracy::kError]);
+    }
+  }
+
+ private:
+  double draw() {
+    constexpr double kSpecial[] = {
+        kInfinity<double>, -kInfinity<double>, NAN, 0, -1e9, -3e38, 3e38};
+    return random_() % 32 == 0 ? kSpecial[random_() % std::size(kSpecial)] : normal_(random_);
+  }
+
+  static void expect_near(const Totals& found, const Totals& wanted) {
+    EXPECT_EQ(found.count, wanted.count);
+    for (int q = 0; q < accuracy::kQuantities; ++q) {
+      EXPECT_NEAR(found.sums[q], wanted.sums[q], 1e-5 * wanted.sums[q]);
+      EXPECT_NEAR(found.maxima[q], wanted.maxima[q], 1e-6 * wanted.maxima[q]);
+    }
+  }
+
+  std::mt19937 random_{0};
+  std::normal_distribution<double> normal_;
+};
+
+TEST_P(AccuracyTest, FloatLanesAgreeWithSingleElements) { check<float, float>(); }
+TEST_P(AccuracyTest, MixedLanesAgreeWithSingleElements) { check<float, double>(); }
+TEST_P(AccuracyTest, DoubleLanesAgreeWithSingleElements) { check<double, double>(); }
+
+INSTANTIATE_TEST_SUITE_P(Sets, AccuracyTest, testing::ValuesIn(sets_under_test()), set_name);
+
+}  // namespace
+}  // namespace torchclose::cpu

@@ -1,0 +1,47 @@
+"""The cells that measure accuracy, for DTensors. Each rank folds its shards, and all get the sum."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from ..._core.accuracy import Fold, Inputs, merged
+from ..._core.records import MAXIMA, SUMS
+from .placement import align, beside, sharded_dim
+from .transfer import all_reduce
+
+
+def _stretches(runs: list[range]) -> list[tuple[slice, int]]:
+    """Each run's place in the shard, and its start in the whole tensor."""
+    stops = itertools.accumulate(map(len, runs))
+    found = [
+        (slice(stop - len(run), stop), run.start) for stop, run in zip(stops, runs, strict=True)
+    ]
+    return found or [(slice(0), 0)]
+
+
+def cells(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    baseline: torch.Tensor,
+    mask: torch.Tensor | None,
+    equal_nan: bool,
+    eps: float,
+    shape: Sequence[int],
+    _origin: Sequence[int],
+) -> torch.Tensor:
+    aligned, fold = align(actual, expected, mask), Fold(equal_nan, eps, shape)
+    own_baseline = aligned.a if baseline is actual else beside(aligned, baseline)
+    assert own_baseline is not None
+    shards = Inputs(aligned.a, aligned.b, own_baseline, aligned.mask)
+    shard_shape = aligned.layout.local_shape(aligned.coordinate)
+    total = merged(
+        fold.cells(shards.part(shard_shape, tuple(x for x, _ in box)), [x for _, x in box])
+        for box in itertools.product(*map(_stretches, aligned.runs()))
+    )
+    is_sharded = [sharded_dim(placement) is not None for placement in aligned.placements]
+    # Of replicas the worst counts, so they meet before any shards are added up.
+    for dim in sorted(range(len(is_sharded)), key=is_sharded.__getitem__):
+        sums = all_reduce(total[:, SUMS], "sum" if is_sharded[dim] else "max", aligned.mesh, dim)
+        total = torch.cat([sums, all_reduce(total[:, MAXIMA], "max", aligned.mesh, dim)], 1)
+    return total
