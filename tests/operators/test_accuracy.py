@@ -10,7 +10,7 @@ from support.accuracy_cells import cells
 from support.cuda_host import CudaOnHost, Gpu
 
 from torchclose._core import accuracy
-from torchclose._core.accuracy import Fold, Inputs, Pending, accuracy_of, merged
+from torchclose._core.accuracy import Compared, Fold, Pending, accuracy_of, merged
 from torchclose._core.indexing import blocks
 from torchclose._core.precision import precision_of
 
@@ -61,7 +61,7 @@ def random_inputs(seed, shape=None):
 
 def measured(backend, actual, expected, baseline, mask, equal_nan, piece=None):
     precision, shape = precision_of(actual.dtype), expected.shape
-    inputs = Inputs(actual, expected, actual if baseline is None else baseline, mask)
+    inputs = Compared(actual, expected, actual if baseline is None else baseline, mask)
     fold = Fold(equal_nan, precision.eps, shape)
     total = merged(
         cells(backend, inputs.part(shape, block), fold, [part.start for part in block])

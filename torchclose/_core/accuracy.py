@@ -77,17 +77,17 @@ class Accuracy(NamedTuple):
         return max(finding.ratio for finding in self.findings)
 
 
-class Inputs(NamedTuple):
+class Compared(NamedTuple):
     actual: torch.Tensor
     expected: torch.Tensor
     baseline: torch.Tensor  # actual stands in for one that is not given
     mask: torch.Tensor | None
 
-    def part(self, shape: Sequence[int], block: Block) -> "Inputs":
-        return Inputs(*(x if x is None else x.expand(shape)[block] for x in self))  # type: ignore[arg-type]
+    def part(self, shape: Sequence[int], block: Block) -> "Compared":
+        return Compared(*(x if x is None else x.expand(shape)[block] for x in self))  # type: ignore[arg-type]
 
-    def to(self, device: torch.device) -> "Inputs":
-        return Inputs(*(x if x is None else x.to(device) for x in self))  # type: ignore[arg-type]
+    def to(self, device: torch.device) -> "Compared":
+        return Compared(*(x if x is None else x.to(device) for x in self))  # type: ignore[arg-type]
 
 
 def merged(parts: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -105,7 +105,7 @@ class Fold(NamedTuple):
     eps: float
     shape: Sequence[int]
 
-    def cells(self, inputs: Inputs, origin: Sequence[int] = ()) -> torch.Tensor:
+    def cells(self, inputs: Compared, origin: Sequence[int] = ()) -> torch.Tensor:
         """Of the whole tensor, or of the part that begins at `origin`."""
         device = device_for(*inputs)
         if device.type == "cpu" or is_sharded(inputs.actual) or is_sharded(inputs.expected):
@@ -165,7 +165,7 @@ def measure(
     """
     precision = precision or precision_of(actual.dtype)
     shape = actual.shape or expected.shape
-    inputs = Inputs(actual, expected, actual if baseline is None else baseline, mask)
+    inputs = Compared(actual, expected, actual if baseline is None else baseline, mask)
     cells = Fold(equal_nan, precision.eps, shape).cells(inputs)
     pending = Pending(cells, shape, precision, baseline is not None)
     return pending.judged(cells) if cells.is_cpu else pending

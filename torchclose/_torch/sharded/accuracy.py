@@ -1,11 +1,11 @@
-"""The cells that measure accuracy, for DTensors. Each rank folds its shards, and all get the sum."""
+"""Accuracy for DTensors: each rank folds its own shards, and all get the merged cells."""
 
 import itertools
 from collections.abc import Sequence
 
 import torch
 
-from ..._core.accuracy import Fold, Inputs, merged
+from ..._core.accuracy import Compared, Fold, merged
 from ..._core.records import MAXIMA, SUMS
 from .placement import align, beside, sharded_dim
 from .transfer import all_reduce
@@ -33,7 +33,7 @@ def cells(
     aligned, fold = align(actual, expected, mask), Fold(equal_nan, eps, shape)
     own_baseline = aligned.a if baseline is actual else beside(aligned, baseline)
     assert own_baseline is not None
-    shards = Inputs(aligned.a, aligned.b, own_baseline, aligned.mask)
+    shards = Compared(aligned.a, aligned.b, own_baseline, aligned.mask)
     shard_shape = aligned.layout.local_shape(aligned.coordinate)
     total = merged(
         fold.cells(shards.part(shard_shape, tuple(x for x, _ in box)), [x for _, x in box])
