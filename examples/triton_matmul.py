@@ -1,13 +1,14 @@
-"""Tests a Triton matmul with no tolerance: it must be about as accurate as PyTorch's own.
+"""Tests a Triton matmul with one call, which needs no tolerance, and then with two planted bugs.
 
 Without a GPU the kernel runs under Triton's interpreter, which has no bfloat16.
 """
 
 import os
+from functools import partial
 
 import torch
 
-from torchclose.testing import assert_close
+from torchclose.testing import check_kernel
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -42,32 +43,34 @@ def matmul_kernel(
     tl.store(out + rows * N + columns, total.to(out.dtype.element_ty), (rows < M) & (columns < N))
 
 
-def matmul(a: torch.Tensor, b: torch.Tensor, with_bug: bool) -> torch.Tensor:
+def matmul(a: torch.Tensor, b: torch.Tensor, bug: str = "") -> torch.Tensor:
+    if bug != "assumes contiguous inputs":
+        a, b = a.contiguous(), b.contiguous()
     (M, K), N = a.shape, b.shape[1]
-    out = a.new_zeros(M, N)
-    row_tiles = M // TILE if with_bug else triton.cdiv(M, TILE)
+    out = a.new_empty(M, N)
+    row_tiles = M // TILE if bug == "rounds its grid down" else triton.cdiv(M, TILE)
     matmul_kernel[row_tiles, triton.cdiv(N, TILE)](a, b, out, M, N, K, TILE)
     return out
 
 
-def check(M: int, N: int, K: int, with_bug: bool = False) -> None:
+def check(M: int, N: int, K: int, bug: str = "") -> None:
     a = torch.randn(M, K, dtype=DTYPE, device=DEVICE)
     b = torch.randn(K, N, dtype=DTYPE, device=DEVICE)
-    exact = a.double() @ b.double()
-    assert_close(matmul(a, b, with_bug), exact, baseline=a @ b, dims=("row", "column"))
+    check_kernel(partial(matmul, bug=bug), torch.matmul, (a, b))
 
 
 def main() -> None:
     torch.manual_seed(0)
-    for sizes in (1, 1, 1), (5, 33, 700), (100, 72, 90):
+    for sizes in (1, 1, 1), (40, 24, 50):
         check(*sizes)
         print(f"M, N, K = {sizes}: passed")
 
-    print("\nWith a grid that rounds down:\n")
-    try:
-        check(100, 72, 90, with_bug=True)
-    except AssertionError as failure:
-        print(failure)
+    for bug in "rounds its grid down", "assumes contiguous inputs":
+        print(f"\nWith a kernel that {bug}:\n")
+        try:
+            check(40, 24, 30, bug)
+        except AssertionError as failure:
+            print(failure)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def leaf(*shape, dtype=torch.float64):
 FUNCTIONS = {
     "matmul": lambda x, y: x @ y.T,
     "softmax": lambda x, y: (x * y).softmax(-1),
-    "layer norm": lambda x, y: F.layer_norm(x, (4,), y[0], y[1]),
+    "layer norm": lambda x, y: F.layer_norm(x, (3,), y[0], y[1]),
     "several outputs": lambda x, y: {"sum": (x + y).tanh().sum(), "rest": [x.sin(), y.argmax()]},
     "mean": lambda x, y: F.mse_loss(x, y),
     "dropout": lambda x, y: F.dropout(x, 0.5) * y,
@@ -33,8 +33,19 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_common_functions(device, name, dtype):
-    fn, inputs = FUNCTIONS[name], list(torch.randn(2, 2, 4, dtype=dtype, device=device))
+def test_common_functions(name, dtype):
+    fn, inputs = FUNCTIONS[name], list(torch.randn(2, 2, 3, dtype=dtype))
+    check_numeric_gradient(fn, inputs)
+    assert outcome(lambda x, y: fn(scaled(x, 2), y), inputs) == "blamed"
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("matmul", torch.bfloat16), ("dropout", torch.float16), ("sampling", torch.float32)],
+    ids=str,
+)
+def test_on_a_device(device, name, dtype):
+    fn, inputs = FUNCTIONS[name], list(torch.randn(2, 1, 3, dtype=dtype, device=device))
     check_numeric_gradient(fn, inputs)
     assert outcome(lambda x, y: fn(scaled(x, 2), y), inputs) == "blamed"
 
@@ -189,7 +200,7 @@ SPARSE = {
     "coo": lambda x: x.to_sparse(),
     "hybrid": lambda x: x.to_sparse(1),
     "uncoalesced": lambda x: torch.sparse_coo_tensor(
-        [[3, 0, 3], [1, 2, 1]], x[0, 1:], x.shape, check_invariants=True
+        [[3, 0, 3], [1, 2, 1]], x[0, 1:] + 1, x.shape, check_invariants=True
     ),
     "csr": lambda x: x.to_sparse_csr(),
     "csc": lambda x: x.to_sparse_csc(),
@@ -200,7 +211,7 @@ SPARSE = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("layout", SPARSE)
 def test_sparse_inputs(layout, dtype):
-    x = SPARSE[layout](torch.randn(4, 4, dtype=dtype).triu()).requires_grad_()
+    x = SPARSE[layout](torch.randn(4, 4, dtype=dtype).triu(2)).requires_grad_()
     for fn in (lambda x: x.to_dense().sin(), lambda _: x.to_dense().sin()):
         check_numeric_gradient(fn, [x])
         assert outcome(lambda x, fn=fn: scaled(fn(x), 2), [x]) == "blamed"

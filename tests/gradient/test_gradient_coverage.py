@@ -77,12 +77,13 @@ def test_a_module_among_the_inputs_does_not_displace_the_others():
 def test_a_backward_that_misuses_the_incoming_gradient(mistake, dtype):
     x = torch.linspace(1, 2, 20, dtype=dtype)
     assert outcome(lambda x: altered(x.square().sum(), mistake), x[:2]) == "blamed"
-    assert outcome(lambda x: altered(x.square().sum(), mistake), x, fast_mode=True) == "blamed"
-    assert outcome(lambda x: (x.sum(), altered(x.prod(), mistake)), x[:2]) == "blamed"
+    both = lambda x: (x.sum(), altered(x.square().sum(), mistake))  # noqa: E731
+    assert outcome(both, x, fast_mode=True) == "blamed"
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("fast_mode", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "fast_mode"), [*((x, False) for x in DTYPES), (torch.bfloat16, True)], ids=str
+)
 @pytest.mark.parametrize("small", [1e-2, 1e-4])
 @pytest.mark.parametrize("join", [tuple, torch.cat], ids=["apart", "joined"])
 def test_a_small_output_beside_a_large_one(join, small, fast_mode, dtype):

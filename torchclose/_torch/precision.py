@@ -1,7 +1,7 @@
 """Runs PyTorch code in more precision than it asks for, and finds out what it does ask for."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -59,6 +59,13 @@ def record_draws(draws: list[torch.Tensor], func: Any, args: Any, kwargs: Any) -
     return result
 
 
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """An operator's arguments and results nest only in lists and tuples."""
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(change, item) for item in value)
+    return change(value)
+
+
 def _round_in_place(tensor: torch.Tensor, precision: Precision, factor: float) -> None:
     """To the values that `precision` holds, divided by a factor from 1 to 2."""
     values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
@@ -72,21 +79,26 @@ class Widened:
     """Runs each operator in `dtype` at least, whatever it is given or asked to return.
 
     A narrower tensor is read and written through a wide copy of its storage, so its views stay
-    views and it is never changed itself. With a `grid`, each result is rounded to that.
+    views and it is never changed itself. With a `grid`, each result is rounded to that. A dtype
+    of fewer than `least_bytes` is left as it is.
     """
 
     def __init__(
-        self, dtype: torch.dtype, draws: list[torch.Tensor], grid: tuple[Precision, float] | None
+        self,
+        dtype: torch.dtype,
+        draws: list[torch.Tensor],
+        grid: tuple[Precision, float] | None = None,
+        least_bytes: int = 1,
     ) -> None:
         self._dtype, self._draws, self._grid = dtype, iter(draws), grid
-        self._map = required("torch.utils._pytree.tree_map", _FEATURE)
+        self._narrow_sizes = range(least_bytes, dtype.itemsize)
         # Holding the narrow storage keeps its id from being used again.
         self._copies: dict[tuple[int, torch.dtype], tuple[Any, torch.UntypedStorage]] = {}
         # Autograd insists that a gradient has its tensor's dtype.
         self.keeps_casts = False
 
     def _is_narrow(self, dtype: torch.dtype) -> bool:
-        return not is_integer(dtype) and dtype.to_real().itemsize < self._dtype.itemsize
+        return not is_integer(dtype) and dtype.to_real().itemsize in self._narrow_sizes
 
     def _wide(self, dtype: torch.dtype) -> torch.dtype:
         return self._dtype.to_complex() if dtype.is_complex else self._dtype
@@ -134,13 +146,13 @@ class Widened:
             func.is_view and args[0].layout == torch.strided
         ):
             return func(*args, **kwargs)
-        wide_args, wide_kwargs = self._map(self.widen, (args, kwargs))
-        result = func(*wide_args, **wide_kwargs)
+        wide_args = _mapped(self.widen, args)
+        result = func(*wide_args, **{key: _mapped(self.widen, x) for key, x in kwargs.items()})
         if func.is_view:
             return result
         if func.overloadpacket in _DRAWS:
             result = self._replayed(func, wide_args, result)
-        result = self._map(lambda value: self._rounded(self.widen(value)), result)
+        result = _mapped(lambda value: self._rounded(self.widen(value)), result)
         is_cast = func.name() == "aten::_to_copy"
         cast = kwargs.get("dtype") if self.keeps_casts and is_cast else None
         if cast and self._is_narrow(cast):

@@ -5,15 +5,30 @@ import functools
 import gc
 import inspect
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._core.state import State, restoring
 from .._core.trees import Path, Walk, path_name
 
 __tracebackhide__ = True
+
+
+def with_gradients(work: Callable[[State], None]) -> None:
+    """As `restoring`, with autograd on."""
+
+    def run(state: State) -> None:
+        state.save_flags()
+        # An interrupt may keep that context from ending, so it is entered only where needed.
+        is_inferring = torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if is_inferring else contextlib.nullcontext():
+            torch.set_grad_enabled(True)
+            restoring(work)
+
+    restoring(run)
 
 
 def _may_hide_a_tensor(value: Any) -> bool:
@@ -34,9 +49,14 @@ def whole_walk(tree: Any, name: str) -> Walk:
     return walk
 
 
+def is_several(result: Any) -> bool:
+    """A tuple or a list, with nothing beside its items."""
+    return isinstance(result, tuple | list) and not getattr(result, "__dict__", None)
+
+
 def outputs_of(result: Any, function: str) -> Walk:
-    """A result that is no tuple or list counts as the first of one."""
-    results = result if type(result) in (tuple, list) else [result]
+    """A result that is no tuple or list counts as output 0."""
+    results = list(result) if is_several(result) else [result]
     return whole_walk(results, f"the outputs of `{function}`")
 
 
@@ -85,3 +105,22 @@ def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 def convolves(nodes: Iterable[Any]) -> bool:
     """Whether a graph has a node that cuDNN may run in TF32."""
     return any(kind in node.name() for node in nodes for kind in ("Convolution", "Rnn"))
+
+
+class Alias(torch.autograd.Function):
+    """Lets a function work in place on a leaf, and without moving its version counter."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, make: Callable[[torch.Tensor], Any]) -> Any:
+        ctx.set_materialize_grads(False)
+        return make(tensor.data)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+def strided(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()])
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()

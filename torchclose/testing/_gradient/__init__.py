@@ -4,6 +4,7 @@ from typing import Any
 import torch
 
 from ..._core.state import State, restoring
+from .._calls import with_gradients
 from . import messages
 from .bisection import check_by_bisection
 from .differences import Differences, random_shares
@@ -11,7 +12,7 @@ from .function import Function
 from .inputs import Input, Inputs
 from .reference import Reference, choose_reference
 from .rows import Rows
-from .subject import Analytic, Settings, Subject
+from .subject import Analytic, Subject, UserChoices
 from .verdict import check_every_element
 
 __tracebackhide__ = True
@@ -90,19 +91,17 @@ def check_numeric_gradient(
         if value is not None and not value >= 0:
             raise ValueError(f"torchclose: expected `{name}` to be 0 or more, but got {value}")
     arguments = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
-    settings = Settings(numeric_eps, rtol, atol)
+    settings = UserChoices(numeric_eps, rtol, atol)
 
     def prepare(state: State) -> None:
-        state.save_flags()
-        with torch.inference_mode(False), torch.enable_grad():
-            found = Inputs(arguments)
-            found.require_grad(state)
-            restoring(lambda start: _check(Function(start, fn, found), settings, fast_mode))
+        found = Inputs(arguments)
+        found.require_grad(state)
+        restoring(lambda start: _check(Function(start, fn, found), settings, fast_mode))
 
-    restoring(prepare)
+    with_gradients(prepare)
 
 
-def _check(function: Function, settings: Settings, fast_mode: bool) -> None:
+def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
     checked = [entry for entry in function.inputs.checked if entry.shape.numel()]
     if not checked or not function.centre.numel():
         return

@@ -9,7 +9,7 @@ from . import messages
 from .differences import Slopes, random_shares
 from .rows import Numeric, Rows
 from .subject import Analytic, Subject
-from .verdict import Verdict, largest
+from .verdict import Judgement, largest
 
 __tracebackhide__ = True
 
@@ -17,7 +17,7 @@ __tracebackhide__ = True
 _SEARCHES = 3
 
 
-class _Search:
+class _Bisection:
     """Compares sums over elements as sharply as rounding allows: rtol would hide one in many."""
 
     def __init__(self, subject: Subject) -> None:
@@ -61,7 +61,7 @@ class _Search:
 
 def _enforce(subject: Subject, element: int, slopes: Slopes) -> None:
     column = Numeric(*(part[:, None] for part in subject.in_rows(element, slopes)))
-    Verdict(subject, slice(element, element + 1), column).enforce(whole=False)
+    Judgement(subject, slice(element, element + 1), column).enforce(whole=False)
 
 
 def _check_element(subject: Subject, element: int, is_suspect: bool) -> list[messages.CannotTell]:
@@ -86,16 +86,16 @@ def _check_against_wide(subject: Subject, wide: torch.Tensor) -> None:
     """The search has checked the backward in more precision. This is the step to the user's."""
     size, exact = wide.abs(), torch.zeros_like(wide)
     size[0] = size[0].maximum(wide[1:].norm(dim=0))
-    verdict = Verdict(subject, slice(None), Numeric(wide, size, exact, exact, exact))
+    verdict = Judgement(subject, slice(None), Numeric(wide, size, exact, exact, exact))
     against = f"autograd in {subject.reference.precision.name}"
     verdict.enforce(whole=largest(wide) > subject.negligible, against=against)
 
 
 def check_by_bisection(subject: Subject) -> None:
-    subject.differences.measure_noise(expects_slope=bool(subject.given.any()))
+    subject.differences.measure_noise(subject.rows.sloped(subject.given))
     # A fault of the whole gradient shows best in its largest element, or in one that is NaN.
     refusals = _check_element(subject, int(subject.given[0].abs().argmax()), is_suspect=False)
-    search = _Search(subject)
+    search = _Bisection(subject)
     gaps, slacks = search.measure(slice(None))
     for _ in range(_SEARCHES):
         if (gaps.abs() <= slacks).all():

@@ -121,11 +121,12 @@ class Differences:
             rounding.maximum(self._least_noise) / run,
         )
 
-    def measure_noise(self, expects_slope: bool) -> None:
+    def measure_noise(self, sloped: torch.Tensor) -> None:
         """Cancellation and casts inside `fn` add more noise than the rounding of its outputs.
 
         What a cubic leaves of a short line is only that. There is a line to each side, clear of
-        the point itself, because a kink on one would pass for noise.
+        the point itself, because a kink on one would pass for noise. `sloped` marks the outputs
+        that autograd expects to move.
         """
         places = torch.arange(1, 9, dtype=torch.float64, device="cpu")
         if self._dtype == torch.float64:  # at even places, rounding errors may lie on a line too
@@ -146,7 +147,7 @@ class Differences:
             noise = 6 * torch.minimum(*noises).nan_to_num(0, 0, 0) * unmoved
             self._least_noise = self._least_noise.maximum(noise)
             unmoved &= ~moves
-            if not (expects_slope and unmoved.any()) or spacing > 2.0**-9:
+            if not (sloped & unmoved).any() or spacing > 2.0**-9:
                 return
             # A coarse cast shows no noise in an output until the line crosses some of its steps.
             least = self.steps * spacing / self._plan.first

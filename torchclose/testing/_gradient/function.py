@@ -14,7 +14,7 @@ from ..._core.state import State
 from ..._torch.modes import Handler, intercepted
 from ..._torch.precision import Widened, dtypes_into, nodes_under, record_draws
 from ..._torch.stored import values_at
-from .._calls import convolves, leaf_name, modules_of, outputs_of
+from .._calls import convolves, leaf_name, modules_of, outputs_of, strided
 from .inputs import Input, Inputs, as_real
 
 __tracebackhide__ = True
@@ -29,12 +29,6 @@ class Widening(NamedTuple):
 
 def _same(value: Any) -> Any:
     return value
-
-
-def _strided(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_nested:
-        return torch.cat([part.reshape(-1) for part in tensor.unbind()])
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
 def _like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
@@ -88,7 +82,7 @@ class Function:
         def run() -> dict[str, torch.Tensor]:
             leaves = outputs_of(self._fn(*arguments), "fn").tensors()
             inexact = (leaf for leaf in leaves if not is_integer(leaf.value.dtype))
-            return {leaf_name("output", x.path): _strided(x.value) for x in inexact}
+            return {leaf_name("output", x.path): strided(x.value) for x in inexact}
 
         return intercepted(handler, run, eager=True)
 

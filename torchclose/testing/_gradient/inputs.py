@@ -14,7 +14,7 @@ from ..._core.state import State, has_plain_memory, write
 from ..._core.trees import Path, Walk, path_name, replaced
 from ..._torch.precision import feeds, nodes_under
 from ..._torch.stored import COMPRESSED, stored_values
-from .._calls import leaf_name, overlaps_itself, share_memory, whole_walk
+from .._calls import Alias, leaf_name, overlaps_itself, share_memory, whole_walk
 
 __tracebackhide__ = True
 
@@ -45,19 +45,6 @@ def _chosen(inputs: list[Any], tensors: list[torch.Tensor]) -> dict[int, torch.T
     chosen = [x for x in tensors if x.requires_grad]
     chosen += [] if any(x.requires_grad for x in loose) else loose
     return {id(x): x for x in chosen or tensors if not is_integer(x.dtype)}
-
-
-class _Alias(torch.autograd.Function):
-    """Lets `fn` work in place without moving the version counter of the user's tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, make: Callable[[torch.Tensor], Any]) -> Any:
-        ctx.set_materialize_grads(False)
-        return make(tensor.data)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient, None
 
 
 class Input:
@@ -116,7 +103,7 @@ class Inputs:
         aliases = {}
         for key, entry in self.tensors.items():
             tensor = entry.tensor
-            aliases[key] = _Alias.apply(tensor, make) if tensor.requires_grad else make(tensor.data)
+            aliases[key] = Alias.apply(tensor, make) if tensor.requires_grad else make(tensor.data)
             if type(aliases[key]) is torch.Tensor:
                 vars(aliases[key]).update(vars(entry.given))
         return [

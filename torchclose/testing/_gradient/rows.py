@@ -78,6 +78,11 @@ class Rows:
         weights = torch.zeros_like(self._function.centre)
         return weights.index_put_((self._outputs,), self._terms(row))
 
+    def sloped(self, jacobian: torch.Tensor) -> torch.Tensor:
+        """Marks the outputs whose row is not all zero."""
+        marks = torch.zeros_like(self._function.centre, dtype=torch.bool)
+        return marks.index_put_((self._outputs,), jacobian[1:].any(1)[self._groups])
+
     def describe(self, row: int) -> tuple[str, float]:
         """What the row is the gradient of, and the incoming gradient if that is one number."""
         (terms,) = self._terms(row).nonzero(as_tuple=True)

@@ -25,7 +25,7 @@ _DEFAULTS = {
 Jacobians = dict[Input, torch.Tensor]
 
 
-class Settings(NamedTuple):
+class UserChoices(NamedTuple):
     """The user's. None leaves the choice to the check."""
 
     numeric_eps: float | None
@@ -79,7 +79,7 @@ class Analytic:
 
 class Subject:
     def __init__(
-        self, entry: Input, settings: Settings, analytic: Analytic, differences: Differences
+        self, entry: Input, settings: UserChoices, analytic: Analytic, differences: Differences
     ) -> None:
         self.entry, self.settings, self.analytic = entry, settings, analytic
         self.function, self.reference, self.rows = (

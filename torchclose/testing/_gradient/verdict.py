@@ -30,7 +30,7 @@ class _Rounding(NamedTuple):
     possible: torch.Tensor | float = 0.0
 
 
-class Verdict:
+class Judgement:
     """On the `elements` of an input, whose slopes are the columns of `numeric`."""
 
     def __init__(self, subject: Subject, elements: slice, numeric: Numeric) -> None:
@@ -169,10 +169,10 @@ def check_every_element(subject: Subject) -> None:
     table = subject.given.new_empty(len(Numeric._fields), *subject.given.shape)
     for i in range(subject.given.shape[1]):
         table[:, :, i] = torch.stack(subject.in_rows(i, differences.first(slice(i, i + 1), 1.0)))
-    doubtful = Verdict(subject, slice(None), Numeric(*table)).doubtful_elements()
+    doubtful = Judgement(subject, slice(None), Numeric(*table)).doubtful_elements()
     if not doubtful.any():
         return
-    differences.measure_noise(expects_slope=bool(subject.given.any()))
+    differences.measure_noise(subject.rows.sloped(subject.given))
     for i in doubtful.nonzero()[:, 0].tolist():
         table[:, :, i] = torch.stack(subject.in_rows(i, differences.refined(slice(i, i + 1), 1.0)))
-    Verdict(subject, slice(None), Numeric(*table)).enforce()
+    Judgement(subject, slice(None), Numeric(*table)).enforce()
