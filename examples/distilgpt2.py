@@ -1,16 +1,13 @@
 """Checks a pretrained model in bfloat16 against float32. Needs `pip install transformers`."""
 
 import copy
-import sys
-from pathlib import Path
+import statistics
+import timeit
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torchclose
-
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-from timing import duration, medians
 
 MODEL = "distilbert/distilgpt2"
 TEXT = "Two tensors are close when every pair of their elements is close. " * 8
@@ -25,8 +22,9 @@ def report(
         "PyTorch": lambda: all([torch.allclose(a.float(), b, rtol, atol) for a, b in pairs]),  # noqa: C419
     }
     print(f"{name}: {sum(b.numel() for _, b in pairs):,} values, rtol={rtol:g}, atol={atol:g}")
-    for who, seconds in medians(checks, rounds=5).items():
-        print(f"  {who:11} {'close' if checks[who]() else 'not close':10} {duration(seconds)}")
+    for who, check in checks.items():
+        seconds = statistics.median(timeit.repeat(check, number=1, repeat=5))
+        print(f"  {who:11} {'close' if check() else 'not close':10} {1000 * seconds:.3g} ms")
 
 
 @torch.inference_mode()
