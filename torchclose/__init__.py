@@ -26,6 +26,7 @@ _LATER = {
     "compare_modules": "._modules.compare",
     "explain": "._explain.explain",
     "plot": "._explain.plot",
+    "record": "._modules.record",
 }
 
 if _typing.TYPE_CHECKING:
@@ -34,6 +35,7 @@ if _typing.TYPE_CHECKING:
     from ._explain.explanation import Cause, Explanation
     from ._explain.plot import plot
     from ._modules.compare import compare_modules
+    from ._modules.record import record
     from ._modules.result import Layer, ModuleComparison
 else:
 
@@ -61,5 +63,6 @@ __all__ = [
     "explain",
     "isclose",
     "plot",
+    "record",
     "testing",
 ]

@@ -211,7 +211,7 @@ def test_output_that_a_hook_collects_is_blamed_once():
         (lambda x: x.log(), lambda x: x.abs().log()),
         (lambda x: x, lambda x: x.index_fill(0, torch.tensor(0), math.inf)),
         (lambda x: 0 * x, lambda x: 1e-9 * x),
-        (lambda x: x[:0], lambda x: x[:1]),
+        (lambda x: x[:1], lambda x: x[:0]),
         (lambda x: x[..., :8], lambda x: x[..., :9]),
         (lambda x: x.to(torch.float8_e4m3fn), lambda x: (0 * x).to(torch.float8_e4m3fn)),
     ],

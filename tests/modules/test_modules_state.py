@@ -4,17 +4,25 @@ import contextlib
 import copy
 import gc
 import io
+import itertools
 import random
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy
 import pytest
 import torch
 from support.models import Apply, Cache, Decoder, blamed, chain, pure, scaled, twin
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from torchclose import compare_modules
 from torchclose._modules import progress
+
+STATEFUL = {"runner", "overwriter", "sensitivity", "compiled"}
 
 
 def restless(m, x):
@@ -144,3 +152,84 @@ def test_progress_shows_only_on_a_terminal(is_terminal, monkeypatch):
     for text in "running the reference", "checking the port, layer 2 of 3":
         assert (text in screen.getvalue()) == is_terminal
     assert screen.getvalue().endswith("\r\x1b[K") == is_terminal
+
+
+@pytest.mark.slow
+def test_interrupt_at_any_line_leaves_nothing():
+    model, x = restless_model(), torch.randn(8, 16)
+    port = twin(scaled(model, "body.fc"), torch.bfloat16)
+    before = state_of([model, port], x)
+
+    def run(stop):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == stop:
+                raise KeyboardInterrupt
+            return trace if Path(frame.f_code.co_filename).stem in STATEFUL else None
+
+        sys.settrace(trace)
+        try:
+            compare_modules(port, model, x, backward=True)
+        finally:
+            sys.settrace(None)
+        return next(lines)
+
+    for stop in random.Random(0).sample(range(run(None)), 8):
+        with pytest.raises(KeyboardInterrupt):
+            run(stop)
+        assert state_of([model, port], x) == before
+        assert torch.backends.mha.get_fastpath_enabled()
+
+
+def in_a_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def test_calls_of_other_threads_are_no_part_of_a_run():
+    def forward(m, x):
+        seen.append(in_a_thread(lambda: m.fc(-x)))
+        return m.fc(x)
+
+    model, x, seen = Apply(lambda m, x: m.fc(x), fc=nn.Linear(16, 16)), torch.randn(8, 16), []
+    port = twin(model, function=forward)
+    assert [layer.roundings for layer in compare_modules(port, model, x).layers] == [0, 0]
+    assert all(torch.equal(y, port.fc(-x)) for y in seen)
+
+
+def test_two_threads_share_a_reference():
+    model = chain(fc=nn.Linear(16, 16), wait=pure(lambda x: time.sleep(0.001) or x.tanh()))
+    ports = [twin(model), scaled(model, "fc")] * 2
+    with ThreadPoolExecutor(2) as pool:
+        results = pool.map(lambda port: compare_modules(port, model, torch.ones(8, 16)), ports)
+    assert list(map(blamed, results)) == [[], ["fc"]] * 2
+    assert not model.fc._forward_hooks
+
+
+@pytest.mark.parametrize("gather", [list, torch.stack])
+def test_work_is_linear_where_each_layer_takes_and_returns_the_whole_cache(gather):
+    def layer(_, x, cache, at):
+        cache[at].copy_(x)
+        return x.tanh(), cache
+
+    def forward(m, x):
+        cache = gather([torch.zeros_like(x) for _ in m.layers])
+        for at, one in enumerate(m.layers):
+            x, cache = one(x, cache, at)
+        return x
+
+    class Copies(TorchFunctionMode):
+        elements = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.elements += args[0].numel() if function is torch.Tensor.clone else 0
+            return function(*args, **kwargs or {})
+
+    def copied(depth):
+        model = Apply(forward, layers=nn.ModuleList(Apply(layer) for _ in range(depth)))
+        with Copies() as copies:
+            assert compare_modules(model, model, torch.ones(4, 8))
+        return copies.elements
+
+    assert 0 < copied(40) < 5 * copied(10)

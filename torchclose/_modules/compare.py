@@ -1,137 +1,170 @@
-"""compare_modules: checks its arguments, and orders the runs."""
+"""compare_modules: orders the runs."""
 
-import math
+import os
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import nn
 
-from .names import listed, match, renamer
+from .._core.state import State, restoring
+from .._torch.compiled import is_compiled
+from .arguments import check_model, checked_inputs, checked_limit, checked_mask, checked_path
+from .backward import check_backward
+from .inputs import Inputs
+from .investigation import Investigation
+from .links import Plan
+from .live import run_reference
+from .names import Rename, listed, renamer
+from .pairing import pair
+from .positions import Positions
 from .progress import shown_progress
-from .recording import Recording
-from .replay import Replay, Rules
-from .report import Report, final_line, is_compiled
+from .recorder import Surveyor
+from .recording import open_recording
+from .report import Report
 from .result import Layer, ModuleComparison
-from .runner import Inputs, Runner
-from .sensitivity import Sensitivity
-from .tree import paired
+from .rules import Rules
+from .runner import Runner
+from .runs import ROOT, Run
+from .verdict import check_output, judge_output
 
 
-def _check_model(name: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"torchclose: expected `{name}` to be an nn.Module, but got {type(model).__name__}"
-        )
-    for key, weight in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(weight) or weight.is_meta:
-            state = "on the meta device" if weight.is_meta else "not initialized"
-            raise ValueError(
-                f"torchclose: expected `{name}` to have its weights, but {key!r} is {state}"
-            )
-
-
-def _checked_inputs(args: object, kwargs: object) -> Inputs:
-    # A named tuple, such as a PackedSequence, is one argument.
-    if isinstance(args, torch.Tensor) or hasattr(args, "_fields"):
-        args = (args,)
-    if not isinstance(args, tuple | list):
-        hint = "; pass it as `kwargs`" * isinstance(args, Mapping)
-        raise TypeError(
-            "torchclose: expected `args` to be a tuple, a list or a tensor, "
-            f"but got {type(args).__name__}{hint}"
-        )
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(
-            f"torchclose: expected `kwargs` to be a mapping, but got {type(kwargs).__name__}"
-        )
-    return tuple(args), dict(kwargs or {})
-
-
-def _check_limit(limit: object) -> None:
-    message = f"torchclose: expected `max_roundings` to be a finite number >= 0, but got {limit!r}"
-    if not isinstance(limit, Real):
-        raise TypeError(message)
-    if not 0 <= float(limit) < math.inf:
-        raise ValueError(message)
-
-
-def _check_matched(replay: Replay, port: Runner, reference: Runner) -> None:
-    if len(replay.paired) == 1 and replay.started + replay.recording.started > 2:
-        mine, theirs = (listed(filter(None, x.numbers)) for x in (replay, replay.recording))
-        modules = (site.module for site in port.sites + reference.sites)
+def _check_paired(plan: Plan, models: list[nn.Module]) -> None:
+    runs = plan.port, plan.reference
+    if len(plan.taken()) == 1 and sum(len(run.records) for run in runs) > 2:
+        mine, theirs = (listed(filter(None, run.calls)) for run in runs)
+        modules = (module for model in models for module in model.modules())
         is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
         raise ValueError(
-            "torchclose: expected the models to call modules of the same names, but none matched: "
-            f"`actual` called {mine or 'none'}, and `expected` called {theirs or 'none'}. "
+            "torchclose: expected the models to call modules with the same names, weights or "
+            f"shapes, but none matched: `actual` called {mine or 'none'}, and `expected` called "
+            f"{theirs or 'none'}. "
             + ("TorchScript hides its calls." if is_scripted else "Pair them with `rename`.")
         )
 
 
-def _final_line(port: Runner, reference: Runner) -> str:
-    theirs, mine = reference.alone("running the reference"), port.alone("running the port")
-    if not (pairs := paired(mine, theirs)):
-        name = "expected" if paired(mine, mine) else "actual"
-        raise ValueError(f"torchclose: expected `{name}` to return a dense tensor, but got none")
-    return final_line(pairs)
+def _checked_positions(mask: torch.Tensor | None, reference: Run) -> Positions:
+    positions = Positions(mask)
+    shapes = {x.shape for record in reference.records for x in record.outputs}
+    if mask is not None and all(positions.mask_for(shape) is None for shape in shapes):
+        some = ", ".join(map(str, sorted(shapes, key=len, reverse=True)[:3]))
+        raise ValueError(
+            "torchclose: expected `mask` to have the leading dimensions of the reference's "
+            f"outputs, such as (batch, tokens), but got {tuple(mask.shape)} for {some}"
+        )
+    return positions
 
 
-def _replayed(port: Runner, reference: Runner, rules: Rules) -> Replay:
-    recording = Recording()
-    reference.trace(recording, "recording the reference")
+def _compare(
+    state: State,
+    actual: nn.Module,
+    expected: Any,
+    inputs: Inputs,
+    rename: Rename,
+    limit: float,
+    mask: torch.Tensor | None,
+    backward: bool,
+) -> ModuleComparison:
+    progress = shown_progress(state, "compare_modules")
+    port = Runner(actual, inputs, progress)
+    live = Runner(expected, inputs, progress) if isinstance(expected, nn.Module) else None
+    reference = run_reference(live) if live else open_recording(state, expected, inputs)
+    positions = _checked_positions(mask, reference.run)
+    own_output = port.alone("running the port")
+    check_output("actual", own_output)
+    check_output("expected", reference.own_output)
 
-    def run() -> Replay:
-        replay = Replay(port.model, recording, rules)
-        port.trace(replay, "checking the port", recording.started)
-        return replay
+    port.trace(survey := Surveyor(actual), "surveying the port")
+    plan = pair(survey.run, reference.run, rename)
+    _check_paired(plan, [actual, expected] if live else [actual])
+    replay = Investigation(port, reference, rename).replay(Rules(plan, limit, positions))
+    line, finding = judge_output(own_output, reference, replay)
 
-    replay = run()
-    _check_matched(replay, port, reference)
-    # If a module is called more often in one model, its error may be that of a wrong pairing.
-    groups = {group for group, _ in replay.suspects}
-    rules.ignored = {x for x in groups if recording.counts[x] not in (0, replay.counts[x])}
-    if rules.ignored:
-        replay = run()
-    if replay.wrong:
-        sensitivity = Sensitivity(reference.model, recording, replay.dtypes, replay.suspects)
-        reference.trace(sensitivity, "rounding the reference", recording.started)
-        rules.noise = sensitivity.noise
-        if replay.is_outdated():
-            replay = run()
-    return replay
+    findings, notes = dict(replay.findings), list[str]()
+    if finding:
+        findings[ROOT] = finding
+    if live and backward:
+        wrong, notes = check_backward(port, live, replay)
+        findings |= {x.key: x for x in wrong}
+    if is_compiled(actual):
+        notes.append("The layers ran uncompiled. Compiled code counts only in the final output.")
+    found = sorted(findings.values(), key=lambda x: replay.returns[x.key])
+    layers = [Layer(*x.key, x.roundings, x.comparison, replay.counterparts(x.key)) for x in found]
+    wrong_layers = tuple(layer for layer in layers if layer.roundings > limit)
+    return ModuleComparison(
+        tuple(layers), wrong_layers, Report(replay, found, [*notes, line]).text()
+    )
 
 
 def compare_modules(
     actual: nn.Module,
-    expected: nn.Module,
+    expected: nn.Module | str | os.PathLike[str],
     args: Sequence[Any] | torch.Tensor = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
     max_roundings: float = 8,
+    mask: torch.Tensor | None = None,
+    backward: bool = False,
 ) -> ModuleComparison:
-    """Names every module of the port `actual` that makes an error of its own.
+    """Names every module of a port that makes an error of its own.
 
-    Both models run on `args` and `kwargs`, each in its own dtype and on its own device. Each output
-    of a module of the port is measured and then replaced by that of the reference `expected`, so
-    no error reaches later layers. A layer is wrong if its relative L2 error is more than
-    `max_roundings` times its dtype's epsilon. `rename` takes the port's names to the reference's.
-    The models, the inputs and the random state are left as they were.
+    Both models run on the same inputs, each in its own dtype and on its own device. Modules pair
+    by name, by their weights, and by the order of their calls. Each output of a module of the port
+    is measured and then replaced by the reference's, so that no error reaches later layers. The
+    models, the inputs and the random state are left as they were.
+
+    Args:
+        actual: The port.
+        expected: The reference, or the path of a file that `record` wrote.
+        args: The positional arguments of both models, or one tensor.
+        kwargs: Their keyword arguments.
+        rename: Takes the port's names of modules to the reference's, where the automatic pairing
+            is not the one that you want. None means that a module has no counterpart.
+        max_roundings: The error above which a layer is wrong. One rounding is a relative error of
+            the epsilon of the layer's dtype.
+        mask: True at the positions to compare and False at padding, as (batch, tokens).
+        backward: Whether to compare the gradients of each module's inputs and parameters too.
+
+    Returns:
+        A result that prints as a report. It is truthy if no layer is wrong and the port's own
+        output is right.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: No modules pair, the models return nothing to compare, or `mask` fits no
+            output. Or the recording is damaged, too new, made with other inputs, or given together
+            with `backward`.
+        OSError: The recording cannot be read.
+
+    Example:
+        >>> import copy, torch, torchclose
+        >>> reference = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 4))
+        >>> port = copy.deepcopy(reference).bfloat16()
+        >>> x = torch.randn(8, 16)
+        >>> bool(torchclose.compare_modules(port, reference, x))
+        True
+        >>> port[0].weight.data *= 2
+        >>> [layer.name for layer in torchclose.compare_modules(port, reference, x).wrong]
+        ['0']
     """
-    _check_model("actual", actual)
-    _check_model("expected", expected)
-    _check_limit(max_roundings)
-    inputs = _checked_inputs(args, kwargs)
-    renamed = renamer(rename, actual)
-    mine, theirs = match(actual, expected, renamed)
-    with shown_progress() as progress:
-        port = Runner(actual, mine, inputs, progress)
-        reference = Runner(expected, theirs, inputs, progress)
-        final = [_final_line(port, reference)]
-        replay = _replayed(port, reference, Rules(float(max_roundings)))
-    if is_compiled(actual):
-        final.insert(0, "The layers ran uncompiled. Compiled code counts only in the next line.")
-    layers = [Layer(x.name, x.number, x.roundings, x.comparison) for x in replay.findings.values()]
-    wrong = [layer for layer in layers if layer.roundings > max_roundings]
-    return ModuleComparison(tuple(layers), tuple(wrong), Report(replay, mine, renamed).text(final))
+    check_model("actual", actual)
+    if not isinstance(backward, bool):
+        raise TypeError(f"torchclose: expected `backward` to be a bool, but got {backward!r}")
+    if not isinstance(expected, str | os.PathLike):
+        check_model("expected", expected, "an nn.Module or the path of a recording")
+    elif backward:
+        raise ValueError(
+            "torchclose: expected `expected` to be a model for `backward=True`, but got the path "
+            "of a recording, which holds no gradients"
+        )
+    else:
+        expected = checked_path(expected)
+    limit, inputs, mask = (
+        checked_limit(max_roundings),
+        checked_inputs(args, kwargs),
+        checked_mask(mask),
+    )
+    return restoring(
+        _compare, actual, expected, inputs, renamer(rename, actual), limit, mask, backward
+    )

@@ -1,4 +1,4 @@
-"""How far a tensor is from the reference's, as one number."""
+"""How far a tensor is from the reference's, and how many roundings that is."""
 
 import math
 from collections.abc import Iterable
@@ -6,85 +6,114 @@ from typing import NamedTuple
 
 import torch
 
+from .._core.accuracy import accuracy_of
 from .._core.comparison import Comparison, compare_under
-from .._core.dtypes import both_integer, is_float8, is_integer, wide_dtype
-from .._core.operators import allclose
+from .._core.devices import has_float64
+from .._core.dtypes import both_integer, is_float8, wide_dtype
+from .._core.precision import precision_of
+from .._core.state import same_bits
 from .._core.tolerance import Tolerance
 
-# A row counts as outsize if its norm is this many times the median.
-_OUTSIZE = 8
+# However coarse the dtype or sensitive the layer, 8 roundings are an error of at most a half.
+MAX_UNIT = 1 / 16
+# How many times the error of the whole these can be in a right result.
+_SLICE_ROOM, _ELEMENT_ROOM = 4, 8
 
 
 class Error(NamedTuple):
-    size: float  # relative L2, or for integers the share that differs
-    comparison: Comparison
-    tolerance: Tolerance
+    """Relative errors. For integers, the share of the elements that differ."""
+
+    whole: float = 0.0
+    part: float = 0.0  # of the worst slice or element, divided by its room
+    typical_size: float = 0.0  # of the reference's values
+
+    def roundings(self, unit: "Error") -> float:
+        pairs = (self.whole, unit.whole), (self.part, unit.part)
+        return max(size / step if step else math.inf if size else 0.0 for size, step in pairs)
+
+    def times(self, factor: float) -> "Error":
+        return Error(factor * self.whole, factor * self.part)
 
 
-def epsilon(dtype: torch.dtype) -> float:
-    return 0.0 if is_integer(dtype) else torch.finfo(dtype).eps
+def largest(errors: Iterable[Error]) -> Error:
+    return Error(*map(max, zip(Error(), *errors, strict=True)))
 
 
-def coarsest(tensors: Iterable[torch.Tensor]) -> float:
-    """The largest epsilon among the dtypes that one computes in. float8 only stores."""
-    return max((epsilon(x.dtype) for x in tensors if x.itemsize > 1), default=0.0)
+def unit_of(dtype: torch.dtype, *noises: Error, cap: float = MAX_UNIT) -> Error:
+    """One rounding: the dtype's epsilon, or what rounding does to the reference if that is more."""
+    noise = largest(noises)
+    whole = min(max(precision_of(dtype).eps, noise.whole), cap)
+    return Error(whole, max(whole, noise.part))
 
 
-def in_units(size: float, unit: float) -> float:
-    return size / unit if unit else math.inf if size else 0.0
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return precision_of(*dtypes).dtype
 
 
 def is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and bool(allclose(a, b, 0.0, 0.0, True))
+    return a.shape == b.shape and a.device == b.device and same_bits(a, b)
+
+
+def computes(tensor: torch.Tensor) -> bool:
+    """Whether it has real values in a dtype with arithmetic. float8 only stores."""
+    return tensor.is_floating_point() and not is_float8(tensor.dtype) and tensor.numel() > 0
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Finite values stay finite, so that a mask of the dtype's lowest value remains one."""
-    if dtype.is_floating_point and _computes(tensor) and dtype != tensor.dtype:
+    if dtype.is_floating_point and computes(tensor):
         top = torch.finfo(dtype).max
-        if not max(abs(x.item()) for x in torch.aminmax(tensor)) <= top:
+        if top < torch.finfo(tensor.dtype).max:
             wide = tensor.to(wide_dtype(tensor.dtype, dtype))
             tensor = wide.clamp(-top, top).where(wide.isfinite(), wide)
     return tensor.to(dtype)
 
 
-def _computes(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and not is_float8(tensor.dtype) and tensor.numel() > 0
+def onto(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype in (torch.float64, torch.complex128) and not has_float64(device):
+        tensor = cast(tensor, torch.complex64 if tensor.is_complex() else torch.float32)
+    return tensor.to(device)
 
 
-def _unmasked(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor | None:
-    """False where both hold an attention mask's fill, which would drown all other values."""
-    if not (_computes(actual) and _computes(expected)):
-        return None
-    fill_a, fill_e = (torch.finfo(x.dtype).min / 2 for x in (actual, expected))
-    return None if expected.min() > fill_e else ~((actual < fill_a) & (expected < fill_e))
+class Comparands(NamedTuple):
+    """Two tensors of one shape on one device, and the elements that count."""
+
+    actual: torch.Tensor
+    expected: torch.Tensor
+    mask: torch.Tensor | None
+
+    def error(self) -> Error:
+        actual, expected, mask = self
+        if is_same(actual, expected):
+            return Error()
+        if both_integer(actual, expected) or actual.numel() == 0:
+            found = compare_under(actual, expected, Tolerance(0.0, 0.0, mask=mask))
+            return Error(found.mismatches / max(found.numel, 1))
+        accuracy = accuracy_of(actual, expected, mask=mask)
+        peaks = accuracy.slice_largest.ratio, accuracy.band.ratio
+        return Error(
+            math.inf if accuracy.nonfinite else max(accuracy.l2.ratio, accuracy.evened),
+            max(accuracy.slice.ratio / _SLICE_ROOM, max(peaks) / _ELEMENT_ROOM),
+            accuracy.typical_size,
+        )
+
+    def tolerance(self, error: Error, allowed: float) -> Tolerance:
+        """Under which an error above the allowed one has mismatches to explain."""
+        rtol = 0.0 if both_integer(self.actual, self.expected) else allowed / 2
+        return Tolerance(rtol, rtol * error.typical_size, True, False, self.mask)
+
+    def comparison(self, tolerance: Tolerance) -> Comparison:
+        return compare_under(self.actual, self.expected, tolerance)
 
 
-def _row_norms(tensor: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    tensor = tensor.to(wide_dtype(tensor.dtype))
-    tensor = tensor if mask is None else tensor.where(mask, 0)
-    norms: torch.Tensor = torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
-    return norms.nan_to_num(0, 0)
-
-
-def measure(actual: torch.Tensor, expected: torch.Tensor, limit: float = 0.0) -> Error:
-    """For equal shapes. If the size is above `limit`, the comparison has mismatches to explain."""
-    actual, expected = actual.detach(), expected.to(actual.device)
-    if both_integer(actual, expected) or actual.numel() == 0:
-        exact = Tolerance(0.0, 0.0)
-        found = compare_under(actual, expected, exact)
-        return Error(found.mismatches / max(found.numel, 1), found, exact)
-
-    mask = _unmasked(actual, expected)
-    norms = _row_norms(expected, mask)
-    usual = ~(norms > _OUTSIZE * norms[norms > 0].median())
-    row = expected.numel() // norms.numel()
-    typical = math.sqrt(norms[usual].double().square().mean().item() / row)
-    tolerance = Tolerance(limit / 2, limit / 2 * typical, True, False, mask)
-    found = compare_under(actual, expected, tolerance)
-    size = math.inf if found.nonfinite_mismatches else found.relative_l2
-    if not usual.all():
-        # In language models, one token's activations can outweigh those of all the others.
-        rest = tolerance._replace(mask=usual if mask is None else usual & mask)
-        size = max(size, compare_under(actual, expected, rest).relative_l2)
-    return Error(size, found, tolerance)
+def operands(
+    actual: torch.Tensor, expected: torch.Tensor, mask: torch.Tensor | None = None
+) -> Comparands:
+    """Leaves out where each side fills an attention mask with its own dtype's lowest value."""
+    actual, expected = actual.detach(), onto(actual.device, expected.detach())
+    if actual.dtype != expected.dtype and computes(actual) and computes(expected):
+        fill_a, fill_e = (torch.finfo(x.dtype).min / 2 for x in (actual, expected))
+        if not expected.min() > fill_e:
+            unfilled = ~((actual < fill_a) & (expected < fill_e))
+            mask = unfilled if mask is None else unfilled & mask
+    return Comparands(actual, expected, mask)

@@ -1,29 +1,21 @@
-"""Which module of the port stands for which of the reference."""
+"""The names of modules, and `rename`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
 
 from torch import nn
+
+from .._torch.compiled import WRAPPED
 
 Rename = Callable[[str], str | None]
 
 _MAX_LISTED = 8
 
 
-class Site(NamedTuple):
-    """A module. The calls of one group's modules are paired in the order in which they start."""
-
-    name: str
-    module: nn.Module
-    group: int
-    is_matched: bool
-
-
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Under every name that they have, and without the wrappers of torch.compile."""
     return {
-        ".".join(part for part in name.split(".") if part != "_orig_mod"): module
+        ".".join(part for part in name.split(".") if part != WRAPPED): module
         for name, module in model.named_modules(remove_duplicate=False)
     }
 
@@ -39,7 +31,13 @@ def _from_mapping(mapping: Mapping[str, str | None], names: Mapping[str, object]
                 f"and its values those of `expected`, but `actual` has no {old!r}"
             )
 
+    # None unpairs the module alone, unless a dot after its name stands for all that it contains.
+    alone = {old.strip(".") for old, new in mapping.items() if new is None and old[-1:] != "."}
+    rules = {old: new for old, new in rules.items() if old not in alone}
+
     def rename(name: str) -> str | None:
+        if any(name == old or (old not in names and name.endswith(f".{old}")) for old in alone):
+            return None
         parts, result, start = name.split("."), [rules.get("")], 0
         while start < len(parts):
             new: str | None = parts[start]
@@ -78,34 +76,9 @@ def renamer(rename: Mapping[str, str | None] | Rename | None, port: nn.Module) -
     return checked
 
 
-def match(port: nn.Module, reference: nn.Module, rename: Rename) -> tuple[list[Site], list[Site]]:
-    """The modules of each, the model itself first.
-
-    One model may share a module between places where the other has several. These form one group.
-    """
-    sides = named_modules(port), named_modules(reference)
-    leaders: dict[tuple[int, int], tuple[int, int]] = {}
-
-    def leader(side: int, module: nn.Module) -> tuple[int, int]:
-        node = side, id(module)
-        while leaders.get(node, node) != node:
-            node = leaders[node]
-        return node
-
-    for name, module in sides[0].items():
-        other = rename(name) if name else ""
-        if other is not None and other in sides[1] and bool(other) == bool(name):
-            theirs = leader(1, sides[1][other])
-            leaders[theirs] = leaders[leader(0, module)] = theirs
-
-    groups: dict[tuple[int, int], int] = {}
-    sites: tuple[dict[int, Site], dict[int, Site]] = {}, {}
-    for side, modules in enumerate(sides):
-        for name, module in modules.items():
-            node = leader(side, module)
-            site = Site(name, module, groups.setdefault(node, len(groups)), node in leaders)
-            sites[side].setdefault(id(module), site)
-    return list(sites[0].values()), list(sites[1].values())
+def family(name: str) -> str:
+    """Modules whose names differ only in their numbers have the same one."""
+    return re.sub(r"(?<![^.\[])\d+\b", "*", name)
 
 
 def shown(name: str) -> str:
@@ -116,11 +89,11 @@ def listed(names: Iterable[str]) -> str:
     """A few, where those that differ only in their numbers count as one, with a star for each."""
     families: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
-        families.setdefault(re.sub(r"(?<![^.])\d+\b", "*", name), []).append(shown(name))
+        families.setdefault(family(name), []).append(shown(name))
     texts = [
         text
-        for pattern, family in families.items()
-        for text in (family if len(family) < 3 else [f"{pattern} ({len(family)})"])
+        for pattern, members in families.items()
+        for text in (members if len(members) < 3 else [f"{pattern} ({len(members)})"])
     ]
     more = len(texts) - _MAX_LISTED
     return ", ".join(texts[:_MAX_LISTED]) + f" and {more} more" * (more > 0)

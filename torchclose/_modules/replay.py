@@ -1,219 +1,216 @@
-"""The port's run: measures each module's own error, and finds where it came from."""
+"""The port's run: measures each call's own error, and replaces its output so that none travels."""
 
-import math
 import weakref
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from .._core.dtypes import both_integer, is_integer
-from .error import epsilon, in_units, is_same, measure
-from .finding import Finding, diagnosis, shape_line
+from .._core.dtypes import both_integer
+from .error import Error, coarsest, unit_of
+from .finding import MAX_DIAGNOSED, CallFinding, judged, shape_line
+from .leaves import Path, TensorLeaf, output_leaves, path_text
+from .links import Link
 from .names import shown
-from .recording import Record, Recording
-from .sensitivity import Noise
-from .substitution import Substitution, shares_memory
-from .tracer import Call, Key, own_weights
-from .tree import Leaf, paired
+from .origin import Origins
+from .reader import OutputReader
+from .readings import Matched, Paths, left_over
+from .rules import Rules
+from .runs import ROOT, Key
+from .substitution import Change, Substitution
+from .tracer import Call
 
-MAX_DIAGNOSED = 10
-# A rounding is this share of what rounding does to the reference, if epsilon is too little.
-_NOISE_SHARE = 0.4
-# However coarse the dtype or sensitive the layer, 8 roundings are an error of at most a half.
-_MAX_UNIT = 1 / 16
+_Tensors = weakref.WeakValueDictionary[int, torch.Tensor]
 
 
-@dataclass
-class Rules:
-    max_roundings: float
-    noise: Noise = field(default_factory=dict)
-    ignored: set[int] = field(default_factory=set)  # groups whose calls cannot be paired
+class Excess(NamedTuple):
+    """An error above the limit, which amplified rounding may yet explain."""
 
-    def noise_unit(self, key: Key, path: str) -> float:
-        return min(_NOISE_SHARE * self.noise.get((key, path), 0.0), _MAX_UNIT)
+    link: Link
+    path: Path
+    precision: torch.dtype  # of the arithmetic
+    dtype: torch.dtype  # the coarsest, with the tensors' own; an integer one for integers
+    error: Error
 
-    def allows(self, key: Key, path: str, size: float) -> bool:
-        """Whether rounding explains an error of that size."""
-        return in_units(size, self.noise_unit(key, path)) <= self.max_roundings
+    def unit(self, rules: Rules) -> Error:
+        return unit_of(self.dtype, rules.noise_of(self.link, self.path, self.precision))
 
-
-def _aligned(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-    """In actual's shape, if that only merges or splits leading dimensions, as in batch x token."""
-    mine, theirs = ([n for n in x.shape if n != 1] for x in (actual, expected))
-    is_regrouped = mine[-1:] == theirs[-1:] and len(mine) != len(theirs)
-    if actual.numel() == expected.numel() and (mine == theirs or is_regrouped):
-        return expected.reshape(actual.shape)
-    return expected
+    def is_allowed(self, rules: Rules) -> bool:
+        return self.error.roundings(self.unit(rules)) <= rules.limit
 
 
 class Replay(Substitution):
-    def __init__(self, model: torch.nn.Module, recording: Recording, rules: Rules) -> None:
-        super().__init__(model, recording)
-        self.rules = rules
-        self.findings: dict[Key, Finding] = {}
-        self.wrong: list[Finding] = []
-        self.paired: set[Key] = set()
+    def __init__(self, model: torch.nn.Module, rules: Rules, diagnoses: bool = True) -> None:
+        super().__init__(model)
+        self.rules, self.reader = rules, OutputReader(rules)
+        self.origins = Origins(rules, self.stack)
+        self.findings: dict[Key, CallFinding] = {}
+        self.wrong: list[CallFinding] = []
+        self.compared: dict[Key, list[Paths]] = {}
+        self.returns: dict[Key, int] = {}  # the order in which calls returned
+        self.outcomes: dict[Key, CallFinding] = {}  # before any blame was handed on
         self.suspects: set[Key] = set()  # the calls that seemed wrong, and those around them
-        self.dtypes: dict[tuple[Key, str, str], torch.dtype] = {}
+        self.excesses: list[Excess] = []
         self.amplifying: list[str] = []  # right, but only by the noise
         self.uncompared: dict[str, list[str]] = defaultdict(list)  # names, by the reason
-        self._sizes: dict[tuple[Key, str], float] = {}  # of the wrong outputs' errors
-        self._inherited: dict[Key, Finding] = {}
-        self._blamed: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.withheld: set[Key] = set()  # calls whose wrong outputs were left to the caller
+        self._diagnoses, self._precisions = diagnoses, rules.plan.precisions()
+        self._inherited: dict[Key, CallFinding] = {}
+        self._blamed, self._left_wrong = _Tensors(), _Tensors()
 
-    def is_outdated(self) -> bool:
-        """Whether the rules now allow an error that was wrong in this run."""
-        return any(self.rules.allows(*output, size) for output, size in self._sizes.items())
+    def counterparts(self, key: Key) -> tuple[str, ...]:
+        return self.rules.plan.links[key].names if key in self.compared else ()
 
-    def _record(self, call: Call) -> Record | None:
-        if call.site.is_matched and call.site.group not in self.rules.ignored:
-            return self.recording.records.get(call.key)
-        return None
+    def judged_names(self) -> tuple[set[str], set[str]]:
+        """Of each model's modules that were compared."""
+        return {name for name, _ in self.compared}, {x.module.name for x in self.origins.compared}
 
-    def on_return(self, call: Call, output: Any, leaves: list[Leaf]) -> Any:
-        if (record := self._record(call)) is None:
-            return output
-        self.paired.add(call.key)
-        pairs = self._pairs(call, record, leaves)
-        # Caches and Python's numbers gather the errors that were already found further in.
-        has_extras = any(not mine.is_held or mine.tensor.dim() == 0 for mine, _ in pairs)
-        is_tainted = has_extras and call.key in self.suspects
-        findings, changes = [], []
-        for mine, theirs in pairs:
-            self.dtypes[call.key, "output", theirs.path] = mine.tensor.dtype
-            is_wrong = is_known = id(mine.tensor) in self._blamed or (mine.is_held and is_tainted)
-            if not is_known:
-                findings.append(self._judge(call, record, mine, theirs))
-                is_wrong = findings[-1].roundings > self.rules.max_roundings
-            if mine.tensor.shape == theirs.tensor.shape:
-                changes.append((mine, theirs.tensor, is_wrong))
-            if (
-                is_wrong
-                and not mine.is_held
-                and all(x.tensor is not mine.tensor for x in call.inputs)
-            ):
-                self._blamed[id(mine.tensor)] = mine.tensor  # a hook may have kept it
-        output = self.substituted(call, output, changes)
-        self._conclude(call, record, findings)
+    def on_start(self, call: Call) -> None:
+        call.is_compared = self.rules.link(call.key) is not None
+        if call.is_compared:
+            super().on_start(call)
+
+    def on_return(self, call: Call, output: Any, leaves: list[TensorLeaf]) -> Any:
+        if link := self.rules.link(call.key):
+            output = self._compare(call, link, output, leaves)
+        elif reason := self.rules.unpaired.get(call.key):
+            self.uncompared[reason].append(call.name)
+        self.returns[call.key] = len(self.returns)
+        if not call.is_compared and (inherited := self._inherited.pop(call.key, None)):
+            self._conclude(inherited)
+        returned = output_leaves(output, call.is_cache) if self.stack else []
+        self.origins.add(call, [x.tensor for x in returned if x.is_readable])
         return output
 
-    def _pairs(self, call: Call, record: Record, leaves: list[Leaf]) -> list[tuple[Leaf, Leaf]]:
-        """Those that can be judged. The others are listed."""
-        name, found, pairs = call.site.name, paired(leaves, record.outputs), []
-        for side, all_leaves in enumerate((leaves, record.outputs)):
-            paths = {pair[side].path for pair in found}
-            for leaf in all_leaves:
-                if leaf.path not in paths:
-                    self.uncompared["on one side only or not dense"].append(
-                        f"{shown(name)} output{leaf.path}"
-                    )
-        for mine, theirs in found:
-            actual = mine.tensor
-            expected = _aligned(theirs.tensor, actual) if self.stack else theirs.tensor
-            if self.stack and actual.shape != expected.shape and actual.numel() == expected.numel():
-                self.uncompared["in another layout"].append(f"{shown(name)} output{mine.path}")
+    def _compare(self, call: Call, link: Link, output: Any, leaves: list[TensorLeaf]) -> Any:
+        matches = self._matches(call, link, leaves)
+        # Caches and Python's numbers gather the errors that were already found further in.
+        has_extras = any(x.leaf.kind == "item" or x.leaf.tensor.dim() == 0 for x in matches)
+        is_tainted = has_extras and call.key in self.suspects
+        findings, is_wrong = [], []
+        for match in matches:
+            is_known = id(match.leaf.tensor) in self._blamed
+            if is_known or (match.leaf.kind != "item" and is_tainted):
+                is_wrong.append(True)
             else:
-                pairs.append((mine, theirs._replace(tensor=expected)))
-        if not leaves and not record.outputs:
-            self.uncompared["with no tensor to return"].append(name)
-        return pairs
-
-    def _judge(self, call: Call, record: Record, mine: Leaf, theirs: Leaf) -> Finding:
-        actual, expected, limit = mine.tensor, theirs.tensor, self.rules.max_roundings
-        finding = Finding(call.site.name, call.key, call.number, math.inf, None, mine.path)
-        if actual.shape != expected.shape:
-            return replace(finding, lines=[f"What: {shape_line(actual, expected)}."])
-        unit = min(self._epsilon(call, record, actual, expected), _MAX_UNIT)
-        error = measure(actual, expected, limit * unit)
-        if in_units(error.size, unit) > limit:
-            if self.rules.allows(call.key, theirs.path, error.size):
-                unit = self.rules.noise_unit(call.key, theirs.path)
-                error = measure(actual, expected, limit * unit)
-                self.amplifying.append(call.site.name)
-            else:
-                self._sizes[call.key, theirs.path] = error.size
-                if len(self.wrong) < MAX_DIAGNOSED and not error.comparison:
-                    count = f"{error.comparison.mismatches} of {actual.numel()} elements mismatch."
-                    finding.lines = diagnosis(actual, expected, error).pattern or [count]
-        return replace(finding, roundings=in_units(error.size, unit), comparison=error.comparison)
-
-    def _epsilon(self, call: Call, record: Record, a: torch.Tensor, b: torch.Tensor) -> float:
-        if both_integer(a, b):
-            return 0.0
-        return max(call.epsilon, record.epsilon, epsilon(a.dtype), epsilon(b.dtype))
-
-    def _conclude(self, call: Call, record: Record, findings: list[Finding]) -> None:
+                findings.append(self._judge(call, link, match))
+                is_wrong.append(findings[-1].roundings > self.rules.limit)
         worst = max(findings, key=lambda finding: finding.roundings, default=None)
-        if worst and worst.roundings > self.rules.max_roundings:
+        is_bad = worst is not None and worst.roundings > self.rules.limit
+        if is_bad and self._takes_other_shapes(call, link):
+            self.uncompared["given inputs of other shapes"].append(call.name)
+            matches = []
+        call.is_compared = bool(matches)
+        if not matches:
+            return output
+        self.compared[call.key] = [x.paths for x in matches if x.fits]
+        if is_bad and (call.key in self.rules.withheld or self._passes_on(call, matches)):
+            self.withheld.add(call.key)
+        self._settle(call, worst)
+        return self.substituted(call, output, self._changes(call, matches, is_wrong))
+
+    def _passes_on(self, call: Call, matches: list[Matched]) -> bool:
+        """Whether it returns an output that was withheld, or takes one and has no weights."""
+        has_weights = self.rules.plan.port.modules[call.name].weights
+        leaves = [*(x.leaf for x in matches), *([] if has_weights else call.inputs)]
+        return any(id(leaf.tensor) in self._left_wrong for leaf in leaves)
+
+    def _changes(self, call: Call, matches: list[Matched], is_wrong: list[bool]) -> list[Change]:
+        changes = []
+        for match, is_bad in zip(matches, is_wrong, strict=True):
+            tensor = match.leaf.tensor
+            if is_bad and call.key in self.withheld:
+                self._left_wrong[id(tensor)] = tensor
+                continue
+            if match.fits:
+                changes += match.changes(self.rules.positions, is_bad)
+            is_own = match.leaf.kind == "item" and all(x.tensor is not tensor for x in call.inputs)
+            if is_bad and is_own:  # a hook may have kept it, and the model may return that
+                self._blamed[id(tensor)] = tensor
+        return changes
+
+    def _takes_other_shapes(self, call: Call, link: Link) -> bool:
+        """Then it is another function, as a fused activation and product is."""
+        mine, theirs = [x.tensor for x in call.inputs], link.inputs(self.rules.plan.reference)
+        aligned = self.rules.positions.aligned
+        fitting = (aligned(b.tensor, a).numel() == a.numel() for a in mine for b in theirs)
+        return call.key != ROOT and bool(mine and theirs) and not any(fitting)
+
+    def _matches(self, call: Call, link: Link, leaves: list[TensorLeaf]) -> list[Matched]:
+        """Those that can be judged. The others are listed."""
+        theirs = link.outputs(self.rules.plan.reference)
+        found, name = self.reader.matches(call, link, leaves, theirs), shown(call.name)
+        lone = left_over(leaves, [x for match in found for x in match.mine])
+        lone += left_over(
+            theirs, [x for match in found if not match.is_carried for x in match.theirs]
+        )
+        self.uncompared["on one side only or not dense"] += (
+            f"{name} output{path_text(x.path)}" for x in lone
+        )
+        if not leaves and not theirs:
+            self.uncompared["with no tensor to return"].append(call.name)
+        matches = []
+        for match in found:
+            is_turned = match.leaf.tensor.numel() == match.expected.numel()
+            if match.fits or call.key == ROOT or (link.how == "name" and not is_turned):
+                matches.append(match)
+            else:
+                self.uncompared["in another layout"].append(
+                    f"{name} output{path_text(match.leaf.path)}"
+                )
+        return matches
+
+    def _judge(self, call: Call, link: Link, match: Matched) -> CallFinding:
+        rules, actual = self.rules, match.leaf.tensor
+        subject = " + ".join(f"output{path_text(x.path)}" for x in match.mine if x.path)
+        if not match.fits:
+            lines = [f"What: {shape_line(actual, match.expected)}."]
+            return CallFinding(call.key, subject=subject, lines=lines)
+        precision = coarsest(call.precision, *(self._precisions[x] for x in link.all_records))
+        is_exact = both_integer(actual, match.expected)
+        dtype = actual.dtype if is_exact else coarsest(precision, match.dtype)
+        pair = match.operands(rules.positions)
+        error, unit = pair.error(), unit_of(dtype)
+        if error.roundings(unit) > rules.limit:
+            precision = coarsest(precision, self.origins.precision_given(call, link))
+            excess = Excess(link, match.theirs[0].path, precision, dtype, error)
+            if excess.is_allowed(rules):
+                unit = excess.unit(rules)
+                self.amplifying.append(call.name)
+            else:
+                self.excesses.append(excess)
+        diagnoses = self._diagnoses and len(self.wrong) < MAX_DIAGNOSED
+        return replace(judged(call.key, pair, error, unit, rules.limit, diagnoses), subject=subject)
+
+    def _settle(self, call: Call, worst: CallFinding | None) -> None:
+        if worst:
+            self.outcomes[call.key] = worst
+        if worst and worst.roundings > self.rules.limit:
             self.suspects.update(x.key for x in (*self.stack, call))
-            if heir := self._trace_input(call, worst):
+            heir, repair = self.origins.trace(call, worst)
+            if repair and call.key not in self.withheld:
+                self.overwriter.write(*repair)
+            if heir:
                 self._hand_over(worst, heir)
                 worst = None
-        if call.key in self.suspects:
-            self._note_dtypes(call, record)
         inherited = self._inherited.pop(call.key, None)
-        if inherited and (worst is None or worst.roundings <= self.rules.max_roundings):
+        if inherited and (worst is None or worst.roundings <= self.rules.limit):
             worst = inherited
         if worst:
-            self.findings[call.key] = worst
-            if worst.roundings > self.rules.max_roundings:
-                self.wrong.append(worst)
+            self._conclude(worst)
 
-    def _note_dtypes(self, call: Call, record: Record) -> None:
-        for mine, theirs in paired(call.inputs, record.inputs):
-            self.dtypes[call.key, "input", theirs.path] = mine.tensor.dtype
-        for name, weight in own_weights(call.site.module).items():
-            self.dtypes[call.key, "weight", name] = weight.dtype
+    def _conclude(self, finding: CallFinding) -> None:
+        self.findings[finding.key] = finding
+        if finding.roundings > self.rules.limit:
+            self.wrong.append(finding)
 
-    def _input_errors(self, call: Call) -> list[tuple[float, Leaf, torch.Tensor]]:
-        """Roundings, the input as it came, and the reference's."""
-        errors, record = [], self._record(call)
-        for mine, theirs in paired(call.originals, record.inputs) if record else []:
-            actual, expected = mine.tensor, _aligned(theirs.tensor, mine.tensor)
-            is_alike = is_integer(actual.dtype) == is_integer(expected.dtype)
-            if record and actual.shape == expected.shape and is_alike:
-                step = self._epsilon(call, record, actual, expected)
-                errors.append((in_units(measure(actual, expected).size, step), mine, expected))
-        return errors
-
-    def _was_right(self, tensor: torch.Tensor, call: Call, limit: float) -> bool:
-        """Whether `call` took it as an input, and it was right as that."""
-        paths = {leaf.path for leaf in call.inputs if shares_memory(tensor, [leaf])}
-        errors = self._input_errors(call) if paths else []
-        return any(roundings <= limit for roundings, x, _ in errors if x.path in paths)
-
-    def _trace_input(self, call: Call, finding: Finding) -> Call | None:
-        """Notes whether a wrong call's input was wrong. Returns a call that must answer for it."""
-        if not self.stack or not (errors := self._input_errors(call)):
-            return None
-        finding.input_roundings, original, expected = max(errors, key=lambda error: error[0])
-        limit = min(self.rules.max_roundings, finding.roundings / 2)
-        if finding.input_roundings <= limit:
-            return None
-        tensor = next(leaf.tensor for leaf in call.inputs if leaf.path == original.path)
-        # Go out to the caller that computed it, or that passed on a right tensor in a wrong place.
-        callers, receiver = list(self.stack), call
-        while not (is_misplaced := self._was_right(tensor, callers[-1], limit)):
-            if len(callers) == 1 or not shares_memory(tensor, callers[-1].inputs):
-                break
-            receiver = callers.pop()
-        finding.arose_in = callers[-1].site.name
-        if self._follows_unmatched(callers[-1], receiver):
-            return next(x for x in reversed(callers) if self._record(x))
-        if not is_misplaced and not call.children and is_same(tensor, original.tensor):
-            self.overwriter.write(tensor, expected)  # others may read it, as a residual sum does
-        return None
-
-    def _follows_unmatched(self, caller: Call, call: Call) -> bool:
-        record = self._record(call)
-        earlier = caller.children + (record.siblings[: record.position] if record else [])
-        return self._record(caller) is None or not self.paired.issuperset(earlier)
-
-    def _hand_over(self, finding: Finding, heir: Call) -> None:
-        """The error of a module with no counterpart is that of the module around it."""
+    def _hand_over(self, finding: CallFinding, heir: Key) -> None:
         self.uncompared["given a wrong input"].append(finding.name)
-        seen = f"It shows first at {finding.name}, after modules with no counterpart."
-        own = Finding(heir.site.name, heir.key, heir.number, finding.roundings, finding.comparison)
-        self._inherited.setdefault(heir.key, replace(own, lines=[seen, *finding.lines]))
+        own = CallFinding(heir, finding.roundings, finding.comparison, is_indirect=True)
+        if any(x.key == heir for x in self.stack):
+            seen = f"It shows first at {finding.name}, after modules with no counterpart."
+            self._inherited.setdefault(heir, replace(own, lines=[seen, *finding.lines]))
+        elif heir not in self.findings:
+            seen = f"It took right inputs, and its output is the wrong input of {finding.name}."
+            self._conclude(replace(own, lines=[seen]))

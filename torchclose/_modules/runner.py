@@ -1,94 +1,116 @@
 """Runs a model on its own copy of the inputs, with or without hooks, and leaves no trace."""
 
-import copy
-import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from .error import cast
-from .names import Site
+from .._core.state import State, restoring
+from .._torch.compiled import run_uncompiled
+from .inputs import Arguments, Inputs
+from .leaves import TensorLeaf, model_leaves
+from .names import named_modules
 from .progress import Progress
-from .state import preserved
-from .tracer import Tracer
-from .tree import Leaf, contents, is_plain, output_leaves
-
-Inputs = tuple[Sequence[Any], dict[str, Any]]
+from .tracer import Call, Tracer
 
 
-def _inputs_for(model: nn.Module, inputs: Inputs) -> Inputs:
-    """A deep copy, since models write to their inputs and append to caches."""
-    weights = [*model.parameters(), *model.buffers()]
-    dtype = next((x.dtype for x in weights if x.is_floating_point() and x.itemsize > 1), None)
-    found = contents(inputs)
-    copies: dict[int, Any] = {id(x): x for x in found if isinstance(x, nn.Module)}
-    tensors = [x for x in found if isinstance(x, torch.Tensor)]
-    for tensor in tensors:
-        twin = tensor.detach().clone()
-        # One that is kept apart from the first, as lengths on the CPU are, stays there.
-        if weights and tensor.device == tensors[0].device:
-            twin = twin.to(weights[0].device)
-        if dtype and twin.is_floating_point():
-            twin = cast(twin, dtype) if is_plain(twin) else twin.to(dtype)
-        copies[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
-    try:
-        return copy.deepcopy(inputs, copies)
-    except TypeError as error:
-        raise TypeError(
-            f"torchclose: expected `args` and `kwargs` that can be copied for each run: {error}"
-        ) from error
+class Backward(Protocol):
+    """Follows a run with autograd on, and then makes the backward pass."""
+
+    def prepared(self, inputs: Inputs) -> Inputs: ...
+    def entered(self, call: Call, inputs: Inputs) -> Inputs: ...
+    def left(self, call: Call, output: Any) -> Any: ...
+    def run(self, model: nn.Module) -> None: ...
 
 
-def _expose_layers(undo: ExitStack) -> None:
-    """Compiled code and nn.Transformer's fast path do not call modules one by one."""
-    undo.callback(
-        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-    )
-    torch.backends.mha.set_fastpath_enabled(False)
-    if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import takes seconds
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+class _Hooks:
+    def __init__(self, tracer: Tracer, backward: Backward | None, show: Callable[[], None]) -> None:
+        self._tracer, self._backward, self._show = tracer, backward, show
+        # Other threads may use the model meanwhile, and their calls are no part of this run.
+        self.thread: int | None = threading.get_ident()
+
+    def before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return None
+        call = self._tracer.enter(name, module, args, kwargs)
+        return self._backward.entered(call, (args, kwargs)) if self._backward else (args, kwargs)
+
+    def after(self, module: nn.Module, _args: Any, output: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return None
+        self._show()
+        call, output = self._tracer.leave(module, output)
+        return self._backward.left(call, output) if self._backward else output
+
+    def attach(self, model: nn.Module) -> None:
+        """They go when the model's state is restored."""
+        modules = named_modules(model)
+        done = {id(model), id(modules[""])}
+        for name, module in modules.items():
+            if id(module) not in done and not isinstance(module, torch.jit.ScriptModule):
+                done.add(id(module))
+                # Outside the module's own hooks, which are part of what it computes.
+                before = partial(self.before, name)
+                module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+                module.register_forward_hook(self.after)
 
 
 class Runner:
-    def __init__(
-        self, model: nn.Module, sites: list[Site], inputs: Inputs, progress: Progress
+    def __init__(self, model: nn.Module, inputs: Inputs, progress: Progress) -> None:
+        self.model, self._progress = model, progress
+        self._arguments = Arguments(model, inputs)
+        self._on_host: set[int] = set()
+
+    def _start(self, state: State) -> Inputs:
+        state.save_tree(self.model, "the model")
+        torch.set_grad_enabled(False)
+        inputs = self._arguments.copied(self._on_host)
+        state.save_generators(self._arguments.devices)
+        return inputs
+
+    def _run_alone(self, state: State) -> list[TensorLeaf]:
+        args, kwargs = self._start(state)
+        leaves = model_leaves(self.model(*args, **kwargs))
+        # The output may lie in buffers that are about to be restored.
+        return [x._replace(tensor=x.tensor.detach().clone()) for x in leaves]
+
+    def alone(self, label: str) -> list[TensorLeaf]:
+        """The first run: the model as its users run it."""
+        self._progress.text = label
+        errors = []
+        for on_host in self._arguments.choices():
+            self._on_host = on_host
+            try:
+                return restoring(self._run_alone)
+            except (RuntimeError, TypeError) as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _run_traced(self, state: State, tracer: Tracer, hooks: _Hooks, backward: Any) -> None:
+        inputs = self._start(state)
+        state.on_restore(tracer.close)
+        # Compiled code and nn.Transformer's fast path do not call modules one by one.
+        run_uncompiled(state)
+        torch.backends.mha.set_fastpath_enabled(False)
+        hooks.attach(self.model)
+        if backward:
+            torch.set_grad_enabled(True)
+            inputs = backward.prepared(inputs)
+        root = named_modules(self.model)[""]
+        args, kwargs = hooks.before("", root, *inputs)
+        hooks.after(root, args, self.model(*args, **kwargs))
+        hooks.thread = None  # checkpointing calls modules again
+        if backward:
+            backward.run(self.model)
+
+    def trace(
+        self, tracer: Tracer, label: str, total: int = 0, backward: Backward | None = None
     ) -> None:
-        self.model, self.sites = model, sites
-        self._inputs, self._progress = inputs, progress
-
-    def alone(self, label: str) -> list[Leaf]:
-        """A copy of the output, which may lie in buffers that are about to be restored."""
-        self._progress.text = label
-        with torch.no_grad(), preserved(self.model):
-            args, kwargs = _inputs_for(self.model, self._inputs)
-            leaves = output_leaves(self.model(*args, **kwargs))
-            return [x._replace(tensor=x.tensor.detach().clone()) for x in leaves]
-
-    def trace(self, tracer: Tracer, label: str, total: int | None = None) -> None:
-        def leave(site: Site, _module: nn.Module, _args: Any, output: Any) -> Any:
+        def show() -> None:
             self._progress.text = f"{label}, layer {tracer.started}" + f" of {total}" * bool(total)
-            return tracer.leave(site, output)
-
-        def enter(site: Site, _module: nn.Module, args: Any, kwargs: Any) -> None:
-            tracer.enter(site, args, kwargs)
 
         self._progress.text = label
-        root, *inner = self.sites
-        with torch.no_grad(), preserved(self.model), ExitStack() as undo:
-            _expose_layers(undo)
-            undo.callback(tracer.close)
-            for site in inner:
-                if not isinstance(module := site.module, torch.jit.ScriptModule):
-                    # Outside the module's own hooks, which are part of what it computes.
-                    before = partial(enter, site)
-                    undo.enter_context(
-                        module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
-                    )
-                    undo.enter_context(module.register_forward_hook(partial(leave, site)))
-            args, kwargs = _inputs_for(self.model, self._inputs)
-            tracer.enter(root, args, kwargs)
-            tracer.leave(root, self.model(*args, **kwargs))
+        restoring(self._run_traced, tracer, _Hooks(tracer, backward, show), backward)

@@ -1,52 +1,68 @@
-"""A run in which each module's output gives way to a recorded one, so that no error travels."""
+"""A run in which modules' outputs give way to other values."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .error import cast, is_same
-from .recording import Recording
-from .state import Overwriter, address
+from .leaves import TensorLeaf, with_tensors
+from .overwriter import Overwriter, shares_memory
 from .tracer import Call, Tracer
-from .tree import Leaf, replaced
 
 
-def shares_memory(tensor: torch.Tensor, leaves: Sequence[Leaf]) -> bool:
-    return any(address(tensor) == address(leaf.tensor) for leaf in leaves)
+class Change(NamedTuple):
+    leaf: TensorLeaf
+    values: torch.Tensor
+    is_wrong: bool = False  # the leaf's own values
+
+
+def _was_written(tensor: torch.Tensor, call: Call) -> bool:
+    inputs = zip(call.inputs, call.originals, strict=True)
+    return any(
+        shares_memory(tensor, [now]) and not is_same(now.tensor, before.tensor)
+        for now, before in inputs
+    )
 
 
 class Substitution(Tracer):
-    def __init__(self, model: torch.nn.Module, recording: Recording) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.recording = recording
         self.overwriter = Overwriter(model)
 
     def on_start(self, call: Call) -> None:
-        if call.site.is_matched:
-            call.originals = [x._replace(tensor=x.tensor.detach().clone()) for x in call.inputs]
+        call.originals = [x._replace(tensor=x.tensor.detach().clone()) for x in call.inputs]
 
-    def substituted(
-        self, call: Call, output: Any, changes: Sequence[tuple[Leaf, torch.Tensor, bool]]
-    ) -> Any:
-        """`changes` has leaves of `output`, their new values, and whether the old were wrong."""
+    def substituted(self, call: Call, output: Any, changes: Sequence[Change]) -> Any:
         if not self.stack:
             return output
-        inputs = zip(call.inputs, call.originals, strict=True)
-        written = [now for now, before in inputs if not is_same(now.tensor, before.tensor)]
         copies = {}
-        for (_, tensor, is_held), values, is_wrong in changes:
-            if tensor.is_complex() != values.is_complex():
+        for (_, tensor, kind), values, is_wrong in changes:
+            if tensor.is_complex() != values.is_complex() or kind not in ("item", "held"):
                 continue
             is_view = shares_memory(tensor, call.inputs)
-            # The caller may go on with the input of an in-place module, or with autograd's graph.
-            in_place = shares_memory(tensor, written) if is_view else tensor.grad_fn is not None
-            if (is_held or in_place) and self.overwriter.write(tensor, values):
+            # The caller may go on with the input of an in-place module.
+            in_place = is_view and _was_written(tensor, call)
+            if (kind == "held" or in_place) and self.overwriter.write(tensor, values):
                 continue
-            if is_wrong or not is_view:  # a view stays one if it can: the caller may write to it
-                copies[id(tensor)] = torch.empty_like(tensor).copy_(cast(values, tensor.dtype))
-        return replaced(output, copies)
+            # A view stays one if it can: the caller may write to it.
+            if kind == "item" and (is_wrong or not is_view):
+                copies[id(tensor)] = _copy_like(tensor, values)
+        try:
+            return with_tensors(output, copies, call.is_cache)
+        except TypeError:  # a container that cannot be copied
+            for leaf, values, _ in changes:
+                if id(leaf.tensor) in copies:
+                    self.overwriter.write(leaf.tensor, values)
+            return output
 
     def close(self) -> None:
         super().close()
         self.overwriter.undo()
+
+
+def _copy_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """With the layout of `tensor`, and its place in autograd's graph."""
+    copy = tensor.clone()
+    copy.detach().copy_(cast(values, tensor.dtype))
+    return copy
