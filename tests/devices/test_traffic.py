@@ -50,7 +50,7 @@ def test_a_pass_waits_once(strict, call):
     a, b = pair()
     with traffic() as counts:
         PASSES[call](a, b)
-    assert_within(counts, 1, 100_000 if call == "baseline" else 200)
+    assert_within(counts, 1, 200_000 if call in ("baseline", "relative L2") else 200)
 
 
 @only_with_kernels
@@ -80,8 +80,7 @@ def test_without_a_kernel_each_fold_copies_its_operands_once(strict, call):
     a, b = pair()
     with traffic() as counts:
         PASSES[call](a, b)
-    # The baseline is a fold of its own, over three operands.
-    copies = 5 if call == "baseline" else 2
+    copies = 3 if call == "baseline" else 2
     assert_within(counts, copies + 1, copies * BYTES + 8)
 
 

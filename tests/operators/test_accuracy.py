@@ -92,6 +92,7 @@ def test_the_cells_of_parts_add_up(backend):
         assert_agrees(measured(backend, *inputs, piece), *inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [(300_000,), (150, 2100), (5000, 20), (40, 40_000), (2, 70_000)], ids=str
 )
@@ -105,6 +106,17 @@ def test_a_block_with_more_threads_than_lines(cuda_kernels):
     for seed, shape in enumerate([(1500,), (21, 45)]):
         inputs = random_inputs(seed, shape)
         assert_agrees(measured(cuda_kernels, *inputs), *inputs)
+
+
+@pytest.mark.parametrize("fill", [-1e9, -math.inf])
+def test_stretches_of_a_fill_end_where_any_input_changes(cpu_kernels, fill):
+    torch.manual_seed(0)
+    future = torch.ones(30, 200, dtype=torch.bool).triu(1)
+    expected = torch.randn(30, 200).masked_fill(future, fill)
+    actual, baseline, mask = expected.bfloat16(), expected.bfloat16(), torch.rand(30, 200) > 0.01
+    actual[3, 150], baseline[4, 170], expected[5, 100] = -5e8, -6e8, -7e8
+    for inputs in ((actual, expected, baseline, x, False) for x in (None, mask)):
+        assert_agrees(measured(cpu_kernels, *inputs), *inputs)
 
 
 @pytest.mark.parametrize("dim", range(3))

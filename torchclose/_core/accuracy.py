@@ -80,8 +80,12 @@ class Accuracy(NamedTuple):
 class Compared(NamedTuple):
     actual: torch.Tensor
     expected: torch.Tensor
-    baseline: torch.Tensor  # actual stands in for one that is not given
+    baseline: torch.Tensor | None
     mask: torch.Tensor | None
+
+    def operands(self) -> tuple[torch.Tensor | None, ...]:
+        """For the operator, actual stands in for a baseline that is not given."""
+        return self._replace(baseline=self.actual) if self.baseline is None else self
 
     def part(self, shape: Sequence[int], block: Block) -> "Compared":
         return Compared(*(x if x is None else x.expand(shape)[block] for x in self))  # type: ignore[arg-type]
@@ -109,10 +113,10 @@ class Fold(NamedTuple):
         """Of the whole tensor, or of the part that begins at `origin`."""
         device = device_for(*inputs)
         if device.type == "cpu" or is_sharded(inputs.actual) or is_sharded(inputs.expected):
-            return _fold(*inputs, *self, origin)  # type: ignore[no-any-return]
+            return _fold(*inputs.operands(), *self, origin)  # type: ignore[no-any-return]
         shape = inputs.actual.shape or inputs.expected.shape
         if has_kernel(device):
-            return _fold(*inputs.to(device), *self, origin)  # type: ignore[no-any-return]
+            return _fold(*inputs.to(device).operands(), *self, origin)  # type: ignore[no-any-return]
         if not shape.numel():
             return self.cells(inputs.to(HOST), origin)
         corner = origin or [0] * len(shape)
@@ -165,8 +169,7 @@ def measure(
     """
     precision = precision or precision_of(actual.dtype)
     shape = actual.shape or expected.shape
-    inputs = Compared(actual, expected, actual if baseline is None else baseline, mask)
-    cells = Fold(equal_nan, precision.eps, shape).cells(inputs)
+    cells = Fold(equal_nan, precision.eps, shape).cells(Compared(actual, expected, baseline, mask))
     pending = Pending(cells, shape, precision, baseline is not None)
     return pending.judged(cells) if cells.is_cpu else pending
 

@@ -34,5 +34,5 @@ def read(pending: Iterable[Readings]) -> None:
     ]
     results = on_host([x.cells if isinstance(x, Pending) else local(x) for _, _, x in entries])
     for (readings, name, value), result in zip(entries, results, strict=True):
-        is_accuracy = isinstance(value, Pending)
-        setattr(readings, name, value.judged(result) if is_accuracy else result.view(-1).tolist())
+        found = value.judged(result) if isinstance(value, Pending) else result.view(-1).tolist()
+        setattr(readings, name, found)

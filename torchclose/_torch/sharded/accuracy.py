@@ -31,8 +31,7 @@ def cells(
     _origin: Sequence[int],
 ) -> torch.Tensor:
     aligned, fold = align(actual, expected, mask), Fold(equal_nan, eps, shape)
-    own_baseline = aligned.a if baseline is actual else beside(aligned, baseline)
-    assert own_baseline is not None
+    own_baseline = None if baseline is actual else beside(aligned, baseline)
     shards = Compared(aligned.a, aligned.b, own_baseline, aligned.mask)
     shard_shape = aligned.layout.local_shape(aligned.coordinate)
     total = merged(
