@@ -69,8 +69,8 @@ def _difference(
             continue
         if now is None or run.forms.get(slot) != usual.forms.get(slot):
             return Complaint(f"{slot} is {run.forms.get(slot, 'missing')}")
-        complaint = expect().judge(slot, now, ROOM * trial.factor)
-        if complaint and not expect().judge(slot, before, trial.factor):
+        complaint = expect().judge(slot, now, ROOM * trial.factor(slot))
+        if complaint and not expect().judge(slot, before, trial.factor(slot)):
             return complaint._replace(headline=f"{slot} {complaint.headline}")
         # It is wrong anyway, but the layout must still make no difference.
         is_wrong = complaint or (usual is trial.first and trial.verdicts[slot])
@@ -95,7 +95,7 @@ def _try_layout(trial: Trial, slot: Slot, variation: Variation) -> Complaint | N
         alike = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
         expectation = trial.expectation_for({slot: alike}, run)
         results = ((x, run.results[x]) for x in trial.compared if x in run.results)
-        is_wrong = any(expectation.judge(*each, ROOM * trial.factor) for each in results)
+        is_wrong = any(expectation.judge(x, now, ROOM * trial.factor(x)) for x, now in results)
         return complaint if is_wrong else None
     except Raised as raised:  # repeated values may lie outside the reference's domain
         if is_of_the_device(raised):

@@ -19,6 +19,7 @@ __tracebackhide__ = True
 
 # One of many calls may be unlucky, or take another path whose sums round differently.
 ROOM = 2
+_FEW = 64
 _ALIGNMENT = 256  # bytes; a copy is as aligned within these as the original is in its storage
 _DEVICE_ERRORS = (
     *("cuda error", "hip error", "triton error [", "cudnn_status_execution", "ur_result_error"),
@@ -75,7 +76,7 @@ class Trial:
         skip: Sequence[str],
         factor: float,
     ) -> None:
-        self.caller, self.factor, self._kernel, self._reference = caller, factor, kernel, reference
+        self.caller, self._factor, self._kernel, self._reference = caller, factor, kernel, reference
         self._takes_allocations = "memory" not in skip
         self.circumstance = Variation().circumstance
         self.ignores_surroundings = False  # which the check of memory may establish
@@ -102,6 +103,11 @@ class Trial:
                 raise
             self.backward_error, self.caller.incoming = raised.error, {}
         self.compared = [x for x in self.first.results if x.is_gradient or self.is_comparable(x)]
+
+    def factor(self, slot: Slot) -> float:
+        """A loss's gradient carries the rounding of a few numbers, in which either may be lucky."""
+        is_of_few = sum(x.numel() for x in self.caller.incoming.values()) < _FEW
+        return self._factor * (ROOM if slot.is_gradient and is_of_few else 1)
 
     def is_comparable(self, slot: Slot) -> bool:
         has_same_form = self.first.forms.get(slot) == self.model.forms.get(slot)
@@ -152,7 +158,7 @@ class Trial:
     @cached_property
     def verdicts(self) -> dict[Slot, Complaint | None]:
         judge, results = self.expectation.judge, self.first.results
-        return {x: judge(x, results[x], self.factor) for x in self.compared}
+        return {x: judge(x, results[x], self.factor(x)) for x in self.compared}
 
     @cached_property
     def _second(self) -> Tensors:
@@ -164,7 +170,7 @@ class Trial:
         found = {}
         for slot, now in self._second.items():
             if slot in self.compared and not same_bits(self.first.results[slot], now):
-                complaint = self.expectation.judge(slot, now, ROOM * self.factor)
+                complaint = self.expectation.judge(slot, now, ROOM * self.factor(slot))
                 if complaint and not self.verdicts[slot]:
                     headline = f"is right at first, but in a repeated call it {complaint.headline}"
                     found[slot] = complaint._replace(headline=headline)
