@@ -32,9 +32,18 @@ def test_examples_print_what_the_page_shows(page, tmp_path):
         assert done.returncode == example.status, f"{example.source}\n{done.stderr}"
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, file, anchor):
+    target = page.parent / file if file else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 def test_links_lead_somewhere():
-    links = [
-        (page, to) for page in PAGES for to in re.findall(r"]\(([^)#:]+)[)#]", page.read_text())
-    ]
+    link = re.compile(r"]\(([^)#: ]*)(?:#([^) ]+))?\)")
+    links = [(page, *found) for page in PAGES for found in link.findall(page.read_text())]
     assert len(links) > 10
-    assert [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []
+    assert [(x[0].name, *x[1:]) for x in links if not leads_somewhere(*x)] == []
