@@ -110,6 +110,14 @@ def _failing(a: torch.Tensor, b: torch.Tensor) -> Race:
     return Race(*(partial(fail, each.testing.assert_close) for each in (torchclose, torch)), (a, b))
 
 
+def _with_baseline(a: torch.Tensor, b: torch.Tensor) -> Race:
+    a, b, baseline = map(_as_matrix, (a, b, a.clone()))
+    ours = partial(torchclose.testing.assert_close, a, b, baseline=baseline)
+    return Race(
+        ours, lambda: (a - b).abs().max() <= 2 * (baseline - b).abs().max(), (a, b, baseline)
+    )
+
+
 def _state_dict(a: torch.Tensor, b: torch.Tensor) -> Race:
     trees = [{f"layer{i}": part for i, part in enumerate(x.chunk(256))} for x in (a, b)]
     calls = (
@@ -130,6 +138,7 @@ def cases(size: int, device: str) -> Iterator[Case]:
         yield case("compare", dtype, _compare, share=0.8)
         yield case("allclose, one operand transposed", dtype, _transposed, share=0.7)
         yield case("a failing assert_close", dtype, _failing, lead=1)
+        yield case("assert_close with a baseline", dtype, _with_baseline)
     for dtype in ("float16", "float8_e4m3fn", "int32", "complex64"):
         yield case("compare", dtype, _compare)
     yield case("allclose against bfloat16", "float32", lambda a, b: _allclose(a.bfloat16(), b))

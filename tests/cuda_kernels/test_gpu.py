@@ -11,6 +11,7 @@ from support.agreement import assert_same_as_cpu, ordinary_problem
 from support.backends import Operators
 
 import torchclose
+from torchclose._core import accuracy
 
 ops = torch.ops.torchclose
 SIZES = [1000, 5_000_001]
@@ -94,11 +95,13 @@ def test_no_host_sync(gpu, size):
     try:
         results = [everything(a, b) for b in (a, scalar, a.half(), a[:1])]
         results += [everything(a, a, mask=x > 0, atol_tensor=x) for x in (a, scalar)]
+        measured = accuracy.measure(a, scalar, a.half(), mask=a > 0)
         with pytest.raises(RuntimeError, match="synchroniz"):
             results[0][0].item()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(verdict for verdict, _, _ in results)
+    assert accuracy.read([measured])[0].selected == size
 
 
 def test_allclose_allocates_its_result_alone(gpu):

@@ -11,6 +11,7 @@ import torch
 from support.backends import moved
 
 import torchclose
+from torchclose._core.accuracy import accuracy_of
 from torchclose._core.tolerance import Tolerance
 from torchclose._explain.operands import Operands
 from torchclose._explain.profile import Axis, Request, Term
@@ -110,6 +111,19 @@ def test_a_profile_with_every_input_and_output(device, dtypes, layout):
     assert found.tiles(Term.MISMATCHES)[-1] == found.along(Term.MISMATCHES, 0)[-1] == 1
     assert found.outputs.notable[0, 1] == a.numel() - 1
     assert found.outputs.histogram.sum() == a.numel() - a[..., 0].numel()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtypes", ["bfloat16 float32", "float64", "complex128", "int32"])
+def test_accuracy_with_a_baseline_and_a_mask(device, dtypes, layout):
+    a, b = operands(device, dtypes, layout)
+    b = b.expand(a.shape) if b.dim() else b
+    baseline = torch.full(a.shape, 2).to(a.dtype).to(device)
+    row = torch.arange(a.shape[-1]) > 0
+    found = accuracy_of(a, b, baseline, mask=row.to(device))
+    selected = a.numel() - a[..., 0].numel()
+    assert (found.selected, found.largest.error, found.largest.baseline) == (selected, 3, 1)
+    assert found.l2.error == pytest.approx(3 / math.sqrt(selected))
 
 
 @pytest.mark.parametrize("layout", ["tiny", "many blocks", "gaps in every dimension", "permuted"])

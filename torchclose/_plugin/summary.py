@@ -69,8 +69,7 @@ def _site_lines(site: Site) -> list[str]:
     has_missed = (
         site.failures
         or site.unclear
-        or (site.tolerance_used > 1
-        and "result_dropped" in site.warnings)
+        or (site.tolerance_used > 1 and "result_dropped" in site.warnings)
     )
     if not has_missed and (site.tolerance_used or site.tolerances - {(0, 0)}):
         facts += f", {100 * site.tolerance_used:.3g}% used"

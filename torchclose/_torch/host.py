@@ -14,10 +14,9 @@ from .._core.devices import device_for, has_kernel, why_no_kernel
 from .._core.dtypes import both_integer
 from .._core.indexing import Block, blocks, index_in, ravel
 from .._core.library import BUILD
+from .._core.records import WORST_INDEX
 from .._core.tolerance import Tolerance
 from .private import has_registered_kernel
-
-__all__ = ["PIECE_ELEMENTS", "allclose", "compare", "has_kernel", "pieces", "warn_of_copies"]
 
 PIECE_ELEMENTS = 1 << 21
 
@@ -28,7 +27,6 @@ _OTHER_BACKENDS = (
     *("MPS", "XPU", "HPU", "MTIA", "PrivateUse1"),
     *("AutogradXLA", "AutogradLazy"),  # below these keys, their tensors cannot be sliced
 )
-_WORST_INDEX = 0  # the first field of a record in csrc/core/record.h
 
 
 @functools.cache
@@ -104,8 +102,8 @@ def _compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
     records = [_ops._record(*(torch.empty(0, dtype=x.dtype, device="cpu") for x in (a, b)))]
     for block, x, y, part in pieces(a, b, tolerance):
         record = _ops._record(x, y, *part)
-        if (worst := int(record[0, _WORST_INDEX])) >= 0:
-            record[0, _WORST_INDEX] = ravel(index_in(block, worst), shape)
+        if (worst := int(record[0, WORST_INDEX])) >= 0:
+            record[0, WORST_INDEX] = ravel(index_in(block, worst), shape)
         records.append(record)
     return _ops._summarize(torch.cat(records), shape.numel(), both_integer(a, b))
 
