@@ -27,7 +27,7 @@ EXPORTING = ["-fvisibility-inlines-hidden", "-fno-semantic-interposition"]
 
 
 def say(text: str) -> None:
-    print(f"torchclose: {text}", file=sys.stderr, flush=True)
+    sys.stderr.write(f"torchclose: {text}\n")  # in one piece, since threads call it
 
 
 def torch_folders() -> list[Path]:
@@ -114,7 +114,7 @@ def build_libraries(folder: Path, cards: str) -> str:
         objects = builder.compile_kernels(pool, cards)
         adapters = [builder.compile_adapter(pool, torch, bool(cards)) for torch in torches]
         runtime = static_cuda_runtime() if cards else []
-        builder.link(kernels, [*(x.result() for x in objects), *runtime, "-pthread"])
+        builder.link(kernels, [x.result() for x in objects], [*runtime, "-pthread"])
         search = [f"{compiler.ORIGIN}/..", f"{compiler.ORIGIN}/../../../torch/lib"]
         for torch, parts in zip(torches, adapters, strict=True):
             target = folder / torch.adapter_name

@@ -7,6 +7,7 @@ source: the sdist, with build isolation, so that the first import compiles the a
 import argparse
 import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,7 @@ sys.path.append(str(ROOT / "tests"))
 from support.manual import examples_in
 
 OLDEST = ".".join(map(str, OLDEST_TORCH))
+TOP_FILES = ["LICENSE", "pyproject.toml", "requirements-dev.txt"]
 NOT_INHERITED = {"PYTHONPATH", "CC", "CXX", "CUDA_HOME"}
 
 
@@ -75,21 +77,26 @@ class Installation:
     def run_quick_tests(self, *paths: str) -> None:
         for name in ("tests", "benchmarks", "tools", "docs", "examples"):
             shutil.copytree(ROOT / name, self.folder / name)
-        for name in ("pyproject.toml", "README.md"):
-            shutil.copy(ROOT / name, self.folder)
+        for path in [*ROOT.glob("*.md"), *map(ROOT.joinpath, TOP_FILES)]:
+            shutil.copy(path, self.folder)
         command = ["python", "-m", "pytest", "-m", "not (slow or large or sweep)"]
         command += ["--numprocesses=auto", "--maxprocesses=8", *paths]
         require(not subprocess.call(command, cwd=self.folder, env=self.env), "the tests to pass")
 
 
-def check_contents(wheel: Path) -> None:
+def check_contents(wheel: Path, scratch: Path) -> None:
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         metadata = archive.read(next(name for name in names if name.endswith("/METADATA")))
-        libraries = [archive.read(name) for name in names if name.endswith(".so")]
+        libraries = [archive.extract(name, scratch) for name in names if name.endswith(".so")]
     require(f"Requires-Dist: torch>={OLDEST}\n".encode() in metadata, "no upper pin on torch")
     require("torchclose/py.typed" in names, "the wheel to ship py.typed")
-    require(not any(bytes(CACHE) in x for x in libraries), f"no library to name {CACHE}")
+    dynamic = subprocess.check_output(["readelf", "--dynamic", *libraries], text=True)
+    require(not re.search(r"PATH\).*[\[:]/", dynamic), f"relative search paths in\n{dynamic}")
+    # auditwheel judges symbols by their versions, and so overlooks one that has none.
+    undefined = subprocess.check_output(["nm", "--dynamic", "-u", *libraries], text=True)
+    loose = re.findall(r" U (_ZN?K?St\w+)$", undefined, re.MULTILINE)
+    require(not loose, f"a version on each symbol of libstdc++, but {loose} have none")
 
 
 def check_wheel(folder: Path, wheel: Path | None, with_tests: bool) -> None:
@@ -98,7 +105,7 @@ def check_wheel(folder: Path, wheel: Path | None, with_tests: bool) -> None:
         small = ["--torch", *sorted({OLDEST, newest}), "--architectures", "7.5", "--output", folder]
         subprocess.check_call([sys.executable, ROOT / "tools/build_wheel.py", *small])
         wheel = next(folder.glob("*.whl"))
-    check_contents(wheel)
+    check_contents(wheel, folder / "unpacked")
     installed = Installation(folder)
     installed.run("pip", "install", "--no-deps", wheel.resolve())
     # One installation, whose torch changes under it.

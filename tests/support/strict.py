@@ -98,7 +98,7 @@ def _load():
         compiled = builder.compile(command, "device.cpp", this.version)
         library = compiled.with_suffix(".so")
         if not library.exists() or library.stat().st_mtime < compiled.stat().st_mtime:
-            builder.link(library, [compiled, f"-L{this.folder / 'lib'}", "-ltorch_cpu", "-lc10"])
+            builder.link(library, [compiled], [f"-L{this.folder / 'lib'}", "-ltorch_cpu", "-lc10"])
         torch.ops.load_library(library)
 
 

@@ -116,7 +116,13 @@ class Builder:
         except (FileNotFoundError, ValueError):
             return False
 
-    def link(self, target: Path, inputs: Sequence[object], search: Sequence[str] = ()) -> None:
+    def link(
+        self,
+        target: Path,
+        objects: Sequence[Path],
+        libraries: Sequence[object],
+        search: Sequence[str] = (),
+    ) -> None:
         """`search` has the folders in which the loader is to look for the libraries."""
         if sys.platform == "darwin":
             options = f"-install_name,@rpath/{target.name},-undefined,dynamic_lookup"
@@ -126,7 +132,9 @@ class Builder:
         paths = [word for path in search for word in ("-Xlinker", "-rpath", "-Xlinker", path)]
         asked = shlex.split(os.environ.get("LDFLAGS", ""))
         target.parent.mkdir(parents=True, exist_ok=True)
-        run([*self.cxx, "-shared", f"-Wl,{options}", *paths, *inputs, *asked, "-o", target])
+        # LDFLAGS come first, since torch's libraries happen to export parts of libstdc++.
+        inputs = [*objects, *asked, *libraries]
+        run([*self.cxx, "-shared", f"-Wl,{options}", *paths, *inputs, "-o", target])
 
     def adapter_sources(self, with_cuda: bool) -> list[str]:
         return self.files("ops.cpp", "prepare*.cpp", f"{'*' if with_cuda else 'cpu'}/register*.cpp")
@@ -153,7 +161,7 @@ class Builder:
         of_torch = [f"-L{torch.folder / 'lib'}", "-ltorch_cpu", "-lc10"]
         operators, binding = objects
         search = [ORIGIN, *search]
-        self.link(folder / OPERATORS, [operators, kernels, *of_torch], search)
+        self.link(folder / OPERATORS, [operators], [kernels, *of_torch], search)
         self.link(
-            folder / BINDING, [binding, folder / OPERATORS, *of_torch, "-ltorch_python"], search
+            folder / BINDING, [binding], [folder / OPERATORS, *of_torch, "-ltorch_python"], search
         )
