@@ -185,6 +185,16 @@ def test_work_that_is_divided_otherwise_is_not_blamed(change, has_bug):
     assert "divides the work between modules otherwise: blocks.0." in str(result)
 
 
+def test_tokens_that_nothing_reads_may_differ():
+    def padded(fill):
+        return lambda m, x: m.act(functional.pad(x, (0, 0, 0, 2), value=fill))[:, :-2]
+
+    model = chain(experts=Apply(padded(0), act=nn.SiLU()), fc=nn.Linear(16, 16))
+    port = twin(model, experts__function=padded(5))
+    assert compare_modules(port, model, X)
+    assert blamed(compare_modules(twin(port, experts__act=nn.Tanh()), model, X)) != []
+
+
 def test_guessed_pair_is_not_blamed_for_what_changes_nothing():
     fc = nn.Linear(16, 16)
     model = chain(block=Apply(lambda m, x: m.fc(x).relu(), fc=fc), last=nn.Tanh())

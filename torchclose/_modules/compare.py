@@ -66,8 +66,8 @@ def _compare(
     backward: bool,
 ) -> ModuleComparison:
     progress = shown_progress(state, "compare_modules")
-    port = Runner(actual, inputs, progress)
-    live = Runner(expected, inputs, progress) if isinstance(expected, nn.Module) else None
+    port = Runner(state, actual, inputs, progress)
+    live = Runner(state, expected, inputs, progress) if isinstance(expected, nn.Module) else None
     reference = run_reference(live) if live else open_recording(state, expected, inputs)
     positions = _checked_positions(mask, reference.run)
     own_output = port.alone("running the port")

@@ -131,10 +131,12 @@ class Investigation:
         rules = replay.rules
 
         def is_weak(key: Key) -> bool:
+            """Whether it may have been given its values in another form, or be another module."""
+            outcome = replay.outcomes.get(key)
+            if outcome and (outcome.comparison is None or outcome.is_indirect):
+                return True
             is_guess = rules.plan.links[key].how == "order"
-            has_weights = rules.plan.port.modules[key[0]].main_weight
-            is_misshapen = key in replay.outcomes and replay.outcomes[key].comparison is None
-            return is_misshapen or (is_guess and not has_weights)
+            return is_guess and not rules.plan.port.modules[key[0]].main_weight
 
         wrong = frozenset(key for key, x in replay.outcomes.items() if x.roundings > rules.limit)
         if len(wrong) < 2 and not any(map(is_weak, wrong - {ROOT})):

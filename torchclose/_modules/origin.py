@@ -49,14 +49,14 @@ class Origins:
                 Sibling(call.key, call.is_compared, takes_previous, {*map(address, outputs)})
             )
 
-    def _input_errors(self, call: Call) -> list[tuple[float, Matched]]:
-        """In roundings, for the inputs as they came."""
+    def _input_errors(self, call: Call, *dtypes: torch.dtype) -> list[tuple[float, Matched]]:
+        """For the inputs as they came, in roundings of the call's precision or of `dtypes`."""
         rules = self._rules
         if not (link := rules.link(call.key)):
             return []
         errors = []
         for x in input_matches(call.originals, link.inputs(rules.plan.reference), rules.positions):
-            unit = unit_of(coarsest(call.precision, link.records[0].precision, x.dtype))
+            unit = unit_of(coarsest(call.precision, link.records[0].precision, x.dtype, *dtypes))
             exact = not (x.expected.is_floating_point() or x.expected.is_complex())
             error = x.operands(rules.positions).error()
             errors.append((error.roundings(unit.times(0) if exact else unit), x))
@@ -110,7 +110,8 @@ class Origins:
 
     def trace(self, call: Call, finding: CallFinding) -> Origin:
         """Notes in the finding of a wrong call whether its input was wrong."""
-        if not self._stack or not (errors := self._input_errors(call)):
+        given = self.precision_given(call, self._rules.plan.links[call.key])
+        if not self._stack or not (errors := self._input_errors(call, given)):
             return Origin()
         finding.input_roundings, match = max(errors, key=lambda error: error[0])
         limit = min(self._rules.limit, finding.roundings / 2)

@@ -21,7 +21,7 @@ from .verdict import check_output
 
 def _record(state: State, model: nn.Module, path: Path, inputs: Inputs) -> None:
     file = AtomicFile(state, path)  # first, so that a bad path costs no run
-    reference = run_reference(Runner(model, inputs, shown_progress(state, "record")))
+    reference = run_reference(Runner(state, model, inputs, shown_progress(state, "record")))
     check_output("model", reference.own_output)
     write_recording(file, reference, inputs)
 

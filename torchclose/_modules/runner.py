@@ -59,17 +59,20 @@ class _Hooks:
 
 
 class Runner:
-    def __init__(self, model: nn.Module, inputs: Inputs, progress: Progress) -> None:
+    def __init__(self, state: State, model: nn.Module, inputs: Inputs, progress: Progress) -> None:
+        """Each run starts from the model as it is now. It can run until `state` is restored."""
         self.model, self._progress = model, progress
         self._arguments = Arguments(model, inputs)
         self._on_host: set[int] = set()
+        self._saved = State()
+        state.on_restore(self._saved.restore)
+        self._saved.save_tree(model, "the model")
+        self._saved.save_generators(self._arguments.devices)
 
     def _start(self, state: State) -> Inputs:
-        state.save_tree(self.model, "the model")
+        state.on_restore(self._saved.rewind)
         torch.set_grad_enabled(False)
-        inputs = self._arguments.copied(self._on_host)
-        state.save_generators(self._arguments.devices)
-        return inputs
+        return self._arguments.copied(self._on_host)
 
     def _run_alone(self, state: State) -> list[TensorLeaf]:
         args, kwargs = self._start(state)
