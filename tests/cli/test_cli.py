@@ -75,7 +75,7 @@ def test_json_is_strict(diff):
         "ignored": [],
         "deinterleaved": [],
         "not_interleaved": [],
-        "odd_fusions": [],
+        "out_of_order": [],
         "suggested_prefixes": [],
         "suggested_renames": [],
         "counterparts": [],

@@ -77,7 +77,7 @@ def test_content_overrules_a_prefix(diff):
 
 def test_layers_that_are_off_by_one(diff):
     out = diff(shifted("layers"), model(), "--top", 1)[1]
-    line = r"moved: A's layers\.(\d+)\S* matches B's layers\.(\d+)\S* \(and \d+ more like it\)"
+    line = r"moved: A's layers\.(\d+)\S* matches B's layers\.(\d+)\S* \(and \d+ more\)"
     first, second = re.search(line, out).groups()
     assert int(first) == int(second) + 1 and "--strip-prefix" not in out
 

@@ -80,6 +80,7 @@ HIDDEN = {
     "a subclass": (lambda x: np.full((2, 2), x).view(np.recarray), 1),
     "a dict's subclass": (lambda x: Batch(x=torch.tensor(x)), 1),
     "a state setter": (WithSetter, 1),
+    "a pickle": (lambda x: pickle.dumps(np.array(x)), 2),
     "a file": (lambda x: in_a_file(x).getvalue(), 2),
 }
 

@@ -215,3 +215,25 @@ def test_a_qint8_weight_has_its_own_scale(diff):
     weight, beside = torch.quantize_per_tensor(WEIGHT, 0.001, 0, torch.qint8), {"l.scale": ones(1)}
     a, b = {"l.weight": weight, **beside}, {"l.weight": weight.dequantize(), **beside}
     assert diff(a, b, saver=torch.save)[0] == diff(a, b, "--dequantize", saver=torch.save)[0] == 0
+
+
+def int8(weight, tops, rounding=torch.round):
+    scale = weight.abs().amax(1, True) / tops
+    return {"l.weight": rounding(weight / scale).char(), "l.weight_scale": scale}
+
+
+def test_a_scale_that_wastes_the_range_excuses_nothing(diff):
+    one_row = torch.full((64, 1), 127.0).index_fill(0, torch.tensor(9), 3)
+    shared = 127 * WEIGHT.abs().amax(1, True) / WEIGHT.abs().max()
+    scale = (WEIGHT.abs().max() / 127).expand(64, 1).clone()
+    subnormal = {"l.weight": (WEIGHT / 10).to(E4M3), "l.weight_scale": torch.tensor(10.0)}
+    for a in int8(WEIGHT, 1), int8(WEIGHT, one_row), subnormal:
+        assert diff(a, ORIGINAL, "--dequantize")[0] == 1
+    for a in int8(WEIGHT, 7), {**int8(WEIGHT, shared), "l.weight_scale": scale}:
+        assert diff(a, ORIGINAL, "--dequantize")[0] == 0
+
+
+def test_with_equal_scales_only_a_few_codes_may_differ(diff):
+    b = int8(WEIGHT, 127)
+    assert diff(int8(WEIGHT, 127, torch.trunc), b, "--dequantize")[0] == 1
+    assert diff(int8(WEIGHT, 127, lambda x: (x + 0.01).round()), b, "--dequantize")[0] == 0

@@ -4,7 +4,7 @@ import torch
 
 from torchclose._weights.catalog import Catalog, _Shelf
 from torchclose._weights.keys import Key
-from torchclose._weights.sketches import Sample
+from torchclose._weights.sketches import Excerpt
 
 
 def test_a_noisy_copy_is_found_by_measuring_few_of_many(monkeypatch):
@@ -17,6 +17,6 @@ def test_a_noisy_copy_is_found_by_measuring_few_of_many(monkeypatch):
         return found
 
     monkeypatch.setattr(_Shelf, "_candidates", counting)
-    catalog = Catalog({Key(0, str(at), ""): [Sample((64,), row)] for at, row in enumerate(rows)})
-    found = [catalog.nearest(Key(0, "", ""), Sample((64,), row)).key.label for row in noisy]
+    catalog = Catalog({Key(0, str(at), ""): [Excerpt((64,), row)] for at, row in enumerate(rows)})
+    found = [catalog.nearest(Key(0, "", ""), Excerpt((64,), row)).key.label for row in noisy]
     assert found == [str(at) for at in range(300)] and max(measured) < 200

@@ -13,7 +13,7 @@ from .quantized.schemes import attach_scales
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class CheckpointPart:
     name: PurePath  # within the folder
     files: list[Path]
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -42,7 +42,7 @@ def are_equal(a: object, b: object) -> bool:
     return a is b or a == b or repr(a) == repr(b)
 
 
-def _fill(part: Part, source: Source, prefixes: Sequence[str]) -> None:
+def _fill(part: CheckpointPart, source: Source, prefixes: Sequence[str]) -> None:
     found = set()
     for path, contents in read_files(source.files):
         for entry in contents.entries:
@@ -61,18 +61,20 @@ def _fill(part: Part, source: Source, prefixes: Sequence[str]) -> None:
             raise Trouble(source.path, f"lists {key} in {path.name}, which does not have it")
 
 
-def _read(name: PurePath, source: Source, prefixes: Sequence[str], dequantize: bool) -> Part:
-    part = Part(name, source.files, trouble=source.trouble)
+def _read(
+    name: PurePath, source: Source, prefixes: Sequence[str], dequantize: bool
+) -> CheckpointPart:
+    part = CheckpointPart(name, source.files, trouble=source.trouble)
     try:
         if source.trouble is None:
             _fill(part, source, prefixes)
             attach_scales(part.entries, dequantize)
     except Trouble as trouble:
-        part = Part(name, source.files, trouble=trouble)
+        part = CheckpointPart(name, source.files, trouble=trouble)
     return part
 
 
-def read_checkpoint(path: Path, prefixes: Sequence[str], dequantize: bool) -> list[Part]:
+def read_checkpoint(path: Path, prefixes: Sequence[str], dequantize: bool) -> list[CheckpointPart]:
     """The likeliest to be the model comes first."""
     root = path if path.is_dir() else path.parent
     parts = [

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._weights.keys import Key, Rule, labelled
-from .checkpoint import Part, are_equal, read_checkpoint
+from .checkpoint import CheckpointPart, are_equal, read_checkpoint
 from .entries import Entry, Trouble, Unreadable
 from .keys import Side, apply_rules, is_ignored
 from .matching import Match, match_parts
-from .pairs import Settings
+from .pairs import Flags
 from .result import Missing, Result, Skipped, Value
 from .tensors import compare_sides
 
@@ -40,7 +40,7 @@ def _differing_values(match: Match, globs: Sequence[str]) -> Iterator[Value]:
             yield Value(labelled(match.label, key), *shown)
 
 
-def _have_the_same_bytes(a: Part, b: Part) -> bool:
+def _have_the_same_bytes(a: CheckpointPart, b: CheckpointPart) -> bool:
     if not all(isinstance(part.trouble, Unreadable) for part in (a, b)):
         return False
     filecmp.clear_cache()
@@ -50,14 +50,16 @@ def _have_the_same_bytes(a: Part, b: Part) -> bool:
     )
 
 
-def _add_unread(result: Result, match: Match, unread: Part) -> None:
+def _add_unread(result: Result, match: Match, unread: CheckpointPart) -> None:
     if match.a and match.b and _have_the_same_bytes(match.a, match.b):
         result.identical_files.append(str(unread.name))
     else:
         result.not_compared.append(Skipped(str(unread.name), str(unread.trouble)))
 
 
-def _add_lone_parts(result: Result, only: Missing, own: list[Part], other: list[Part]) -> None:
+def _add_lone_parts(
+    result: Result, only: Missing, own: list[CheckpointPart], other: list[CheckpointPart]
+) -> None:
     """For the parts of each side that found no partner."""
     unread = {part.name.parent: part.name for part in other if part.trouble}
     for part in own:
@@ -97,7 +99,7 @@ def _add_keys(
                 side[Key(at, match.label, name)] = entry
 
 
-def _read(result: Result, path: Path, naming: Naming, dequantize: bool) -> list[Part]:
+def _read(result: Result, path: Path, naming: Naming, dequantize: bool) -> list[CheckpointPart]:
     parts = []
     for part in read_checkpoint(path, naming.prefixes, dequantize):
         if path.is_dir() and is_ignored([str(part.name)], naming.ignored):
@@ -109,9 +111,9 @@ def _read(result: Result, path: Path, naming: Naming, dequantize: bool) -> list[
     return parts
 
 
-def diff(a: Path, b: Path, naming: Naming, settings: Settings) -> Result:
-    result, lone = Result(settings.by_content), []
-    in_a, in_b = (_read(result, path, naming, settings.dequantize) for path in (a, b))
+def diff(a: Path, b: Path, naming: Naming, flags: Flags) -> Result:
+    result, lone = Result(flags.by_content), []
+    in_a, in_b = (_read(result, path, naming, flags.dequantize) for path in (a, b))
     apply_rules(in_a, in_b, naming.rules)
     sides: tuple[Side, Side] = {}, {}
     for at, match in enumerate(match_parts(in_a, in_b, not a.is_dir(), not b.is_dir())):
@@ -124,7 +126,7 @@ def diff(a: Path, b: Path, naming: Naming, settings: Settings) -> Result:
                 _add_keys(result, sides, at, match, naming.ignored)
         if len(present) == 1 and present[0].may_hold_tensors:
             lone.append(match)
-    compare_sides(result, *sides, settings)
+    compare_sides(result, *sides, flags)
     lone_in_a, lone_in_b = [m.a for m in lone if m.a], [m.b for m in lone if m.b]
     _add_lone_parts(result, result.only_in_a, lone_in_a, lone_in_b)
     _add_lone_parts(result, result.only_in_b, lone_in_b, lone_in_a)

@@ -40,7 +40,7 @@ def as_document(result: Result) -> dict[str, Any]:
         "ignored": result.ignored,
         "deinterleaved": result.deinterleaved,
         "not_interleaved": result.not_interleaved,
-        "odd_fusions": [oddity._asdict() for oddity in result.oddities],
+        "out_of_order": [oddity._asdict() for oddity in result.oddities],
         "suggested_prefixes": result.prefixes,
         "suggested_renames": result.rules,
         "counterparts": [

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from .._core.operators import allclose
+from .._core.text import printable
 from .._torch.private import MissingInTorch
 from .._weights.sketches import INTEGERS
 
@@ -51,8 +52,10 @@ def called_damaged(what: str) -> Iterator[None]:
     except (Refused, MissingInTorch):
         raise
     except Exception as error:
-        kind = type(error).__name__
-        raise ValueError(f"a truncated or damaged {what} ({kind}: {one_line(error)})") from None
+        # An error that quotes the damaged bytes tells nothing.
+        text = one_line(error)
+        detail = f" ({text})" if text.isascii() and "\\x" not in printable(text) else ""
+        raise ValueError(f"a truncated or damaged {what}{detail}") from None
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Dequantized:
     atol: torch.Tensor | None  # broadcasts to the values; None where no bound is known
     scale_rtol: float = 0.0  # what the rounding of the scales adds to `rtol`
     codes: torch.Tensor | None = None  # as stored
+    scales: torch.Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +88,7 @@ class Dequantized:
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Dequantized":
         """`change` moves or selects elements."""
         atol = None if self.atol is None else change(self.atol.expand_as(self.values))
-        return replace(self, values=change(self.values), atol=atol, codes=None)
+        return replace(self, values=change(self.values), atol=atol, codes=None, scales=None)
 
 
 Array = torch.Tensor | Opaque | Dequantized
@@ -143,7 +147,7 @@ def check_expansion(nbytes: int) -> None:
 
 
 def mapped(path: Path, start: int, nbytes: int) -> torch.Tensor:
-    """Part of a file, as bytes that leave memory with the tensor."""
+    """CheckpointPart of a file, as bytes that leave memory with the tensor."""
     import numpy
 
     if nbytes == 0:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from .._weights.keys import Key, Rule
-from .checkpoint import Part
+from .checkpoint import CheckpointPart
 from .entries import Entry, Trouble
 
 Side = dict[Key, Entry]
 
 
-def _rename(part: Part, rule: Rule) -> None:
+def _rename(part: CheckpointPart, rule: Rule) -> None:
     renamed: dict[str, Entry] = {}
     for name, entry in part.entries.items():
         if (first := renamed.setdefault(rule(name), entry)) is not entry:
@@ -22,7 +22,7 @@ def _rename(part: Part, rule: Rule) -> None:
     part.entries.update(renamed)
 
 
-def apply_rules(a: list[Part], b: list[Part], rules: Sequence[Rule]) -> None:
+def apply_rules(a: list[CheckpointPart], b: list[CheckpointPart], rules: Sequence[Rule]) -> None:
     """To one side only: `attn` to `self_attn` would otherwise change the keys that it aims at."""
     for rule in rules:
         is_for_a = any(re.search(rule.pattern, name) for part in a for name in part.entries)

@@ -44,7 +44,7 @@ def collapsed(statements: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
         globs, numbers = zip(*map(_glob, zip(*group, strict=True)), strict=True)
         names, count = globs, f"{len(group)} times"
         if len(set(numbers)) > 1:  # a * would hide that layer 3 has become layer 4
-            names, count = tuple(group[0]), f"and {len(group) - 1} more like it"
+            names, count = tuple(group[0]), f"and {len(group) - 1} more"
         first, *notes = text.format(*map(shown, names)).split("\n")
         lines.append("\n".join([f"{first} ({count})", *notes]))
     return lines

@@ -130,7 +130,7 @@ def _diff(options: argparse.Namespace) -> int:
     from .._weights.keys import Rule
     from .diff import Naming, diff
     from .document import as_document
-    from .pairs import Settings
+    from .pairs import Flags
     from .picture import check_destination, save_picture
     from .report import as_lines
 
@@ -139,7 +139,7 @@ def _diff(options: argparse.Namespace) -> int:
         _check_rule(*rule)
     if options.plot:
         check_destination(options.plot)
-    settings = Settings(
+    flags = Flags(
         options.rtol,
         options.atol,
         options.equal_nan,
@@ -150,7 +150,7 @@ def _diff(options: argparse.Namespace) -> int:
         options.device,
     )
     naming = Naming(options.strip_prefix, [Rule(*rule) for rule in options.rename], options.ignore)
-    result = diff(options.a, options.b, naming, settings)
+    result = diff(options.a, options.b, naming, flags)
     if result.pairs or result.different:
         lines = (
             [strict_json(as_document(result))] if options.json else as_lines(result, options.top)
@@ -162,7 +162,7 @@ def _diff(options: argparse.Namespace) -> int:
         return TROUBLE
     if options.plot:
         if worst := next((pair for pair in result.pairs if pair.comparison is not None), None):
-            save_picture(worst, settings, options.plot)
+            save_picture(worst, flags, options.plot)
         else:
             _complain("no picture was saved, since no mismatch was measured")
     return DIFFERENT if result.different else CLOSE

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
-from .checkpoint import Part
+from .checkpoint import CheckpointPart
 
 
 class Match(NamedTuple):
     label: str  # goes before the keys in the report
-    a: Part | None
-    b: Part | None
+    a: CheckpointPart | None
+    b: CheckpointPart | None
 
 
-def _by_name(own: list[Part], other: list[Part]) -> Iterator[tuple[Part, Part]]:
+def _by_name(
+    own: list[CheckpointPart], other: list[CheckpointPart]
+) -> Iterator[tuple[CheckpointPart, CheckpointPart]]:
     """The same name, or else the same but for the suffix."""
     names = {part.name.name: part for part in other}
     stems = {part.name.stem: part for part in reversed(other) if part.trouble is None}
@@ -24,7 +26,11 @@ def _by_name(own: list[Part], other: list[Part]) -> Iterator[tuple[Part, Part]]:
             yield part, partner
 
 
-def _copies(own: list[Part], model: Part, pairs: list[tuple[Part, Part]]) -> Iterator[Part]:
+def _copies(
+    own: list[CheckpointPart],
+    model: CheckpointPart,
+    pairs: list[tuple[CheckpointPart, CheckpointPart]],
+) -> Iterator[CheckpointPart]:
     """The parts left over that hold the other side's model, one for each format."""
     taken = {part for part, _ in pairs}
     formats = {tuple(part.name.suffixes[-2:]) for part, partner in pairs if partner is model}
@@ -36,7 +42,9 @@ def _copies(own: list[Part], model: Part, pairs: list[tuple[Part, Part]]) -> Ite
             yield part
 
 
-def _pair_up(a: list[Part], b: list[Part]) -> list[tuple[Part, Part]]:
+def _pair_up(
+    a: list[CheckpointPart], b: list[CheckpointPart]
+) -> list[tuple[CheckpointPart, CheckpointPart]]:
     """For the parts of one folder. The first of each side is its model."""
     pairs = [*_by_name(a, b), *((x, y) for y, x in _by_name(b, a))]
     if a and b:
@@ -49,12 +57,16 @@ def _pair_up(a: list[Part], b: list[Part]) -> list[tuple[Part, Part]]:
     return list(dict.fromkeys(pairs))
 
 
-def _is_plainly_the_model(part: Part, parts: list[Part]) -> bool:
+def _is_plainly_the_model(part: CheckpointPart, parts: list[CheckpointPart]) -> bool:
     return part is parts[0] and (len(parts) == 1 or parts[1].rank != part.rank)
 
 
-def match_parts(a: list[Part], b: list[Part], a_is_file: bool, b_is_file: bool) -> Iterator[Match]:
-    folders: dict[PurePath, tuple[list[Part], list[Part]]] = defaultdict(lambda: ([], []))
+def match_parts(
+    a: list[CheckpointPart], b: list[CheckpointPart], a_is_file: bool, b_is_file: bool
+) -> Iterator[Match]:
+    folders: dict[PurePath, tuple[list[CheckpointPart], list[CheckpointPart]]] = defaultdict(
+        lambda: ([], [])
+    )
     for side, (own, other, is_file) in enumerate(((a, b, a_is_file), (b, a, b_is_file))):
         # A file that was named stands beside the other side's model, wherever that is.
         home = next(part for part in other if part.entries).name.parent

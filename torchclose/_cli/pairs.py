@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Settings:
+class Flags:
     rtol: float | None
     atol: float | None
     equal_nan: bool
@@ -75,11 +75,11 @@ def with_progress(items: Collection[_T], task: str) -> Iterable[_T]:
     return shown
 
 
-def tolerance_of(a: Array, b: Array, entries: tuple[Entry, Entry], settings: Settings) -> Tolerance:
+def tolerance_of(a: Array, b: Array, entries: tuple[Entry, Entry], flags: Flags) -> Tolerance:
     x, y = values_of(a), values_of(b)
     assert x is not None and y is not None
-    rtol = settings.rtol
-    atol: torch.Tensor | float | None = settings.atol
+    rtol = flags.rtol
+    atol: torch.Tensor | float | None = flags.atol
     if isinstance(a, Dequantized) or isinstance(b, Dequantized):
         own_rtol, own_atol = explained(a, b)
         rtol, atol = own_rtol if rtol is None else rtol, own_atol if atol is None else atol
@@ -89,7 +89,7 @@ def tolerance_of(a: Array, b: Array, entries: tuple[Entry, Entry], settings: Set
     elif any(entry.is_factor for entry in entries):
         atol = 0.0 if x.dtype == y.dtype else precision_of(x.dtype, y.dtype).rounding(0)
         rtol = rtol if x.is_floating_point() else 0.0  # an integer scale is an exponent
-    return tolerance_for(x, y, rtol, atol, settings.equal_nan, settings.symmetric)
+    return tolerance_for(x, y, rtol, atol, flags.equal_nan, flags.symmetric)
 
 
 def _check_for_codes(a: Array, b: Array) -> None:
@@ -136,16 +136,16 @@ def _by_bytes(a: Opaque, b: Opaque) -> tuple[bool, list[str]]:
     return False, [f"{finding}."]
 
 
-def compare_pair(key: str, entries: tuple[Entry, Entry], settings: Settings) -> Pair:
+def compare_pair(key: str, entries: tuple[Entry, Entry], flags: Flags) -> Pair:
     """Raises where it can reach no verdict."""
-    if settings.dequantize:
+    if flags.dequantize:
         entries = entries[0].dequantized(), entries[1].dequantized()
-    with loaded(entries[0], settings.device) as a, loaded(entries[1], settings.device) as b:
+    with loaded(entries[0], flags.device) as a, loaded(entries[1], flags.device) as b:
         shapes, dtypes = (tuple(a.shape), tuple(b.shape)), (dtype_of(a), dtype_of(b))
         facts = key, entries, shapes, dtypes
-        is_dtype_wrong = settings.check_dtype and dtypes[0] != dtypes[1]
+        is_dtype_wrong = flags.check_dtype and dtypes[0] != dtypes[1]
         is_quantized = any(entry.dequantize for entry in entries)
-        if is_quantized and not settings.dequantize and dtypes[0] != dtypes[1]:
+        if is_quantized and not flags.dequantize and dtypes[0] != dtypes[1]:
             is_packed = any(entry.is_packed for entry in entries)
             if is_dtype_wrong or (shapes[0] != shapes[1] and not is_packed):
                 return Pair(*facts, _EXACT, False, None, [])
@@ -154,12 +154,12 @@ def compare_pair(key: str, entries: tuple[Entry, Entry], settings: Settings) -> 
             raise NeedsDequantizing
         x, y = values_of(a), values_of(b)
         if x is not None and y is not None:
-            tolerance = tolerance_of(a, b, entries, settings)
+            tolerance = tolerance_of(a, b, entries, flags)
             close, found, lines = _by_values(x, y, tolerance)
-            if settings.dequantize and not close and not is_dtype_wrong:
+            if flags.dequantize and not close and not is_dtype_wrong:
                 _check_for_codes(a, b)
             verdict = _without_tensors(tolerance), close and not is_dtype_wrong, found, lines
-            return Pair(*facts, *verdict, is_dequantized=is_quantized and settings.dequantize)
+            return Pair(*facts, *verdict, is_dequantized=is_quantized and flags.dequantize)
 
         opaque = [array for array in (a, b) if isinstance(array, Opaque)]
         # Two elements packed into one halve a shape, so across dtypes it proves nothing.

@@ -7,7 +7,7 @@ from pathlib import Path
 from .._core.text import printable
 from .._explain.plot import plot
 from .entries import Trouble, loaded, one_line, values_of
-from .pairs import Pair, Settings, tolerance_of
+from .pairs import Flags, Pair, tolerance_of
 
 
 def check_destination(path: Path) -> None:
@@ -21,11 +21,11 @@ def check_destination(path: Path) -> None:
         raise Trouble(path, "expected --plot to name a file in a folder that can be written")
 
 
-def save_picture(pair: Pair, settings: Settings, path: Path) -> None:
-    device = settings.device
+def save_picture(pair: Pair, flags: Flags, path: Path) -> None:
+    device = flags.device
     try:
         with loaded(pair.entries[0], device) as a, loaded(pair.entries[1], device) as b:
-            x, y, tolerance = values_of(a), values_of(b), tolerance_of(a, b, pair.entries, settings)
+            x, y, tolerance = values_of(a), values_of(b), tolerance_of(a, b, pair.entries, flags)
             assert x is not None and y is not None
             figure = plot(
                 x,

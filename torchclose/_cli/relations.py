@@ -1,7 +1,5 @@
 """Tensors that are another key's, or several others put together."""
 
-import re
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +9,7 @@ import torch
 from .._core.devices import HOST
 from .._weights.catalog import Catalog
 from .._weights.keys import Key
-from .._weights.pieces import Piece, Stock, may_be_joined, profile_of
+from .._weights.pieces import Piece, Stock, faces_of, may_be_joined
 from .._weights.sketches import Shape, outline_of, squeezed
 from .entries import Array, Entry, loaded, rearranged, values_of
 from .keys import Side
@@ -21,7 +19,6 @@ from .sampling import Sketches, taken_from
 # Compares an entry of A with one of B, under their keys. None where there is no verdict.
 Compare = Callable[[str, Entry, str, Entry], Pair | None]
 _MOSTLY_WRONG = 0.1
-_LAYER = re.compile(r"(?<![^._/-])\d+")  # not the number in fc1
 
 
 class Relation(NamedTuple):
@@ -29,13 +26,6 @@ class Relation(NamedTuple):
     a: tuple[Key, ...]
     b: tuple[Key, ...]
     dim: int | None = None
-
-
-class Oddity(NamedTuple):
-    """A fused tensor that was put together unlike those of the other layers."""
-
-    key: str
-    finding: str
 
 
 def _place(piece: Piece) -> str:
@@ -56,7 +46,7 @@ def _cut(entry: Entry, held: list[Array], piece: Piece) -> Entry:
 
 
 def _joined(
-    own: Side, other: Side, sketches: Sketches, compare: Compare
+    own: Side, other: Side, sketches: Sketches, compare: Compare, suffix: str
 ) -> Iterator[tuple[Key, list[Piece], list[Pair]]]:
     if not own or not other:
         return
@@ -65,9 +55,9 @@ def _joined(
         return
     stock = Stock(
         {
-            key: profile
+            key: faces
             for key in with_progress(shapes[1], "matching")
-            if (profile := taken_from(other[key], lambda x: profile_of(outline_of(x[None]))))
+            if (faces := taken_from(other[key], lambda x: faces_of(outline_of(x[None]))))
         }
     )
     for key in with_progress(wholes, "matching"):
@@ -76,12 +66,40 @@ def _joined(
             assert values is not None
             pieces = stock.take(key, outline_of(values))
             pairs = [
-                compare(f"{key}{_place(x)}", _cut(own[key], held, x), str(x.key), other[x.key])
+                compare(
+                    f"{key}{suffix}{_place(x)}", _cut(own[key], held, x), str(x.key), other[x.key]
+                )
                 for x in pieces
             ]
             held.clear()
         if pieces and all(pairs):
             yield key, pieces, list(filter(None, pairs))
+
+
+def _end_to_end(entry: Entry) -> Entry:
+    """A stack of matrices as one matrix."""
+
+    def read() -> Array:
+        return rearranged(entry.dequantized().read(), lambda x: x.flatten(0, 1))
+
+    return replace(entry, read=read, dequantize=entry.dequantize and read, is_mapped=False)
+
+
+def _fused_in(
+    own: Side, other: Side, sketches: Sketches, compare: Compare
+) -> Iterator[tuple[Key, tuple[Key, ...], int, list[Pair]]]:
+    """Experts are often fused along their rows, and then stacked."""
+    for are_stacks in (False, True):
+        wholes = own
+        if are_stacks and other:
+            shapes = {key: sketch.shape for key, sketch in sketches.of(own).items()}
+            wholes = {key: _end_to_end(own[key]) for key in shapes if len(shapes[key]) == 3}
+        suffix = ".flatten(0, 1)" if are_stacks else ""
+        for key, pieces, pairs in list(_joined(wholes, other, sketches, compare, suffix)):
+            del own[key]
+            for piece in pieces:
+                del other[piece.key]
+            yield key, tuple(piece.key for piece in pieces), pieces[0].dim + are_stacks, pairs
 
 
 def find_fused(
@@ -93,43 +111,9 @@ def find_fused(
         return compare(x, in_a, y, in_b)
 
     for kind, own, other, oriented in (("fused", a, b, compare), ("split", b, a, reverse)):
-        for key, pieces, pairs in list(_joined(own, other, sketches, oriented)):
-            del own[key]
-            for piece in pieces:
-                del other[piece.key]
-            keys = (key,), tuple(piece.key for piece in pieces)
-            in_a, in_b = keys if own is a else keys[::-1]
-            yield Relation(kind, in_a, in_b, pieces[0].dim), pairs
-
-
-def _layer(key: Key) -> list[int]:
-    return [int(number[:18]) for number in _LAYER.findall(key.name)[:1]]
-
-
-def _family(key: Key) -> tuple[int, str]:
-    """The same for every layer, and for a weight and its bias."""
-    return key.part, _LAYER.sub("*", key.name).removesuffix("weight").removesuffix("bias")
-
-
-def find_oddities(relations: list[Relation]) -> Iterator[Oddity]:
-    """Any order of pieces may be meant, but one model has the same order in all of its layers."""
-    families = defaultdict(list)
-    for kind, a, b, dim in relations:
-        if dim is not None:
-            (whole,), pieces = (a, b) if kind == "fused" else (b, a)
-            family = kind, _family(whole), *sorted(map(_family, pieces))
-            order = tuple(sorted(range(len(pieces)), key=pieces.__getitem__))
-            is_at_home = all(_layer(piece) == _layer(whole) for piece in pieces)
-            families[family].append((str(whole), order, is_at_home))
-    for members in families.values():
-        [(usual, _)] = Counter(order for _, order, _ in members).most_common(1)
-        example = next(key for key, order, _ in members if order == usual)
-        most_are_at_home = 2 * sum(is_at_home for _, _, is_at_home in members) > len(members)
-        for key, order, is_at_home in members:
-            if most_are_at_home and not is_at_home:
-                yield Oddity(key, "has a piece of another layer, which most others have not")
-            elif order != usual:
-                yield Oddity(key, f"has its pieces in another order than {example}")
+        for key, pieces, dim, pairs in _fused_in(own, other, sketches, oriented):
+            in_a, in_b = ((key,), pieces) if own is a else (pieces, (key,))
+            yield Relation(kind, in_a, in_b, dim), pairs
 
 
 def _is_mostly_wrong(pair: Pair) -> bool:

@@ -129,7 +129,7 @@ def _key_lines(result: Result, top: int | None) -> Iterator[str]:
             yield f"only in {side}: {some(missing.scales, 'scale')}, which --dequantize applies"
     yield from limited(collapsed(map(_statement, result.relations)), top)
     odd = (
-        (f"odd one out: {{}} {literal(printable(text))}", [key]) for key, text in result.oddities
+        (f"out of order: {{}} {literal(printable(text))}", [key]) for key, text in result.oddities
     )
     yield from limited(collapsed(odd), top)
     others = [skipped for skipped in result.not_compared if skipped.cause != NEEDS_DEQUANTIZING]
@@ -162,7 +162,7 @@ def _summary(result: Result) -> str:
     pieces = (x for x in result.relations if x.kind in ("renamed", "fused", "split"))
     counts = {
         "under another key": len(result.renamed) + sum(max(len(x.a), len(x.b)) for x in pieces),
-        "fused unlike the rest": len(result.oddities),
+        "out of order": len(result.oddities),
         "only in A": len(result.only_in_a.unpaired),
         "only in B": len(result.only_in_b.unpaired),
         "not compared": len(result.not_compared),

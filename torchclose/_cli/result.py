@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._weights.keys import Rule
+from .._weights.keys import Key, Rule
+from .order import Oddity
 from .pairs import Pair
-from .relations import Oddity, Relation
+from .relations import Relation
 
 
 class Skipped(NamedTuple):
@@ -50,7 +51,7 @@ class Result:
     relations: list[Relation] = field(default_factory=list)
     prefixes: list[str] = field(default_factory=list)  # stripping these would match up keys
     rules: list[Rule] = field(default_factory=list)  # and so would these
-    renamed: list[tuple[str, str]] = field(default_factory=list)  # those keys: A's, then B's
+    renamed: list[tuple[Key, Key]] = field(default_factory=list)  # those keys: A's, then B's
 
     @property
     def different(self) -> bool:

@@ -1,5 +1,6 @@
 """The sketches of entries, each taken when it is first needed."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -36,6 +37,14 @@ class Sketches(dict[Entry, Sketch | None]):
             entry, lambda x: sketch_of(x, deinterleaving(len(x), heads) if heads else None)
         )
         return self[entry]
+
+    def alike(self, side: Mapping[Key, Entry]) -> set[Key]:
+        """Those that content cannot tell from others, of the entries that were sketched."""
+        keys = defaultdict(list)
+        for key, entry in side.items():
+            if sketch := self.get(entry):
+                keys[None if sketch.stored.is_constant else sketch.mark()].append(key)
+        return {key for mark, group in keys.items() for key in group if not mark or len(group) > 1}
 
     def of(self, side: Mapping[Key, Entry]) -> dict[Key, Sketch]:
         keys = with_progress([key for key, entry in side.items() if not entry.is_scale], "matching")

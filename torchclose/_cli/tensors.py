@@ -13,22 +13,23 @@ from .interleaving import (
     must_have_other_orders,
 )
 from .keys import Side
+from .order import find_oddities
 from .pairs import (
     NEEDS_DEQUANTIZING,
+    Flags,
     NeedsDequantizing,
     Pair,
-    Settings,
     compare_pair,
     with_progress,
 )
-from .relations import Relation, find_copies, find_fused, find_oddities
+from .relations import Relation, find_copies, find_fused
 from .result import Result, Skipped
 from .sampling import Sketches
 
 
-def _attempt(x: str, in_a: Entry, y: str, in_b: Entry, settings: Settings) -> Pair | Skipped:
+def _attempt(x: str, in_a: Entry, y: str, in_b: Entry, flags: Flags) -> Pair | Skipped:
     try:
-        return replace(compare_pair(y, (in_a, in_b), settings), key_in_a=None if x == y else x)
+        return replace(compare_pair(y, (in_a, in_b), flags), key_in_a=None if x == y else x)
     except NeedsDequantizing:
         return Skipped(y, NEEDS_DEQUANTIZING)
     except Trouble as trouble:
@@ -54,7 +55,7 @@ def _pair_keys(result: Result, a: Side, b: Side, sketches: Sketches) -> dict[Key
         renames = with_equal_leftovers(renames, sketched)
     result.prefixes.extend(renames.prefixes)
     result.rules.extend(renames.rules)
-    result.renamed.extend((str(x), str(y)) for x, y in renames.by_flags.items())
+    result.renamed.extend(renames.by_flags.items())
     result.relations.extend(Relation("renamed", (x,), (y,)) for x, y in renames.by_content.items())
     return {**shared, **renames.by_flags, **renames.by_content}
 
@@ -78,16 +79,16 @@ def _compare_partners(
     b: Side,
     partners: dict[Key, Key],
     sketches: Sketches,
-    settings: Settings,
+    flags: Flags,
 ) -> dict[tuple[Key, Key], Pair]:
     as_stored, compared = _undo_interleaving(result, a, b, partners, sketches), {}
     for x, y in with_progress(partners.items(), "comparing"):
-        found = _attempt(str(x), a[x], str(y), b[y], settings)
+        found = _attempt(str(x), a[x], str(y), b[y], flags)
         if isinstance(found, Skipped):
             result.not_compared.append(found)
             continue
         if not found.close and y in as_stored:
-            stored = _attempt(str(x), as_stored[y][0], str(y), as_stored[y][1], settings)
+            stored = _attempt(str(x), as_stored[y][0], str(y), as_stored[y][1], flags)
             if isinstance(stored, Pair) and stored.close:
                 found = replace(stored, close=False)
                 result.deinterleaved.remove(str(y))
@@ -97,32 +98,32 @@ def _compare_partners(
     return compared
 
 
-def _by_values(settings: Settings, x: str, in_a: Entry, y: str, in_b: Entry) -> Pair | None:
-    found = _attempt(x, in_a, y, in_b, replace(settings, dequantize=True))
+def _by_values(flags: Flags, x: str, in_a: Entry, y: str, in_b: Entry) -> Pair | None:
+    found = _attempt(x, in_a, y, in_b, replace(flags, dequantize=True))
     return found if isinstance(found, Pair) else None
 
 
 def _compare_pieces(
-    result: Result, lone: tuple[Side, Side], sketches: Sketches, settings: Settings
+    result: Result, lone: tuple[Side, Side], sketches: Sketches, flags: Flags
 ) -> None:
-    for relation, pairs in find_fused(*lone, sketches, functools.partial(_by_values, settings)):
+    for relation, pairs in find_fused(*lone, sketches, functools.partial(_by_values, flags)):
         result.relations.append(relation)
         for pair in pairs:
-            if pair.is_dequantized and settings.by_content and not settings.dequantize:
+            if pair.is_dequantized and flags.by_content and not flags.dequantize:
                 result.not_compared.append(Skipped(pair.key, NEEDS_DEQUANTIZING))
             else:
                 result.pairs.append(pair)
 
 
 def _compare_interleaved_pieces(
-    result: Result, lone: tuple[Side, Side], sketches: Sketches, settings: Settings
+    result: Result, lone: tuple[Side, Side], sketches: Sketches, flags: Flags
 ) -> None:
     """GGUF may hold the queries and keys of a fused weight as separate tensors."""
     undone = [(side, key, x) for side in lone for key, x in side.items() if x.interleaved_heads]
     for side, key, entry in undone:
         side[key] = deinterleaved(entry)
     if undone:
-        _compare_pieces(result, lone, sketches, settings)
+        _compare_pieces(result, lone, sketches, flags)
     for side, key, entry in undone:
         if key in side:
             side[key] = entry
@@ -130,15 +131,23 @@ def _compare_interleaved_pieces(
             result.deinterleaved.append(str(key))
 
 
-def compare_sides(result: Result, a: Side, b: Side, settings: Settings) -> None:
+def _check_order(result: Result, a: Side, b: Side, sketches: Sketches) -> None:
+    """Tensors that are alike, such as biases of zero, were paired in any order."""
+    relations = [Relation("renamed", (x,), (y,)) for x, y in result.renamed] + result.relations
+    in_a, in_b = sketches.alike(a), sketches.alike(b)
+    told = [x for x in relations if in_a.isdisjoint(x.a) and in_b.isdisjoint(x.b)]
+    result.oddities.extend(find_oddities(told))
+
+
+def compare_sides(result: Result, a: Side, b: Side, flags: Flags) -> None:
     sketches = Sketches()
     partners = _pair_keys(result, a, b, sketches)
-    compared = _compare_partners(result, a, b, partners, sketches, settings)
+    compared = _compare_partners(result, a, b, partners, sketches, flags)
     lone = _without(a, set(partners)), _without(b, set(partners.values()))
-    _compare_pieces(result, lone, sketches, settings)
-    _compare_interleaved_pieces(result, lone, sketches, settings)
-    result.oddities.extend(find_oddities(result.relations))
-    compare = functools.partial(_by_values, replace(settings, check_dtype=False))
+    _compare_pieces(result, lone, sketches, flags)
+    _compare_interleaved_pieces(result, lone, sketches, flags)
+    _check_order(result, a, b, sketches)
+    compare = functools.partial(_by_values, replace(flags, check_dtype=False))
     result.relations.extend(find_copies((a, b), lone, compared, sketches, compare))
     for missing, side in zip((result.only_in_a, result.only_in_b), lone, strict=True):
         missing.unpaired.extend(map(str, sorted(side)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .keys import NUMBER, Key, likeness
-from .sketches import Sample, Shape
+from .sketches import Excerpt, Shape
 
 _CANDIDATES = 16  # with as many equally near, content does not tell
 _SURELY_NEAREST = 0.3  # of the reach
@@ -52,14 +52,14 @@ class _Shelf:
         sides = (rows > self._medians).unfold(1, self._bits, self._bits)
         return (sides * 2 ** torch.arange(self._bits, device=rows.device)).sum(2).tolist()
 
-    def _candidates(self, sample: Sample) -> tuple[Sequence[int], torch.Tensor]:
+    def _candidates(self, sample: Excerpt) -> tuple[Sequence[int], torch.Tensor]:
         if not self._buckets:
             return range(len(self._rows)), self._rows
         [codes] = self._codes(sample.values[None])
         found = sorted({row for x in enumerate(codes) for row in self._buckets[x][:_FEW]})
         return found, self._rows[found]
 
-    def ties(self, sample: Sample, reach: float, taken: Container[object]) -> list[Near]:
+    def ties(self, sample: Excerpt, reach: float, taken: Container[object]) -> list[Near]:
         numbers, rows = self._candidates(sample)
         distances = torch.linalg.vector_norm(rows - sample.values, dim=1)
         least, at = distances.topk(min(_CANDIDATES, len(rows)), largest=False)
@@ -72,7 +72,7 @@ class _Shelf:
 
 
 class Catalog:
-    def __init__(self, samples: Mapping[Key, Sequence[Sample | None]]) -> None:
+    def __init__(self, samples: Mapping[Key, Sequence[Excerpt | None]]) -> None:
         self._samples = defaultdict[_Label, list[tuple[Key, int, torch.Tensor]]](list)
         self._shelves: dict[_Label, _Shelf] = {}
         for key, variants in samples.items():
@@ -82,7 +82,7 @@ class Catalog:
                         self._samples[label].append((key, variant, sample.values))
 
     def _on_shelf(
-        self, label: _Label, sample: Sample, reach: float, taken: Container[object]
+        self, label: _Label, sample: Excerpt, reach: float, taken: Container[object]
     ) -> list[Near]:
         if label not in self._samples:
             return []
@@ -90,7 +90,7 @@ class Catalog:
             self._shelves[label] = _Shelf(self._samples[label])
         return self._shelves[label].ties(sample, reach, taken)
 
-    def ties(self, key: Key, *samples: Sample | None, taken: Container[object] = ()) -> list[Near]:
+    def ties(self, key: Key, *samples: Excerpt | None, taken: Container[object] = ()) -> list[Near]:
         """The nearest to any of the samples of `key`, and those that are about as near."""
         found, queries = [], [(sample, sample.reach()) for sample in samples if sample]
         # That two layers are both all ones does not make them the same layer.
@@ -105,7 +105,7 @@ class Catalog:
         return min(found, key=lambda ties: ties[0].distance, default=[])
 
     def nearest(
-        self, key: Key, *samples: Sample | None, taken: Container[object] = ()
+        self, key: Key, *samples: Excerpt | None, taken: Container[object] = ()
     ) -> Near | None:
         """The likeness of the names breaks a tie."""
         ties = self.ties(key, *samples, taken=taken)

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .catalog import Catalog
+from .catalog import Catalog, Near
 from .keys import Key
-from .sketches import Outline, Sample, Shape, across, squeezed
+from .sketches import Excerpt, Outline, Shape, across, squeezed
 
 
 class Piece(NamedTuple):
@@ -19,20 +19,20 @@ class Piece(NamedTuple):
     distance: float  # of the samples, relative to their size
 
 
-class Profile(NamedTuple):
+class Faces(NamedTuple):
     """How a tensor looks as a piece: along each of its dimensions."""
 
     shape: Shape
-    samples: list[Sample]
+    samples: list[Excerpt]
 
 
-def profile_of(outline: Outline) -> Profile:
+def faces_of(outline: Outline) -> Faces:
     """A tensor is recognized in a stack if its outline was taken with a first dimension of 1."""
     cuts = [outline.cut(dim, 0, len(lines)) for dim, lines in enumerate(outline.lines)]
-    return Profile(outline.shape, cuts)
+    return Faces(outline.shape, cuts)
 
 
-def relative(distance: float, sample: Sample) -> float:
+def relative(distance: float, sample: Excerpt) -> float:
     return distance and distance / float(sample.values.norm())
 
 
@@ -64,11 +64,27 @@ def may_be_joined(wholes: Mapping[Key, Shape], pieces: Mapping[Key, Shape]) -> l
 class Stock:
     """The tensors of one side, as the possible pieces of those of the other. Each is used once."""
 
-    def __init__(self, profiles: Mapping[Key, Profile]) -> None:
-        self._shapes = {key: profile.shape for key, profile in profiles.items()}
-        self._catalog = Catalog({key: profile.samples for key, profile in profiles.items()})
+    def __init__(self, all_faces: Mapping[Key, Faces]) -> None:
+        self._shapes = {key: faces.shape for key, faces in all_faces.items()}
+        self._catalog = Catalog({key: faces.samples for key, faces in all_faces.items()})
         self._lengths = _lengths_by_slice(set(self._shapes.values()))
         self._taken: set[Key] = set()
+        self._constant = defaultdict[tuple[int, Shape, float], list[Near]](list)
+        for key, faces in reversed(list(all_faces.items())):
+            for dim, sample in enumerate(faces.samples):
+                if sample.is_constant:
+                    mark = key.part, sample.shape, float(sample.values[0])
+                    self._constant[mark].append(Near(0.0, key, dim))
+
+    def _nearest(self, key: Key, sample: Excerpt) -> Near | None:
+        """Where its layer has none, any piece with the same constant will do, as a bias of zero."""
+        near = self._catalog.nearest(key, sample, taken=self._taken)
+        if near or not sample.is_constant:
+            return near
+        equal = self._constant[key.part, sample.shape, float(sample.values[0])]
+        while equal and equal[-1].key in self._taken:
+            equal.pop()
+        return equal[-1] if equal else None
 
     def _piece_at(self, key: Key, whole: Outline, dim: int, start: int) -> Piece | None:
         size = whole.shape[dim]
@@ -76,7 +92,7 @@ class Stock:
             if length == size or start + length > size:
                 continue
             sample = whole.cut(dim, start, length)
-            if near := self._catalog.nearest(key, sample, taken=self._taken):
+            if near := self._nearest(key, sample):
                 shape = self._shapes[near.key]
                 is_turned = is_transposed(whole.shape, dim, shape, near.variant)
                 distance = relative(near.distance, sample)

@@ -46,10 +46,6 @@ def _grouped(
     return groups.values()
 
 
-def _exactly(sketch: Sketch) -> object:
-    return sketch.shape, *sketch.stored.values.tolist()
-
-
 def _last_of_their_shape(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
     """A tensor that is damaged all over has no counterpart by content."""
     groups = _grouped(a, b, lambda sketch: sketch.shape)
@@ -126,7 +122,7 @@ def _free(targets: dict[Key, Key], taken: dict[Key, Key]) -> dict[Key, Key]:
 def with_equal_leftovers(renames: Renames, sides: list[dict[Key, Sketch]]) -> Renames:
     """Also pairs, in their order, the tensors that content cannot tell apart, such as all ones."""
     in_a, in_b = _unpaired({**renames.by_flags, **renames.by_content}, sides)
-    equal = {x: y for a, b in _grouped(in_a, in_b, _exactly) for x, y in zip(a, b, strict=False)}
+    equal = {x: y for a, b in _grouped(in_a, in_b, Sketch.mark) for x, y in zip(a, b, strict=False)}
     return renames._replace(by_content={**renames.by_content, **equal})
 
 

@@ -114,7 +114,7 @@ def _pattern_of(name: str, target: str) -> tuple[str, ...]:
     return tuple(NUMBER.sub(lambda x: "#" if x[0] in kept else x[0], y) for y in (name, target))
 
 
-class _Search:
+class _RuleSearch:
     def __init__(
         self,
         targets: Mapping[Key, Key],
@@ -187,7 +187,7 @@ def find_rules(
 
     `targets` are the counterparts that are known, and `shared` are the keys that must stay.
     """
-    search, tried = _Search(targets, lone, goals, shared), set()
+    search, tried = _RuleSearch(targets, lone, goals, shared), set()
     found: list[tuple[Rule, set[Key]]] = []
     for _ in range(2 * _MAX_RULES):
         kinds, needs = search.kinds(), Counter[tuple[str, str]]()

@@ -19,7 +19,7 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Shape = tuple[int, ...]
 
 
-class Sample(NamedTuple):
+class Excerpt(NamedTuple):
     shape: Shape  # only samples of one shape can be compared
     values: torch.Tensor
 
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
         spread = (self.values - self.values.mean()).norm()
         return float(0.4 * trust * spread + 0.008 * self.values.norm())
 
-    def distance(self, other: "Sample") -> float:
+    def distance(self, other: "Excerpt") -> float:
         return float(self.values.dist(other.values)) if self.shape == other.shape else math.inf
 
 
@@ -41,9 +41,13 @@ class Sketch(NamedTuple):
     """Enough to recognize a whole tensor, in under a kilobyte."""
 
     shape: Shape
-    stored: Sample
-    reordered: Sample | None  # with the rows in another order, which a counterpart may have
-    transposed: Sample | None
+    stored: Excerpt
+    reordered: Excerpt | None  # with the rows in another order, which a counterpart may have
+    transposed: Excerpt | None
+
+    def mark(self) -> tuple[object, ...]:
+        """The same for equal tensors."""
+        return self.shape, *self.stored.values.tolist()
 
 
 class Outline(NamedTuple):
@@ -55,9 +59,9 @@ class Outline(NamedTuple):
     shape: Shape
     lines: tuple[torch.Tensor, ...]
 
-    def cut(self, dim: int, start: int, length: int) -> Sample:
+    def cut(self, dim: int, start: int, length: int) -> Excerpt:
         values = sample_of(self.lines[dim][start : start + length]).values
-        return Sample((length, *across(self.shape, dim)), values)
+        return Excerpt((length, *across(self.shape, dim)), values)
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -89,12 +93,12 @@ def _picked(tensor: torch.Tensor, index: tuple[torch.Tensor | slice, ...]) -> to
     return bits[index].to(HOST).view(real.dtype).float().nan_to_num(0, 0, 0).clamp(-1e18, 1e18)
 
 
-def sample_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Sample:
+def sample_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Excerpt:
     """`rows` is an order in which to take the first dimension."""
     shape = squeezed(tuple(tensor.shape))
     first, *others = _places(shape, _SAMPLES)
     index = first if rows is None else rows[first], *others
-    return Sample(shape, _picked(tensor.view(shape), index))
+    return Excerpt(shape, _picked(tensor.view(shape), index))
 
 
 def sketch_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Sketch:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .catalog import Catalog
 from .keys import Key
-from .pieces import Profile, Stock, is_transposed, profile_of, relative
+from .pieces import Faces, Stock, faces_of, is_transposed, relative
 from .sketches import Outline
 
 
@@ -19,30 +19,30 @@ class Twins(NamedTuple):
     distance: float  # relative, on the samples, of the farthest piece
 
 
-def _longest(profile: Profile) -> int:
-    return profile.shape.index(max(profile.shape))
+def _longest(faces: Faces) -> int:
+    return faces.shape.index(max(faces.shape))
 
 
-def _telling(outlines: Mapping[str, Outline]) -> dict[Key, Profile]:
+def _telling(outlines: Mapping[str, Outline]) -> dict[Key, Faces]:
     """Without the constant weights, which fit any other of their shape."""
-    profiles = {Key(0, name, ""): profile_of(x) for name, x in outlines.items() if x.lines}
-    return {key: x for key, x in profiles.items() if not x.samples[_longest(x)].is_constant}
+    all_faces = {Key(0, name, ""): faces_of(x) for name, x in outlines.items() if x.lines}
+    return {key: x for key, x in all_faces.items() if not x.samples[_longest(x)].is_constant}
 
 
-def _whole(a: dict[Key, Profile], b: dict[Key, Profile]) -> Iterator[Twins]:
-    catalog = Catalog({key: profile.samples for key, profile in b.items()})
-    for key, profile in a.items():
-        dim, found = _longest(profile), dict[Key, Twins]()
-        for distance, other, other_dim in catalog.ties(key, profile.samples[dim]):
-            is_turned = is_transposed(profile.shape, dim, b[other].shape, other_dim)
-            distance = relative(distance, profile.samples[dim])
+def _whole(a: dict[Key, Faces], b: dict[Key, Faces]) -> Iterator[Twins]:
+    catalog = Catalog({key: faces.samples for key, faces in b.items()})
+    for key, faces in a.items():
+        dim, found = _longest(faces), dict[Key, Twins]()
+        for distance, other, other_dim in catalog.ties(key, faces.samples[dim]):
+            is_turned = is_transposed(faces.shape, dim, b[other].shape, other_dim)
+            distance = relative(distance, faces.samples[dim])
             twins = Twins((key.label,), (other.label,), None, is_turned, distance)
             if other not in found or not is_turned:  # a symmetric matrix fits both ways
                 found[other] = twins
         yield from found.values()
 
 
-def _fused(wholes: Mapping[str, Outline], pieces: dict[Key, Profile]) -> Iterator[Twins]:
+def _fused(wholes: Mapping[str, Outline], pieces: dict[Key, Faces]) -> Iterator[Twins]:
     stock = Stock(pieces)
     for name, outline in wholes.items():
         if found := stock.take(Key(0, name, ""), outline):
@@ -60,8 +60,8 @@ def find_twins(a: Mapping[str, Outline], b: Mapping[str, Outline]) -> list[Twins
     in_a, in_b = _telling(a), _telling(b)
     found = list(_whole(in_a, in_b))
     paired_a, paired_b = {x.a[0] for x in found}, {x.b[0] for x in found}
-    in_a = {key: profile for key, profile in in_a.items() if key.label not in paired_a}
-    in_b = {key: profile for key, profile in in_b.items() if key.label not in paired_b}
+    in_a = {key: faces for key, faces in in_a.items() if key.label not in paired_a}
+    in_b = {key: faces for key, faces in in_b.items() if key.label not in paired_b}
     found += _fused({key.label: a[key.label] for key in in_a}, in_b)
     split = _fused({key.label: b[key.label] for key in in_b}, in_a)
     return found + [twins._replace(a=twins.b, b=twins.a) for twins in split]

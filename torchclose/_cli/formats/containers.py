@@ -107,7 +107,7 @@ class _Naming:
 
     def _add_array(self, value: Any, key: str, is_extra: bool) -> None:
         if self._unnamed:
-            raise ValueError(f"{key} is a tensor in a set, so it has no name to be matched by")
+            raise Refused(f"{key} is a tensor in a set, so it has no name to be matched by")
         read = functools.partial(read_array, value)
         self.contents.entries.append(Entry(key, self._path, read, is_extra=is_extra))
 

@@ -94,7 +94,10 @@ def _read_chunk(chunk: _Chunk, key: str) -> Contents:
         try:
             listing = zipfile.ZipFile(start)  # type: ignore[call-overload]
         except zipfile.BadZipFile:
-            raise ValueError(f"{key} in {chunk.path.name} is no torch.save archive") from None
+            cause = (
+                "is damaged, or was saved with SerializationFormat.SAFETENSORS, which is not read"
+            )
+            raise ValueError(f"{key} in {chunk.path.name} {cause}") from None
     return read_torch(chunk.path, listing, key)
 
 

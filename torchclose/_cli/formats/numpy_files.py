@@ -10,6 +10,7 @@ from typing import IO, Any
 import torch
 
 from ..._core.arrays import as_tensor
+from ..._core.text import counted
 from ..entries import Contents, Entry, Opaque, called_damaged, check_expansion, mapped
 
 
@@ -74,7 +75,7 @@ def read_npy(path: Path, start: int = 0) -> Contents:
         first, size = file.tell(), path.stat().st_size
         end = size if dtype.hasobject else first + math.prod(shape) * dtype.itemsize
         if end > size:
-            raise EOFError(f"it lacks {end - size:,} bytes")
+            raise EOFError(f"it lacks {counted(end - size, 'byte')}")
 
     def read() -> torch.Tensor | Opaque:
         data = mapped(path, first, end - first)

@@ -9,16 +9,17 @@ import numpy
 import torch
 
 from ..._torch.rebuild import PREFIX, rebuilt, typed_storage
-from ..entries import Opaque
+from ..entries import Opaque, Refused, called_damaged
 from .numpy_files import as_bytes, from_array
 from .pickles import DICT, Global, Node, is_node, small
-from .signatures import is_read
+from .signatures import is_read, starts_as
 
 _BY_PYTORCH = {"tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor"}
 _FROM_DEVICES = {"device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "xla_tensor"}
 _META = "meta_tensor_no_storage"
 _OLD_WRAPPERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
 _SIMPLE_DTYPE = re.compile(r"[biufcSU]\d{1,12}")
+_PICKLED_ARRAY = rb"\x80[\x02-\x05].*(torch\._utils|numpy\._?core)"
 _NUMPY = "numpy._reconstruct"
 
 
@@ -75,6 +76,8 @@ def unwrapped(value: Any) -> tuple[Any, Any]:
     if _rebuilder(value) in ("parameter", "parameter_with_state"):
         inner, attributes = unwrapped(value.args[0])
         return inner, (attributes, value.args[3]) if len(value.args) > 3 else attributes
+    if value.name == "dill._dill._create_array" and (found := _from_numpy_state(value.args[2])):
+        return found[0], (found[1], value.args[3])
     if value.name in _OLD_WRAPPERS:  # from before PyTorch 0.4
         return (value.args or value.state)[0], None
     if value.name.startswith("torch._tensor._rebuild_from_type"):
@@ -89,7 +92,7 @@ def unwrapped(value: Any) -> tuple[Any, Any]:
 
 def is_array(value: Any) -> bool:
     if isinstance(value, bytes | bytearray):  # a whole file, saved within this one
-        return is_read(bytes(value[:512]))
+        return is_read(head := bytes(value[:4096])) or starts_as(head, _PICKLED_ARRAY)
     if not isinstance(value, Node):
         return isinstance(value, Storage)
     rebuilder = _rebuilder(value)
@@ -133,7 +136,7 @@ def _argument(value: Any) -> Any:
         name = value.name if isinstance(value, Global) else value.args[0]
         constant = vars(torch).get(name.removeprefix("torch."))
         if not isinstance(constant, torch.dtype | torch.layout | torch.qscheme):
-            raise ValueError(f"it needs {name}, which this PyTorch lacks")
+            raise Refused(f"it needs {name}, which this PyTorch lacks")
         return constant
     return value
 
@@ -147,9 +150,10 @@ def read_array(value: Storage | Node | bytes) -> Any:
         return _numpy_array(value)
     rebuilder = _rebuilder(value)
     if rebuilder == _META:
-        raise ValueError("it was saved from the meta device, without values")
+        raise Refused("it was saved from the meta device, without values")
     if rebuilder in _FROM_DEVICES:
         return _argument(value.args[0]).to(dtype=_argument(value.args[1]))
     if rebuilder not in _BY_PYTORCH:
-        raise ValueError(f"it is made by {value.name}, which diff does not call")
-    return rebuilt(rebuilder, lambda: _argument(value.args))
+        raise Refused(f"it is made by {value.name}, which diff does not call")
+    with called_damaged("tensor"):
+        return rebuilt(rebuilder, lambda: _argument(value.args))

@@ -11,6 +11,7 @@ _ARITHMETIC = 1e-6  # the relative error of quantizing and dequantizing in float
 # Two sides are one quantization with two scales if this share of a sample has one ratio.
 _SAMPLES, _FEWEST_SAMPLES, _SHARE = 4099, 128, 0.95
 _LEAST_FACTOR = 0.01  # less may come from two roundings of the original
+_MOST_TIES = 0.2  # the share of codes that may have been rounded the other way, with equal scales
 
 
 def worst_rounding(dtype: torch.dtype) -> float:
@@ -24,14 +25,28 @@ def _have_the_same_codes(a: Dequantized, b: Dequantized) -> bool:
     return torch.equal(a.codes.view(torch.uint8), b.codes.view(torch.uint8))
 
 
-def _differ_by_one_factor(a: Dequantized, b: Dequantized) -> bool:
-    """It tells also where the two formats pack their codes differently."""
-    places = torch.arange(min(_SAMPLES, a.values.numel()), device=a.values.device)
-    places = places * a.values.numel() // max(len(places), 1)
+def _ratios(a: Dequantized, b: Dequantized) -> torch.Tensor:
+    """Of a sample of the elements, without those that are zero on both sides."""
+    count = min(_SAMPLES, a.values.numel())
+    places = torch.arange(count, device=a.values.device) * a.values.numel() // max(count, 1)
     ratios = a.values.take(places) / b.values.take(places)
-    ratios = ratios[~ratios.isnan()]
-    if len(ratios) < _FEWEST_SAMPLES:
+    return ratios[~ratios.isnan()]
+
+
+def _should_be_equal(a: Dequantized, b: Dequantized) -> bool:
+    """Whether they are one quantization, in which either the scales or the codes were changed."""
+    if _have_the_same_codes(a, b):
+        return True
+    if len(ratios := _ratios(a, b)) < _FEWEST_SAMPLES:
         return False
+    if (
+        a.dtype == b.dtype
+        and a.scales is not None
+        and b.scales is not None
+        and a.scales.equal(b.scales)
+    ):
+        return bool((ratios != 1).float().mean() > _MOST_TIES)
+    # This tells also where two formats pack the same codes differently.
     factor = ratios.median()
     share = ((ratios / factor - 1).abs() < 10 * _ARITHMETIC).float().mean()
     return bool(share >= _SHARE and abs(factor - 1) > _LEAST_FACTOR)
@@ -40,12 +55,7 @@ def _differ_by_one_factor(a: Dequantized, b: Dequantized) -> bool:
 def explained(a: Array, b: Array) -> tuple[float, torch.Tensor | float | None]:
     """An rtol and an atol. The atol is None where no bound is known."""
     sides = [side for side in (a, b) if isinstance(side, Dequantized)]
-    if (
-        len(sides) == 2
-        and a.shape == b.shape
-        and (_have_the_same_codes(*sides) or _differ_by_one_factor(*sides))
-    ):
-        # Both made the same errors, so these explain no difference.
+    if len(sides) == 2 and a.shape == b.shape and _should_be_equal(*sides):
         return _ARITHMETIC + sum(side.scale_rtol for side in sides), 0.0
     # assert_close's rtol for bfloat16 would hide a scale that is wrong by 2%.
     plain = sum(worst_rounding(side.dtype) for side in (a, b) if isinstance(side, torch.Tensor))

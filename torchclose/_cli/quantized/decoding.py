@@ -21,6 +21,7 @@ from ..entries import (
 from .bounds import worst_rounding
 
 _HALF = 0.51  # of a step, with room for the rounding of the step itself
+_LEAST_LEVEL, _LEAST_SHARE = 2, 0.25  # of a tensor's largest code, and of that in each block
 _USUAL_SIDES, _OTHER_SIDES = (128, 64, 32, 16), (512, 256, 8, 4, 2)
 # Four-bit floats (E2M1), and the larger of the steps on either side of each.
 _FP4_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -76,12 +77,18 @@ def _spread(per_block: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return per_block
 
 
-def _holds_something(values: torch.Tensor, counts: torch.Size) -> torch.Tensor:
-    found = values != 0
-    for dim, side in enumerate(_block_of(values.shape, counts)):
+def _is_trusted(levels: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """For each block. A scale so large that it wastes the codes' range must not excuse that."""
+    peaks = levels.abs().nan_to_num_(0)
+    for dim, side in enumerate(_block_of(levels.shape, scales.shape)):
         if side > 1:
-            found = torch.cat([block.any(dim, True) for block in found.split(side, dim)], dim)
-    return found
+            peaks = torch.cat([block.amax(dim, True) for block in peaks.split(side, dim)], dim)
+    if dtype.is_floating_point:
+        return peaks >= precision_of(dtype).tiny
+    # A byte may hold fewer bits, so the fullest block tells the range. Others may share its scale.
+    top, fullest = peaks.flatten().max(0)
+    is_shared = (scales == scales.flatten()[fullest]) & (peaks > 0)
+    return (top >= _LEAST_LEVEL) & ((peaks >= top * _LEAST_SHARE) | is_shared)
 
 
 def _stored(entry: Entry) -> tuple[torch.Tensor, str]:
@@ -159,18 +166,19 @@ def dequantized(
         rtol += 3 * worst_rounding(encoding.arithmetic)  # the weight, the factor and their product
     scales = _aligned(scales, shape)
     if zero_point is not None:
+        # Rounding the scale shortens the whole range, which then clips at either end.
+        errors = errors + scale_rtol * (values.max() - values.min())
         values -= _spread(_floats(zero_point, shape), shape)
-    # A scale so large that it turned its whole block to zeros must not excuse that.
-    is_filled = _holds_something(values, scales.shape)
+    is_trusted = _is_trusted(values, scales, codes.dtype)
     overall = torch.ones(()) if factor is None else _floats(factor, shape)
     overall = overall if divisor is None else overall / _floats(divisor, shape)
     if encoding.kind == "NVFP4":
         floor = _NVFP4_CLIPPING * overall.abs().nan_to_num(0, 0, 0)
     scales = scales * overall
-    errors = errors * _spread(scales.abs().nan_to_num(0, 0, 0) * is_filled, shape)
-    errors += _spread(floor.where(is_filled, LEAST_ERROR), shape)
+    errors = errors * _spread(scales.abs().nan_to_num(0, 0, 0) * is_trusted, shape)
+    errors += _spread(floor.where(is_trusted, LEAST_ERROR), shape)
     values *= _spread(scales, shape)
-    found = Dequantized(values, dtype, rtol, errors, scale_rtol, codes)
+    found = Dequantized(values, dtype, rtol, errors, scale_rtol, codes, scales)
     return found.map(lambda x: x.mT) if encoding.is_transposed else found
 
 

@@ -109,7 +109,7 @@ class _Weight(NamedTuple):
     beside: Collection[str]  # the keys that describe it
 
 
-class _Search:
+class _Recognizer:
     def __init__(self, entries: dict[str, Entry]) -> None:
         self._entries = entries
         self._dtype = functools.cache(lambda key: _stored_dtype(entries[key]))
@@ -184,7 +184,7 @@ def _is_factor(key: str, entries: dict[str, Entry]) -> bool:
 
 def attach_scales(entries: dict[str, Entry], dequantize: bool) -> None:
     """To dequantize, each weight takes its plain key, and what describes it is no entry."""
-    search = _Search(dict(entries))
+    search = _Recognizer(dict(entries))
     weights = {key: weight for key in entries if (weight := search.weight(key))}
     for key in [key for key in entries if _is_factor(key, entries)]:
         entries[key] = replace(entries[key], is_factor=True)
