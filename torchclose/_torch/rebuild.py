@@ -9,6 +9,7 @@ import torch
 from .private import required
 
 PREFIX = "torch._utils._rebuild_"
+SUBCLASS = "torch._tensor._rebuild_from_type"
 _FEATURE = "reading a torch.save file"
 
 

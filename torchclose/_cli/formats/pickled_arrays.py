@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from ..._torch.rebuild import PREFIX, rebuilt, typed_storage
+from ..._torch.rebuild import PREFIX, SUBCLASS, rebuilt, typed_storage
 from ..entries import Opaque, Refused, called_damaged
 from .numpy_files import as_bytes, from_array
 from .pickles import DICT, Global, Node, is_node, small
@@ -80,7 +80,7 @@ def unwrapped(value: Any) -> tuple[Any, Any]:
         return found[0], (found[1], value.args[3])
     if value.name in _OLD_WRAPPERS:  # from before PyTorch 0.4
         return (value.args or value.state)[0], None
-    if value.name.startswith("torch._tensor._rebuild_from_type"):
+    if value.name.startswith(SUBCLASS):
         rebuild, _, args, attributes = value.args
         if isinstance(rebuild, Global):
             return Node(rebuild.name, args), attributes
