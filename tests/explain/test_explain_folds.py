@@ -34,7 +34,7 @@ def assert_same(found, wanted):
 def test_short_rows_are_folded_as_one(box, monkeypatch):
     operands = Operands(*problem())
     wanted = operands.fold(box, REQUEST)
-    monkeypatch.setattr(thresholds, "PROBED", 1)
+    monkeypatch.setattr(thresholds, "MANY_ROWS", 1)
     assert len(operands._short_dims(box, REQUEST, ())) > 1
     assert_same(operands.fold(box, REQUEST), wanted)
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support import kernel_bugs
 from support.planted import only_rounding
 from support.strict import only_with_kernels, traffic
 from torch.nn.functional import leaky_relu
@@ -85,6 +86,11 @@ def test_moved_values(move, dims, device):
 def test_other_values_of_the_same_distribution_have_no_cause(draw):
     for side in range(40, 240, 10):
         assert said(explained(draw(side, 128), draw(side, 128), atol=1e-4)) == []
+
+
+def test_a_shift_of_smooth_values_is_no_noise():
+    expected = product().cumsum(1)
+    assert said(explained(expected.roll(1, 1), expected)) == [("shift", (1,), 1)]
 
 
 BY_VALUE = {
@@ -173,6 +179,14 @@ def test_nothing_is_invented_for_rounding():
     for seed in range(120):
         explanation = explain(*only_rounding(seed), rtol=0, atol=0)
         assert {cause.kind for cause in explanation.causes} <= {"noise", "rounding"}, seed
+
+
+@pytest.mark.slow
+def test_bugs_of_real_kernels():
+    places, causes = kernel_bugs.verdicts()
+    assert all(places)
+    # One is labelled a bias, and is reported as wrong only where expected is 0, which is true too.
+    assert causes.count(False) == 1
 
 
 @only_with_kernels

@@ -58,6 +58,10 @@ def draws(count: int, size: int) -> torch.Tensor:
     return torch.arange(step, step * (min(count, size) + 1), step, device="cpu") % size
 
 
+def few(values: torch.Tensor, count: int) -> torch.Tensor:
+    return values[:: max(len(values) // count, 1)][:count]
+
+
 def spread(boxes: Sequence[Box], shape: Sequence[int], count: int) -> torch.Tensor:
     """About `count` row-major positions, spread over the boxes; all, if they have no more."""
     total = sum(map(volume, boxes))

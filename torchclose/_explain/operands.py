@@ -114,7 +114,7 @@ class Operands:
 
     def _short_dims(self, box: Box, request: Request, numbers: Sequence[Any]) -> range:
         """The last few that a large box spans, as far as they can be viewed as one."""
-        if volume(box) < thresholds.PROBED or request.grid or len(box[-1]) >= thresholds.SHORT_RUN:
+        if volume(box[:-1]) < thresholds.MANY_ROWS or request.grid:
             return range(0)
         inputs = [x for x in (self.actual, self.expected, *self.tolerance) if torch.is_tensor(x)]
         dims = range(len(box) - (box[-1] != self.box[-1]))[-1:]

@@ -64,7 +64,8 @@ class Sample:
         self.count = len(positions)
         self.error, self.size = (actual - expected).abs(), expected.abs()
         # A value that repeats, such as zero or a mask's fill, counts once.
-        self.sizes = sizes = sorted(set(self.size[: 2 * thresholds.SAMPLE].tolist()) - {0})
+        self.sizes = sizes = self.size[: 2 * thresholds.SAMPLE].unique().tolist()
+        sizes = sizes[bisect.bisect_right(sizes, 0) :]
         self.fill = thresholds.FILL * quantile(sizes, 0.25)
         sizes = sizes[: bisect.bisect_right(sizes, self.fill)]
         self.typical = sum(sizes) / max(len(sizes), 1)
@@ -74,6 +75,11 @@ class Sample:
     def levels(self) -> list[float]:
         """In ascending order."""
         return ordered(self.level)
+
+    @cached_property
+    def order(self) -> torch.Tensor:
+        """By the value of expected."""
+        return self.expected.argsort()
 
     @cached_property
     def variety(self) -> float:
@@ -89,9 +95,10 @@ class Sample:
 
     def keeps_expected(self, among: torch.Tensor) -> bool:
         """Noise is added to a value, whereas one from elsewhere owes nothing to the right one."""
-        actual, expected = self.actual[among].real, self.expected[among].real
-        centred = expected - expected.mean()
-        return bool((actual * centred).sum() >= thresholds.KEPT * centred.square().sum())
+        centred = self.expected.real - self.expected.real.median()
+        weights = centred.sign() * among
+        weights -= weights.sum() / among.sum() * among
+        return bool(weights @ self.actual.real >= thresholds.KEPT * (weights @ centred))
 
     def share(self, flags: torch.Tensor) -> float:
         return int(flags.count_nonzero()) / max(self.count, 1)

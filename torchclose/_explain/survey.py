@@ -76,6 +76,9 @@ class Survey:
         )
         # A thin place with few of the mismatches is only the tail of errors that lie all over.
         is_strong = 2 * place.hits > place.everywhere and 2 * place.density > 1
+        if is_strong and share <= 0.5 and cut > self._rounding:  # a tail ends just above the cut
+            higher = self.operands.under(2 * cut, 2 * cut * self.typical, equal_nan=False)
+            is_strong = 2 * higher.mismatches(place.boxes) > place.hits
         if share > 0.5 or (share and is_strong):
             self.place, self.inside = place, inside
         return self.place is not None

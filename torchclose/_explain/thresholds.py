@@ -20,6 +20,7 @@ BOXES_TRIED_ALONE = 2  # if no one cause fits all boxes of a place, and there ar
 NUMBERS = 1 << 15  # factors or offsets that are fitted at once; each takes a cell of the fold
 COEFFICIENTS = 1 << 18  # the same numbers, repeated across their blocks
 SHORT_RUN = 256  # elements; the fold on the CPU is several times slower on shorter rows
+MANY_ROWS = 2048  # from here on, joining short rows saves more than it costs
 MASK_BYTES = 1 << 24  # of the mask that singles out diagonals
 
 # What rounding can do to a right result, in roundings.
@@ -77,6 +78,7 @@ SMALLEST_BLOCK = 3  # elements; any two nearly share some number
 OVERLAP = 0.3  # of the errors; so many right pairs may lie among them, within the tolerance
 
 # Moved values.
+SMOOTH = 0.6  # of the values' variety; neighbours that differ less are alike
 PROBES = 8  # elements on which every candidate move is tried
 ALIKE = 0.55  # the mean distance of probes, from 0 if equal to 1 if none is close, worth a check
 REACH = 2048  # positions along a dimension; the documented limit

@@ -79,6 +79,10 @@ def _edge(bad: torch.Tensor, good: torch.Tensor, is_signed: bool) -> float | Non
 def _one_side(scene: Scene, sample: Sample) -> list[Cause]:
     """Wrong only at one value, or on one side of it."""
     wrong, (a, b) = sample.beyond(*scene.matching), scene.names
+    # In the order of their values, the wrong pairs then come in long runs.
+    count, edges = torch.stack([wrong[1:], wrong[sample.order].diff()]).sum(1).tolist()
+    if edges > thresholds.SOLID * min(count, sample.count - count) + thresholds.FEWEST_ERRORS:
+        return []
     # That a mask's fill is right says nothing about values.
     bad, good = sample.expected[wrong], sample.expected[~wrong & (sample.size <= sample.fill)]
     if (
@@ -108,14 +112,17 @@ def _one_side(scene: Scene, sample: Sample) -> list[Cause]:
 
 def _curve(scene: Scene, sample: Sample) -> list[Cause]:
     """Each wrong value lies on the line between those of its neighbours by value."""
-    expected, order = sample.expected.sort()
-    actual, wrong = sample.actual[order], sample.beyond(*scene.matching)[order][1:-1]
+    expected, actual = sample.expected[sample.order], sample.actual[sample.order]
+    errors = actual - expected
+    if errors.diff().abs().sum() > errors.abs().sum():  # a quick way out, for noise
+        return []
+    wrong = sample.beyond(*scene.matching)[sample.order[1:-1]]
     if (expected.diff()[1:] * wrong).count_nonzero() < thresholds.CROWD:
         return []
     weight = ((expected[1:-1] - expected[:-2]) / (expected[2:] - expected[:-2])).nan_to_num_(0.5)
     left = actual[1:-1] - actual[:-2].lerp(actual[2:], weight)
     # Neither actual nor its error may be one number with noise on it.
-    sides = torch.stack([actual, actual - expected])[:, 1:-1][:, wrong]
+    sides = torch.stack([actual, errors])[:, 1:-1][:, wrong]
     variety = usual((sides - sides.median(1, keepdim=True).values).abs()).min()
     if not usual(left[wrong].abs()) < thresholds.LEFT_OVER * variety:
         return []
@@ -128,7 +135,7 @@ def _curve(scene: Scene, sample: Sample) -> list[Cause]:
 
 
 def by_value(scene: Scene) -> list[Cause]:
-    if (sample := _sample(scene)) is None:
+    if (sample := _sample(scene)) is None or sample.count < thresholds.CROWD:
         return []
     found = _one_side(scene, sample)
     # Values of one kind may crowd in a place, as outliers do in a channel.

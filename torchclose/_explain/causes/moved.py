@@ -9,10 +9,10 @@ import torch
 
 from ..._core.indexing import unravel
 from .. import thresholds
-from ..boxes import Box, along, digits, positions_in, volume
+from ..boxes import Box, along, digits, few, positions_in, volume
 from ..explanation import Cause
 from ..profile import Term
-from .moves import distances, wrong_positions
+from .moves import distances
 from .scene import Scene
 
 
@@ -107,8 +107,7 @@ def _found_runs(scene: Scene, probes: torch.Tensor) -> Cause | None:
 
 
 def moved(scene: Scene) -> list[Cause]:
-    probes = wrong_positions(scene, thresholds.RUNS)
-    if not len(probes) or scene.sample.keeps_expected(scene.wrong):
+    if not len(scene.suspects) or scene.sample.keeps_expected(scene.wrong):
         return []
-    cause = _rearranged(scene) or _found_runs(scene, probes)
+    cause = _rearranged(scene) or _found_runs(scene, few(scene.suspects, thresholds.RUNS))
     return [cause] if cause else []

@@ -15,7 +15,7 @@ import torch
 
 from ..._torch.gather import take
 from .. import thresholds
-from ..boxes import Box, along, digits, draws, positions_in, row_major_strides, spread, volume
+from ..boxes import Box, along, digits, draws, few, positions_in, row_major_strides, spread, volume
 from ..explanation import Cause
 from .scene import Scene
 
@@ -91,18 +91,18 @@ def _probed(box: Box, shape: Sequence[int]) -> tuple[list[_Addressing], torch.Te
     local = torch.cat([draws(thresholds.PROBES, count), early])
     sources = _sources(maps, local, count) if maps else local[None]
     sources = positions_in(box, shape, sources).where(sources >= 0, -1)
-    return maps, positions_in(box, shape, local), sources
+    return maps, positions_in(box, shape, local)[:, None], sources.T.contiguous()
 
 
 @functools.lru_cache(8)
 def _shifts(shape: Sequence[int]) -> torch.Tensor:
-    """Columns of a dimension, a distance, its size and its stride; the shortest moves first."""
+    """Rows of a dimension, a distance, its size and its stride; the shortest moves first."""
     tables = []
     for dim, (size, stride) in enumerate(zip(shape, row_major_strides(shape), strict=True)):
         count = torch.arange(1, min(size, 2 * thresholds.REACH), device="cpu")
         distances, zeros = (count + 1) // 2 * (count % 2 * 2 - 1), count * 0
         tables.append(torch.stack([zeros + dim, distances, zeros + size, zeros + stride]))
-    return torch.cat(tables, 1)[..., None]
+    return torch.cat(tables, 1)
 
 
 def distances(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
@@ -114,7 +114,8 @@ def distances(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> tor
 
 def _exceptions(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> int | None:
     """Among the targets that have a source. None unless the map explains their errors."""
-    targets, sources = targets[sources >= 0], sources[sources >= 0]
+    if sources.min() < 0:
+        targets, sources = targets[sources >= 0], sources[sources >= 0]
     claimed = take(scene.operands.expected, sources)
     return scene.exceptions(scene.operands.at(targets), claimed, scene.evidence)
 
@@ -150,15 +151,15 @@ def _shift(scene: Scene, dim: int, distance: int) -> Cause | None:
     ways = distance, distance - size if distance > 0 else distance + size
     for boxes, by in itertools.product(dict.fromkeys([(scene.hull,), tuple(scene.boxes)]), ways):
         reached = (along(box, dim, _within(box[dim], by, size + by)) for box in boxes)
-        verb, moved = "shifted", [box for box in reached if box[dim]]
-        is_most = 2 * sum(map(volume, moved)) >= sum(map(volume, boxes))
-        if not is_most or (exceptions := exceptions_in(moved)) is None:
-            continue
-        # The slices that a roll brings round would be this many more exceptions.
+        verb, moved = "rolled", list(boxes)
+        # The slices that a roll brings round would be this many exceptions to a mere shift.
         ends = abs(by) / size * min(volume(boxes[0]), thresholds.CHECKED)
-        around = exceptions_in(boxes) if boxes[0][dim] == range(size) else None
-        if around is not None and 2 * (around - exceptions) < ends:
-            verb, moved, exceptions = "rolled", list(boxes), around
+        exceptions = exceptions_in(boxes) if boxes[0][dim] == range(size) else None
+        if exceptions is None or 2 * exceptions >= ends:
+            verb, moved = "shifted", [box for box in reached if box[dim]]
+            is_most = 2 * sum(map(volume, moved)) >= sum(map(volume, boxes))
+            if not is_most or (exceptions := exceptions_in(moved)) is None:
+                continue
         how = f"{verb} by {by} along {scene.geography.dimension(dim)}"
         return Cause("shift", (dim,), by, scene.claim(how) + scene.ending(exceptions, moved))
     return None
@@ -197,33 +198,23 @@ def _permutation(scene: Scene, dim: int) -> Cause | None:
     return Cause("permutation", (dim,), None, text)
 
 
-def wrong_positions(scene: Scene, count: int) -> torch.Tensor:
-    """Some errors of the scene; none if the scene's elements cannot be looked up."""
-    sample = scene.sample
-    # Zeros match anywhere, and are often what a move leaves behind.
-    wrong = sample.positions[scene.wrong & (sample.actual != 0)]
-    least = max(thresholds.FEWEST_ERRORS, thresholds.SCATTER * int(sample.actual.count_nonzero()))
-    can_look = scene.operands.is_whole and not scene.band and len(wrong) >= least
-    return wrong[:: max(len(wrong) // count, 1)][: count * can_look]
-
-
 def named_move(scene: Scene) -> list[Cause]:
-    if not len(probes := wrong_positions(scene, thresholds.PROBES)):
+    if not len(scene.suspects):
         return []
-    shape = scene.shape
+    shape, probes = scene.shape, few(scene.suspects, thresholds.PROBES)[:, None]
     maps, targets, sources = _probed(scene.reordered, shape)
     dims, shifts, sizes, strides = _shifts(shape)
-    at = digits(probes, shape).T[dims[:, 0]]
+    at = digits(probes[:, 0], shape)[:, dims]
     starts = probes - at * strides  # of the lines through the probes
     # For reordered slices, all probes are moved into the slices of one of them.
     if len(shape) > 1:
-        at = torch.stack(torch.broadcast_tensors(at, at[:, :1], at[:, -1:]))
+        at = torch.stack(torch.broadcast_tensors(at, at[:1], at[-1:]))
     found = distances(scene, starts + at * strides, starts + (at - shifts) % sizes * strides)
-    scores = list(found.mean(-1).view(-1, len(dims)))
+    scores = list(found.mean(-2).view(-1, len(dims)))
     if maps:
         found = distances(scene, targets, sources.clamp(min=0))
         # A probe with no source neither helps a map nor rules it out.
-        scores.append(found.masked_fill_((sources < 0).to(found.device), thresholds.ALIKE).mean(1))
+        scores.append(found.masked_fill_((sources < 0).to(found.device), thresholds.ALIKE).mean(0))
     best = torch.stack([x for score in scores for x in score.min(0)]).view(-1, 2).tolist()
     rows = [int(row) if score < thresholds.ALIKE else None for score, row in best]
     if maps and (row := rows.pop()) is not None and (cause := _addressed(scene, maps[row])):

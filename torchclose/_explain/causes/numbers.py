@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .. import thresholds
-from ..boxes import Box, corner, row_major_strides, volume
+from ..boxes import Box, corner, few, row_major_strides, volume
 from ..explanation import Cause
 from ..operands import Operands
 from ..profile import Axis, Request, Term
@@ -76,7 +76,7 @@ def _disagreements(scene: Scene) -> tuple[list[list[int]], list[list[float]], fl
     block. Also the usual error and the usual size of actual."""
     sample = scene.sample
     erring = ((sample.level >= quantile(sample.levels, 0.25)) & (sample.error > 0)).nonzero()[:, 0]
-    anchors = erring[:: max(len(erring) // thresholds.ANCHORS, 1)][: thresholds.ANCHORS]
+    anchors = few(erring, thresholds.ANCHORS)
     rows, luck = _candidates(scene.hull, scene.shape)
     _, length, size, stride, first, last, step = rows.T[..., None]
     positions, a, b = sample.positions[anchors], sample.actual[anchors], sample.expected[anchors]

@@ -11,11 +11,11 @@ from ..._core.dtypes import wide_dtype
 from ..._core.operators import isclose
 from ..._core.tolerance import Tolerance
 from .. import thresholds
-from ..boxes import Box, hull, spread, volume
+from ..boxes import Box, hull, row_major_strides, spread, volume
 from ..operands import Pairs
 from ..profile import Levels, Profile, Request, Term
 from ..regions import steps
-from ..sample import Sample
+from ..sample import Sample, read_wide, usual
 from ..survey import Survey
 from ..wording import Geography, Names, but_for
 
@@ -108,6 +108,25 @@ class Scene:
     def wrong(self) -> torch.Tensor:
         """Which pairs of the sample do not match."""
         return self.sample.beyond(*self.matching)
+
+    @cached_property
+    def suspects(self) -> torch.Tensor:
+        """The positions of errors that may be values from elsewhere, if those can be looked up."""
+        sample, none = self.sample, self.sample.positions[:0]
+        # Zeros match anywhere, and are often what a move leaves behind.
+        is_nonzero = sample.actual != 0
+        wrong = sample.positions[is_wrong := self.wrong & is_nonzero]
+        least = max(thresholds.FEWEST_ERRORS, thresholds.SCATTER * int(is_nonzero.sum()))
+        if not self.operands.is_whole or self.band or len(wrong) < least:
+            return none
+        if sample.keeps_expected(is_wrong):
+            # Then a value can only have come from one like it, as neighbours are in smooth data.
+            strides = wrong.new_tensor(row_major_strides(self.shape))[:, None]
+            beside = (sample.positions[: thresholds.ANCHORS] + strides) % math.prod(self.shape)
+            apart = read_wide(self.operands, beside)[1] - sample.expected[: thresholds.ANCHORS]
+            if not usual(apart.abs()).min() < thresholds.SMOOTH * sample.variety:
+                return none
+        return wrong
 
     def wide(self, values: torch.Tensor) -> torch.Tensor:
         """In a dtype that their device can compute in."""

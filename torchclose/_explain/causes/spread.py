@@ -30,11 +30,11 @@ def _means(scene: Scene) -> tuple[float, ...]:
 
 def bias(scene: Scene) -> list[Cause]:
     sample, precision = scene.sample, scene.precision
-    # Counted by signs first: a repeated value, such as a fill, is always rounded the same way.
-    errors = dict(torch.stack([sample.expected, sample.actual - sample.expected], 1).real.tolist())
-    signs = [(error > 0, (error > 0) == (value > 0)) for value, error in errors.items() if error]
-    leads = [abs(2 * sum(side) - len(signs)) for side in zip(*signs, strict=True)]
-    if len(signs) < thresholds.CROWD or 2 * max(leads) < len(signs):
+    # Counted by signs first, which a fill's rounding or a few strays cannot decide.
+    signs = (sample.actual - sample.expected).real.sign() * (sample.size <= sample.fill)
+    outwards = signs * sample.expected.real.sign()
+    count, *leads = torch.stack([signs.abs(), signs, outwards]).sum(1).abs().tolist()
+    if count < thresholds.CROWD or 2 * max(leads) < count:
         return []
     _, upward, outward, error, size = _means(scene)
     # Beside values that are all positive, both directions say the same.
