@@ -8,7 +8,6 @@ import torch
 
 from torchclose._core.tolerance import Tolerance
 from torchclose._explain import thresholds
-from torchclose._explain.host import HostOperands
 from torchclose._explain.operands import Operands
 from torchclose._explain.profile import NOTABLE_ROWS, Axis, Request, Term
 from torchclose._torch import host
@@ -46,8 +45,12 @@ def test_pieces_on_the_host_add_up(box, monkeypatch):
     request = REQUEST._replace(grid=(Axis.over(box, [0, 1], 4), Axis.over(box, [5], 3)))
     factor = torch.arange(len(box[0])).double().view(-1, 1, 1, 1, 1, 1)
     numbers = factor, torch.tensor(1.0).double()
-    found, wanted = (kind(*given).fold(box, request, numbers) for kind in (HostOperands, Operands))
-    assert_same(found, wanted)
+    wanted = Operands(*given).fold(box, request, numbers)
+    answers = iter([False])  # for the tensors, and not for their pieces
+    monkeypatch.setattr("torchclose._explain.operands.has_kernel", lambda _: next(answers, True))
+    remote = Operands(*given)
+    assert remote._is_remote
+    assert_same(remote.fold(box, request, numbers), wanted)
 
 
 def test_the_names_of_terms_and_leaders_are_those_of_the_headers():

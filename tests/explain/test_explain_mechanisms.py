@@ -6,11 +6,12 @@ import pytest
 import torch
 from support import kernel_bugs
 from support.planted import only_rounding
-from support.strict import only_with_kernels, traffic
+from support.strict import only_with_kernels, only_without_kernels, traffic
 from torch.nn.functional import leaky_relu
 
 from torchclose import explain
 from torchclose._explain.wording import span
+from torchclose._torch import host
 
 ROWS, COLUMNS = torch.arange(192)[:, None], torch.arange(256)
 
@@ -199,6 +200,21 @@ def test_a_diagnosis_waits_little_and_copies_little(strict):
         with traffic() as counts:
             assert explain(*pair).causes
         assert counts.waits <= waits and counts.bytes_to_host < 50_000, str(counts)
+
+
+@only_without_kernels
+def test_a_large_tensor_on_a_device_with_no_kernel_is_explained_as_on_the_cpu(strict, monkeypatch):
+    monkeypatch.setattr(host, "PIECE_ELEMENTS", 20_000)
+    expected = product()
+    bugs = [move(expected) for move, _ in MOVES.values()]
+    bugs += [expected.tril(), expected.abs(), expected.roll(3, 1), expected * (ROWS // 32 + 2)]
+    for actual in (*bugs, expected.bfloat16()):
+        on_the_cpu = explain(actual, expected, rtol=1e-4, atol=0)
+        found = explain(actual.to("strict"), expected.to("strict"), rtol=1e-4, atol=0)
+        assert found.causes and (found.regions, found.causes) == (
+            on_the_cpu.regions,
+            on_the_cpu.causes,
+        )
 
 
 def test_a_range_has_two_ends():

@@ -35,7 +35,7 @@ def as_slices(box: Box) -> tuple[slice, ...]:
 def digits(positions: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """The indices of row-major positions, along a new last dimension."""
     strides, sizes = positions.new_tensor([row_major_strides(shape), shape])
-    return positions[..., None] // strides % sizes
+    return positions[..., None].floor_divide(strides).remainder(sizes)
 
 
 def positions_in(box: Box, shape: Sequence[int], local: torch.Tensor) -> torch.Tensor:

@@ -9,19 +9,16 @@ from typing import Any
 import torch
 
 from .._core.comparison import Comparison, round_up
-from .._core.devices import device_for, has_kernel
 from .._core.dtypes import is_integer
 from .._core.operators import allclose
 from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
-from .._torch import host
 from . import thresholds
 from .boxes import as_slices, volume
 from .causes.moves import orders
 from .causes.search import finite_causes
 from .causes.values import nonfinite
 from .explanation import Cause, Explanation
-from .host import HostOperands
 from .notable import Element, Notable
 from .operands import Operands
 from .profile import NONFINITE
@@ -59,14 +56,7 @@ def operands_of(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toleran
         from .sharded import ShardedOperands
 
         return ShardedOperands(actual, expected, tolerance)
-    if has_kernel(device_for(actual, expected, *rest)):
-        return Operands(actual, expected, tolerance)
-    large = HostOperands(actual, expected, tolerance)
-    if volume(large.box) > host.PIECE_ELEMENTS:
-        return large
-    # One piece is copied once, in place of once for each fold.
-    rest = [x.cpu() if torch.is_tensor(x) else x for x in rest]
-    return Operands(actual.cpu(), expected.cpu(), Tolerance(*rest))
+    return Operands(actual, expected, tolerance)
 
 
 def _shown(value: complex, dtype: torch.dtype) -> str:

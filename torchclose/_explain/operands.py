@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.devices import device_for
+from .._core.devices import HOST, device_for, has_kernel
+from .._core.indexing import blocks, ravel, unravel
+from .._core.readings import on_host
 from .._core.tolerance import Tolerance
-from .._torch.gather import take, to_host
+from .._torch import host
+from .._torch.gather import take
 from . import thresholds
 from .boxes import Box, volume, whole
 from .profile import COUNTS, Outputs, Profile, Request, binning
@@ -31,15 +34,22 @@ class Pairs(NamedTuple):
 
 
 class Operands:
-    """Plain tensors. They, the mask and the atol are brought to one shape and device."""
+    """Plain tensors. They, the mask and the atol are brought to one shape, and to `device`.
+
+    For a device with no kernel that is the host, and large tensors go there a piece at a time.
+    """
 
     is_whole = True  # whether any element can be read from here
 
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> None:
         given = [actual, expected, tolerance.mask, tolerance.atol_tensor]
         tensors = [x.detach() if x.requires_grad else x for x in given if x is not None]
-        self.device = self.fold_device = device_for(*tensors)
-        tensors = [x.to(self.device) for x in tensors]
+        self.device = device_for(*tensors)
+        self._is_remote = False
+        if not has_kernel(self.device):
+            self.device, largest = HOST, max(x.numel() for x in tensors)
+            self._is_remote = largest > host.PIECE_ELEMENTS
+        tensors = tensors if self._is_remote else [x.to(self.device) for x in tensors]
         if any(x.shape != actual.shape for x in tensors):
             tensors = list(torch.broadcast_tensors(*tensors))
         self.actual, self.expected, *rest = tensors
@@ -63,9 +73,10 @@ class Operands:
 
     def on_diagonals(self, diagonals: range) -> "Operands":
         """Where column - row is one of `diagonals`."""
-        mask = torch.ones(self.shape[-2:], dtype=torch.bool, device=self.device)
-        mask = mask.triu_(diagonals[0]).tril_(diagonals[-1]).expand(self.shape)
         given, other = self.tolerance.mask, copy.copy(self)
+        device = self.device if given is None else given.device
+        mask = torch.ones(self.shape[-2:], dtype=torch.bool, device=device)
+        mask = mask.triu_(diagonals[0]).tril_(diagonals[-1]).expand(self.shape)
         other.tolerance = self.tolerance._replace(mask=mask if given is None else mask & given)
         return other
 
@@ -76,7 +87,7 @@ class Operands:
         return other
 
     def coefficient(self, value: float) -> torch.Tensor:
-        return torch.full((), value, dtype=torch.float64, device=self.fold_device)
+        return torch.full((), value, dtype=torch.float64, device=self.device)
 
     def profiles(self, boxes: Sequence[Box], request: Request, *numbers: Any) -> list[Profile]:
         """`numbers`, a factor and an offset that broadcast to each box, transform expected."""
@@ -131,6 +142,8 @@ class Operands:
     def _fold(
         self, box: Box, windows: Sequence[Window], request: Request, numbers: Sequence[Any]
     ) -> Outputs:
+        if self._is_remote:
+            return self._fold_in_pieces(box, windows, request, numbers)
         window: list[int] = []
         for (part, origin), bins in zip(windows, binning(box, request), strict=True):
             window += part.start, len(part), part.step, origin, *bins
@@ -140,11 +153,34 @@ class Operands:
         fold = torch.ops.torchclose._profile.default
         return Outputs(*fold(*inputs, window, grid, request.levels, *detail))
 
+    def _fold_in_pieces(
+        self, box: Box, windows: Sequence[Window], request: Request, numbers: Sequence[Any]
+    ) -> Outputs:
+        inputs: tuple[Any, ...] = self.actual, self.expected, *self.tolerance
+        total: list[Outputs] = []
+        sizes = [len(window.positions) or 1 for window in windows]
+        for block in blocks(sizes, host.PIECE_ELEMENTS):
+            part = tuple(window.positions[cut] for window, cut in zip(windows, block, strict=True))
+            at = tuple(slice(run.start, run.stop, run.step) for run in part)
+            a, b, *rest = (x[at].cpu() if hasattr(x, "cpu") else x for x in inputs)
+            origins = (x.origin + cut.start for x, cut in zip(windows, block, strict=True))
+            own = list(map(Window, whole(a.shape), origins))
+            found = Operands(a, b, Tolerance(*rest))._fold(box, own, request, numbers)
+            for row, position in enumerate(found.notable[:, 1].tolist()):
+                if position >= 0:
+                    index = list(map(range.__getitem__, part, unravel(position, a.shape)))
+                    found.notable[row, 1] = ravel(index, self.actual.shape)
+            total = [Outputs.merged([*total, found])]
+        return total[0]
+
+    def take(self, tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return take(tensor, positions).to(self.device)
+
     def at(self, positions: torch.Tensor) -> Pairs:
-        """The elements at row-major positions, left on their device."""
+        """The elements at row-major positions, left on the device."""
         tensors = self.actual, self.expected, self.tolerance.mask
-        return Pairs(*(take(x, positions) for x in tensors if x is not None))
+        return Pairs(*(self.take(x, positions) for x in tensors if x is not None))
 
     def read(self, positions: torch.Tensor) -> Pairs:
         """The same on the host."""
-        return Pairs(*to_host([x for x in self.at(positions) if x is not None]))
+        return Pairs(*on_host([x for x in self.at(positions) if x is not None]))

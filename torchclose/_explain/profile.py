@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._torch.gather import to_host
+from .._core.readings import on_host
 from . import thresholds
 from .boxes import Box, volume
 
@@ -134,7 +134,7 @@ class Profile:
     @staticmethod
     def fetch(profiles: Sequence["Profile"]) -> None:
         """Makes new profiles readable, with one wait for the device."""
-        copies = iter(to_host([x for profile in profiles for x in profile._wanted]))
+        copies = iter(on_host([x for profile in profiles for x in profile._wanted]))
         for profile in profiles:
             profile._totals, profile.leaders = next(copies).tolist(), next(copies).tolist()
             profile._rows = {term: next(copies).tolist() for term in profile._usual}

@@ -1,6 +1,4 @@
-"""Reads single elements of any tensor, and brings small tensors to the host with one wait."""
-
-from collections.abc import Sequence
+"""Reads single elements of any tensor."""
 
 import torch
 
@@ -31,14 +29,3 @@ def take(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         index.append((positions % size).to(tensor.device))
         positions = positions // size
     return tensor[tuple(reversed(index))]
-
-
-def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Host copies of tensors that share a device."""
-    if tensors[0].is_cpu:
-        return list(tensors)
-    packed = torch.cat([x.contiguous().view(-1).view(torch.uint8) for x in tensors]).cpu()
-    parts = packed.split([x.nbytes for x in tensors])
-    return [
-        part.clone().view(x.dtype).view(x.shape) for part, x in zip(parts, tensors, strict=True)
-    ]

@@ -52,7 +52,7 @@ def _sorts_alike(scene: Scene, box: Box, dims: list[int]) -> bool:
     gaps = (a.sort().values - b.sort().values).abs(), a - b, a.abs() - b.abs(), b.abs()
     gap, *leans, size = torch.stack([x.mean() for x in gaps]).abs().tolist()
     noise = size * min(max(scene.precision.eps / 3, thresholds.LEAST_NOISE), thresholds.MOST_NOISE)
-    return gap < noise and max(leans) * math.sqrt(volume(box)) < thresholds.UNEVEN * noise
+    return bool(gap < noise and max(leans) * math.sqrt(volume(box)) < thresholds.UNEVEN * noise)
 
 
 def _rearranged(scene: Scene) -> Cause | None:
@@ -88,7 +88,7 @@ def _found_runs(scene: Scene, probes: torch.Tensor) -> Cause | None:
         window = window + near[:, None] * (window >= width // 2)
     run = torch.arange(length, device="cpu")
     values = scene.wide(scene.operands.at(starts[:, None] + run).actual)
-    offered = scene.wide(scene.operands.at(window).expected)
+    offered = scene.wide(scene.expected_at(window))
     lags = range(0, length, 2)
     apart = sum((offered[..., i : width - length + 1 + i] - values[:, i, None]).abs() for i in lags)
     nearest = torch.as_tensor(apart).nan_to_num_(math.inf).argmin(1).cpu()

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..._torch.gather import take
 from .. import thresholds
 from ..boxes import Box, along, digits, draws, few, positions_in, row_major_strides, spread, volume
 from ..explanation import Cause
@@ -107,8 +106,9 @@ def _shifts(shape: Sequence[int]) -> torch.Tensor:
 
 def distances(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
     """Of actual's values at `targets` from expected's at `sources`: 0 if equal, 1 if not close."""
-    (rtol, atol), wanted = scene.matching, scene.wide(take(scene.operands.actual, targets))
-    apart = (scene.wide(take(scene.operands.expected, sources)) - wanted).abs()
+    rtol, atol = scene.matching
+    wanted = scene.wide(scene.operands.take(scene.operands.actual, targets))
+    apart = (scene.wide(scene.expected_at(sources)) - wanted).abs()
     return apart.div_(wanted.abs().mul_(rtol).add_(atol + 1e-38)).nan_to_num_(1).clamp_(max=1)
 
 
@@ -116,7 +116,7 @@ def _exceptions(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> i
     """Among the targets that have a source. None unless the map explains their errors."""
     if sources.min() < 0:
         targets, sources = targets[sources >= 0], sources[sources >= 0]
-    claimed = take(scene.operands.expected, sources)
+    claimed = scene.expected_at(sources)
     return scene.exceptions(scene.operands.at(targets), claimed, scene.evidence)
 
 

@@ -137,7 +137,7 @@ def _fitted(scene: Scene, box: Box, fit: _Fit) -> torch.Tensor:
     # An axis of the grid can cut one dimension into blocks, and keep the positions of any others.
     cut = [dim for dim, length in fit.lengths.items() if length > 1][-2:]
     kept = [dim for dim in fit.lengths if dim not in cut]
-    axes, cell = [], torch.zeros((), dtype=torch.int64, device=operands.fold_device)
+    axes, cell = [], torch.zeros((), dtype=torch.int64, device=operands.device)
     for dims in (kept + cut[:-1], cut[-1:]):
         base, width, bins, weights, along_axis = 0, 1, 1, [0] * len(box), cell * 0
         for dim in reversed(dims):

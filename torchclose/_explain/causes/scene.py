@@ -6,7 +6,6 @@ from functools import cached_property
 
 import torch
 
-from ..._core.devices import has_float64
 from ..._core.dtypes import wide_dtype
 from ..._core.operators import isclose
 from ..._core.tolerance import Tolerance
@@ -129,11 +128,10 @@ class Scene:
         return wrong
 
     def wide(self, values: torch.Tensor) -> torch.Tensor:
-        """In a dtype that their device can compute in."""
-        dtype = wide_dtype(self.operands.actual.dtype, self.operands.expected.dtype)
-        if not has_float64(values.device):
-            dtype = torch.complex64 if dtype.is_complex else torch.float32
-        return values.to(dtype)
+        return values.to(wide_dtype(self.operands.actual.dtype, self.operands.expected.dtype))
+
+    def expected_at(self, positions: torch.Tensor) -> torch.Tensor:
+        return self.operands.take(self.operands.expected, positions)
 
     def exceptions(
         self, pairs: Pairs, claimed: torch.Tensor, evidence: float = math.inf
