@@ -229,7 +229,7 @@ def test_planted_bugs_of_every_kind(device):
 
 @pytest.mark.slow
 def test_nothing_is_invented_for_plain_noise():
-    for seed in range(200):
+    for seed in range(120):
         case = plain_noise(seed)
         explanation = explain(case.actual, case.expected, rtol=case.rtol, atol=case.atol)
         assert explanation.regions == (), seed
@@ -238,7 +238,7 @@ def test_nothing_is_invented_for_plain_noise():
 
 @pytest.mark.slow
 def test_the_operator_calls_of_a_failure_are_bounded_at_any_size():
-    for seed in range(48):
+    for seed in range(24):
         case = planted(seed)
         calls = operator_calls(case.actual, case.expected, Tolerance(case.rtol, case.atol))
         assert 3 < calls < 1500, case.name

@@ -152,6 +152,16 @@ def test_the_place_does_not_move_with_the_tolerance(atol, device):
     assert "Would pass" not in str(explanation)
 
 
+def test_a_place_ends_where_its_errors_do():
+    expected = torch.rand(2, 50, 7) + 1
+    actual, mask = expected.clone(), torch.arange(50)[:, None] < torch.tensor([[[30]], [[50]]])
+    actual[1, 48:] = 0
+    found = explain(actual, expected, mask=mask)
+    assert found.regions == ((slice(1, 2), slice(48, 50), slice(0, 7)),)
+    actual = (torch.arange(1000) < 997).float()
+    assert explain(actual, torch.ones(1000)).regions == ((slice(997, 1000),),)
+
+
 def test_no_atol_is_offered_for_a_named_bug():
     expected = product()
     for actual in (expected + torch.randn(256) / 10, expected * 1.05, expected.clamp(max=3.5)):

@@ -66,6 +66,19 @@ class _PlaceSearch:
         profile = self._profile(box)
         return Patch(profile.box, self._hits(profile, None)[0], profile.compared)
 
+    def trimmed(self, part: Patch) -> Patch:
+        """Without slices at its ends that have no hit, such as masked ones."""
+        size, box = volume(part.box), part.box
+        if part.hits == size or size > thresholds.PROBED:
+            return part
+        profile = self._profile(box)
+        for dim in profile.dims:
+            bins = [i for i, hits in enumerate(self._hits(profile, dim)) if hits]
+            box = along(
+                box, dim, _slice(box[dim], range(bins[0], bins[-1] + 1), profile.widths[dim])
+            )
+        return self.measure(box)
+
     def _divide(self, profile: Profile, dim: int) -> Division | None:
         found = divide(self._hits(profile, dim), profile.population(dim), profile.widths[dim])
         if found and len(found.runs) > thresholds.REGIONS:
@@ -268,6 +281,8 @@ def locate(operands: Operands, request: Request, kind: Kind, root: Profile) -> P
             boxes = steps(band, thresholds.REGIONS)
             return Place(boxes, int(band.hits), int(band.compared), int(whole.hits), band)
         parts = [x if x.diagonals is None else search.measure(x.box) for x in parts]
+    if len(parts) <= thresholds.FEW_BOXES and parts != [whole]:
+        parts = list(map(search.trimmed, parts))
     if len(merged([part.box for part in parts])) > thresholds.REGIONS:
         parts = sorted(parts, key=lambda part: -part.hits)[: thresholds.REGIONS]
     boxes = merged([part.box for part in parts])

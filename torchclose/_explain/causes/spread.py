@@ -41,7 +41,8 @@ def bias(scene: Scene) -> list[Cause]:
     lean = outward if abs(outward) >= abs(upward) else upward
     # An error that dwarfs expected only shows the sign of actual, or that it has none in common.
     most = size if lean == outward < 0 else thresholds.FILL * size
-    if not abs(lean) > thresholds.ONE_SIDED * error or error > most:
+    least = precision.rounding(size) * MEAN_ERROR / 2
+    if not (abs(lean) > thresholds.ONE_SIDED * error and least < error <= most):
         return []
     sides = ("away from zero", "towards zero") if lean == outward else ("upwards", "downwards")
     share = percent(min(error + abs(lean), 1.998 * error), 2 * error)
@@ -181,7 +182,7 @@ def noise(scene: Scene) -> list[Cause]:
     measure = f", or {roundings:.2g} roundings of {scene.precision.name}" * (roundings < 100)
     for narrow in map(precision_of, (torch.float16, torch.bfloat16)):
         is_like = MEAN_ERROR / 2 < narrow.roundings(error, size) < thresholds.NARROW_MEAN
-        if is_like and not measure and scene.precision.eps:
+        if is_like and not measure and scene.precision.eps and size > narrow.tiny:
             measure = f", or about that of rounding to {narrow.name}"
     text = (
         f"{scene.actual_name} is off by noise{scene.where()}, typically {error:.2g} on values of "

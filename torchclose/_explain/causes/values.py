@@ -56,8 +56,10 @@ def constant(scene: Scene) -> list[Cause]:
     candidates = [0, *(x for x, n in common if n > max(thresholds.SOLID * len(values), 1))]
     # Under too tight a tolerance, the mismatches that rounding makes are not the bug's.
     total = scene.mismatches
-    gross = total - scene.total(Term.MARGINAL)
-    gross = gross if gross >= thresholds.FEWEST_ERRORS else total
+    gross = total - scene.total(Term.MARGINAL, *NONFINITE)
+    # Nor is a fill that was rounded a wrong constant.
+    if gross < thresholds.FEWEST_ERRORS:
+        gross, candidates = total, [0]
     for candidate in dict.fromkeys(candidates):
         if candidate.imag or float(candidate.real) != candidate:
             continue
