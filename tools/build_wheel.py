@@ -75,7 +75,9 @@ def build_environment(minors: list[str], architectures: str, scratch: Path) -> d
     # a whole second copy would crash on the streams that we share with torch.
     old = conda_environment("old-libstdcxx", OLD_LIBSTDCXX) / "lib/libstdc++.so.6"
     # GCC 13's <iostream> names this function and never calls it. It would bring a second cout.
-    marker = "-Wl,--defsym=_ZSt21ios_base_library_initv=0"
+    marker = scratch / "marker.cpp"
+    marker.write_text("namespace std { void ios_base_library_init() {} }")
+    runtime = f"-nostdlib++ -fvisibility=hidden {marker} {old} -l:libstdc++.a -lm"
     # conda's compiler would otherwise write its own folder into each library's search path.
     specs = scratch / "specs"
     specs.write_bytes(subprocess.check_output([cxx, "-dumpspecs"]))
@@ -84,7 +86,7 @@ def build_environment(minors: list[str], architectures: str, scratch: Path) -> d
         "PATH": f"{os.environ['PATH']}:{toolchain / 'bin'}",
         "CXX": str(cxx),
         "CXXFLAGS": "",
-        "LDFLAGS": f"-specs={specs} -nostdlib++ {old} -l:libstdc++.a -lm {marker}",
+        "LDFLAGS": f"-specs={specs} -Wl,--gc-sections {runtime}",
         "CUDA_HOME": str(toolchain),
         "TORCH_CUDA_ARCH_LIST": architectures,
         "TORCHCLOSE_CUDA": "1",

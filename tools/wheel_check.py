@@ -75,7 +75,7 @@ class Installation:
         print(f"{facts}wheel-check: the main job runs\n", flush=True)
 
     def run_quick_tests(self, *paths: str) -> None:
-        for name in ("tests", "benchmarks", "tools", "docs", "examples"):
+        for name in ("tests", "benchmarks", "tools", "docs", "examples", "csrc"):
             shutil.copytree(ROOT / name, self.folder / name)
         for path in [*ROOT.glob("*.md"), *map(ROOT.joinpath, TOP_FILES)]:
             shutil.copy(path, self.folder)
