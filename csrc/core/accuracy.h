@@ -7,8 +7,11 @@
 
 namespace torchclose::accuracy {
 
-// As FILL in torchclose/_core/precision.py.
-inline constexpr double kFill = -1000;
+// An expected value at or below this may be a mask's fill, if both results are near it.
+inline constexpr double kFill = -900;
+
+// As a share of the value. A mask that is added leaves the scores, and their errors, in the fill.
+TORCHCLOSE_INLINE double nearness_to_fill(double eps) { return larger(eps, 0x1p-6); }
 
 enum Quantity { kSize, kError, kBaselineError, kQuantities };
 
@@ -165,7 +168,7 @@ TORCHCLOSE_INLINE Totals add_element(Value actual, Value expected, Value baselin
 
   bool is_fill = false;
   if constexpr (std::is_same_v<Value, double>) {
-    is_fill = expected <= kFill && larger(error, other) <= problem.eps * size;
+    is_fill = expected <= kFill && larger(error, other) <= nearness_to_fill(problem.eps) * size;
   }
   if (is_fill && size <= kMostModerate) {
     whole.cells[kFills].merge(

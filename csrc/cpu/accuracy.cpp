@@ -136,7 +136,7 @@ class Walker {
   Totals fold_tile(const accuracy::Run& run, int64_t first_row, int64_t rows,
                    accuracy::Whole& whole) {
     if constexpr (kHasKernel) {
-      AccuracyTile tile{{}, run.length, rows, problem_.eps};
+      AccuracyTile tile{{}, run.length, rows, accuracy::nearness_to_fill(problem_.eps)};
       for (int input = 0; input < kInputs; ++input) {
         if (problem_.inputs[input].is_given()) {
           tile.inputs[input] = load(static_cast<Input>(input), run, rows);

@@ -20,6 +20,7 @@ constexpr double kLeastPooled = 0.25;
 constexpr double kCancelled = 16;
 // Fills are at least so many times as large as the other values.
 constexpr double kFillGap = 16;
+constexpr double kHugeFill = 9000;
 // The worst of many parts is worse than the whole by chance alone.
 constexpr double kRoomOfWorst = 2;
 constexpr double kRoomOfMedian = 1.1;
@@ -35,6 +36,8 @@ struct Part {
   double spread(Quantity q) const { return maxima[q] > 0 ? count * usual[q] / maxima[q] : count; }
 };
 
+using Figures = double (Part::*)[kQuantities];
+
 double ranked(std::vector<double>& values, size_t rank) {
   if (values.empty()) {
     return 0;
@@ -47,7 +50,7 @@ double median(std::vector<double>& values) { return ranked(values, (values.size(
 
 // A few outliers do not move it.
 double nearly_largest(std::vector<double>& values) {
-  return ranked(values, values.size() - 1 - smaller<size_t>(values.size() / 16, 3));
+  return ranked(values, values.size() - 1 - smaller<size_t>((values.size() + 12) / 16, 3));
 }
 
 // What a baseline's error counts as. On few elements a baseline can be accurate by luck. In
@@ -67,40 +70,43 @@ double counted_as(double error, double rounding, double least, double count,
 // What the parts of one family are measured against.
 class Yardstick {
  public:
-  Yardstick(const std::vector<Part>& parts, const Setting& setting) : setting_(setting) {
+  Yardstick(const std::vector<Part>& parts, Figures figures, const Setting& setting)
+      : setting_(setting) {
     std::vector<double> sizes;
+    std::vector<double> of_figures;
     size_t cancelled = 0;
     for (const Part& part : parts) {
       if (part.usual[kSize] > 0) {
         sizes.push_back(part.usual[kSize]);
+        of_figures.push_back((part.*figures)[kSize]);
         cancelled += has_cancelled(part) ? 1 : 0;
       }
     }
     upper_ = nearly_largest(sizes);
     typical_ = 2 * cancelled > sizes.size() ? upper_ : median(sizes);
+    const double of_float = smaller<double>(setting.eps, kEpsilon<float>);
+    noise_ = setting.eps > 0 ? 4 * of_float * nearly_largest(of_figures) : 0.5;
   }
 
   // The size of the values that a part's errors may come from.
   double scale(const Part& part) const {
-    return std::max({part.usual[kSize], has_cancelled(part) ? upper_ : typical_, setting_.tiny});
+    // It takes only one element to cancel, as in the gradient of a sharp softmax.
+    const bool is_peaked = part.count >= 16 && part.spread(kSize) < 4;
+    const double least = has_cancelled(part) || is_peaked ? upper_ : typical_;
+    return std::max({part.usual[kSize], least, setting_.tiny});
   }
 
   // A kernel that works in float32 may leave its noise anywhere, as in the tails of 1 + erf(x).
-  double noise() const {
-    return setting_.eps > 0 ? 4 * smaller<double>(setting_.eps, kEpsilon<float>) * upper_ : 0.5;
-  }
+  double noise() const { return noise_; }
 
  private:
   bool has_cancelled(const Part& part) const {
-    return setting_.has_baseline &&
-           kCancelled * setting_.eps * part.usual[kSize] <= part.usual[kBaselineError];
+    return kCancelled * setting_.eps * part.usual[kSize] <= part.usual[kBaselineError];
   }
 
   const Setting& setting_;
-  double typical_, upper_;
+  double typical_, upper_, noise_;
 };
-
-using Figures = double (Part::*)[kQuantities];
 
 std::vector<Finding> against_sizes(const std::vector<Part>& parts, Figures figures, double tiny) {
   std::vector<double> sizes;
@@ -124,7 +130,7 @@ std::vector<Finding> against_sizes(const std::vector<Part>& parts, Figures figur
 // errors within a row are often alike, so the baseline can be lucky in a whole row.
 std::vector<Finding> against_baseline(const std::vector<Part>& parts, Figures figures,
                                       const Setting& setting) {
-  const Yardstick yardstick(parts, setting);
+  const Yardstick yardstick(parts, figures, setting);
   std::vector<double> relative;
   // An error in single elements, as where a threshold is crossed, could have struck any part.
   double stray = 0;
@@ -205,49 +211,65 @@ std::vector<const Totals*> sorted_sample(const Totals* cells, int64_t numel) {
   return sample;
 }
 
-// Then the values are only large and negative, and the slices, which lack the right ones, mislead.
-bool is_mostly_like_fills(const Totals* cells) {
-  const auto mean_square = [&](WholeCell cell) {
-    return quotient(cells[cell].sums[kSize], cells[cell].count);
-  };
-  return cells[kFills].count > 3 * cells[kSquares].count &&
-         4 * mean_square(kSquares) >= mean_square(kFills);
-}
+// The elements of one of the first cells, which may have others' squares to add.
+struct Population {
+  Totals squares, tiny, huge;
 
-void judge_whole(const Totals* cells, const Setting& setting, Conclusions& found) {
-  Totals squares = cells[kSquares];
   // Unlike a norm it cannot overflow.
-  const auto rms = [&](Quantity q) {
+  double rms(Quantity q) const {
     const auto root = [&](const Totals& cell) {
       return std::sqrt(quotient(cell.sums[q], squares.count));
     };
-    return std::hypot(std::hypot(root(cells[kHugeSquares]) * kRescale, root(squares)),
-                      root(cells[kTinySquares]) / kRescale);
-  };
-  // Where the other values are as large, these are no fills, but only negative and right.
-  const Totals& fills = cells[kFills];
-  if (rms(kSize) == 0 ||
-      std::sqrt(quotient(fills.sums[kSize], fills.count)) < kFillGap * rms(kSize)) {
-    squares.merge(fills);
+    return std::hypot(std::hypot(root(huge) * kRescale, root(squares)), root(tiny) / kRescale);
   }
-  const double* maxima = squares.maxima;
+};
+
+// Whether what may be fills stands apart from the rest as a mask does. Without a baseline, right
+// values can fail by themselves, so it must also be one value, or a huge one.
+bool is_mask(const Population& fills, const Population& rest, const Setting& setting) {
+  const double size = fills.rms(kSize);
+  return size > 0 && size >= kFillGap * rest.rms(kSize) &&
+         (setting.has_baseline || size >= kHugeFill || fills.squares.maxima[kSize] <= 1.05 * size);
+}
+
+Conclusions judge_whole(const Population& all, const Setting& setting) {
+  const double* maxima = all.squares.maxima;
   const double size = maxima[kSize];
+  const double rms = all.rms(kSize);
+  Conclusions found{};
   found.largest_size = size;
   found.largest = {maxima[kError], 0, size};
-  found.l2 = {quotient(rms(kError), rms(kSize)), 0, 1};
+  found.l2 = {quotient(all.rms(kError), rms), 0, 1};
   if (!setting.has_baseline) {
-    return;
+    return found;
   }
-  found.largest.baseline = maxima[kBaselineError];
-  found.l2.baseline = quotient(rms(kBaselineError), rms(kSize));
   // How many elements the figures effectively rest on.
-  const double count = 2 * squares.count * std::pow(quotient(rms(kSize), size), 2) - 1;
+  const double count = 2 * all.squares.count * std::pow(quotient(rms, size), 2) - 1;
+  found.largest.baseline = maxima[kBaselineError];
   found.largest.unit = counted_as(found.largest.baseline, setting.eps * larger(size, setting.tiny),
                                   kLeastLargest, count, setting);
-  found.l2.unit =
-      size > 0 ? counted_as(found.l2.baseline, setting.eps * larger(setting.tiny / rms(kSize), 1.0),
-                            kLeastPooled, count, setting)
-               : kInfinity<double>;
+  found.l2.baseline = quotient(all.rms(kBaselineError), rms);
+  found.l2.unit = size > 0
+                      ? counted_as(found.l2.baseline, setting.eps * larger(setting.tiny / rms, 1.0),
+                                   kLeastPooled, count, setting)
+                      : kInfinity<double>;
+  return found;
+}
+
+// With the fills or without them, whichever is worse.
+Conclusions judge_whole(const Population& fills, const Population& rest, const Setting& setting) {
+  Population all = rest;
+  all.squares.merge(fills.squares);
+  const Conclusions with = judge_whole(all, setting);
+  if (!is_mask(fills, rest, setting) || rest.rms(kSize) == 0) {
+    return with;
+  }
+  Conclusions without = judge_whole(rest, setting);
+  without.fills = fills.squares.count;
+  const auto badness = [&](const Conclusions& found) {
+    return larger(found.l2.ratio(), setting.has_baseline ? found.largest.ratio() : 0);
+  };
+  return badness(without) >= badness(with) ? without : with;
 }
 
 }  // namespace
@@ -282,11 +304,19 @@ Layout::Layout(std::span<const int64_t> shape) {
 Conclusions judge(const Totals* cells, const Layout& layout, const Setting& setting) {
   const cpu::KeepSubnormals guard;
   const Totals& tallies = cells[kTallies];
-  Conclusions found{};
+  const Population fills{cells[kFills], {}, {}};
+  const Population rest{cells[kSquares], cells[kTinySquares], cells[kHugeSquares]};
+  Conclusions found = judge_whole(fills, rest, setting);
   found.selected = tallies.count;
   found.nonfinite = tallies.sums[kError];
   found.baseline_nonfinite = setting.has_baseline ? tallies.sums[kBaselineError] : 0;
-  judge_whole(cells, setting, found);
+  const std::vector<const Totals*> sample = sorted_sample(cells, layout.numel);
+  found.typical_size = sample.empty() ? 0 : sample[(sample.size() - 1) / 2]->sums[kSize];
+  // Most values are only large and negative. The parts lack them, so their sizes would mislead.
+  if (!setting.has_baseline && fills.squares.count > rest.squares.count &&
+      !is_mask(fills, rest, setting)) {
+    return found;
+  }
 
   const auto findings_of = [&](const std::vector<Part>& parts, Figures figures) {
     return setting.has_baseline ? against_baseline(parts, figures, setting)
@@ -300,7 +330,7 @@ Conclusions judge(const Totals* cells, const Layout& layout, const Setting& sett
   };
   for (const Layout::Family& family : layout.families) {
     const std::vector<Part> slices = slices_of(cells, family);
-    if (slices.empty() || is_mostly_like_fills(cells)) {
+    if (slices.empty()) {
       continue;
     }
     keep_worst(found.slice_largest, findings_of(slices, &Part::maxima), kRoomOfWorst);
@@ -315,9 +345,6 @@ Conclusions judge(const Totals* cells, const Layout& layout, const Setting& sett
     std::ranges::nth_element(findings, middle, {}, &Finding::ratio);
     keep_worst(found.median_slice, {middle, 1}, kRoomOfMedian);
   }
-
-  const std::vector<const Totals*> sample = sorted_sample(cells, layout.numel);
-  found.typical_size = sample.empty() ? 0 : sample[(sample.size() - 1) / 2]->sums[kSize];
   keep_worst(found.band, findings_of(bands_of(sample), &Part::usual), kRoomOfWorst);
   return found;
 }

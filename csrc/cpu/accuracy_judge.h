@@ -33,7 +33,7 @@ struct Finding {
 };
 
 struct Conclusions {
-  double selected, nonfinite, baseline_nonfinite, largest_size, typical_size, evened;
+  double selected, nonfinite, baseline_nonfinite, largest_size, typical_size, evened, fills;
   Finding largest, l2, slice, slice_largest, median_slice, band;
 };
 

@@ -28,7 +28,7 @@ struct AccuracyTile {
 
   Rows inputs[accuracy::kInputs];
   int64_t columns, rows;
-  double eps;
+  double nearness_to_fill;
 };
 
 struct RowTotals {

@@ -90,17 +90,35 @@ def gelu_tails(dtype=BF16):
     )
 
 
-def softmax(dtype=BF16):
-    def plain(x):
-        weights = (x - x.amax(-1, True)).exp()
-        return weights / weights.sum(-1, True)
+def written_out_softmax(x):
+    weights = (x - x.amax(-1, True)).exp()
+    return weights / weights.sum(-1, True)
 
-    return results(plain, torch.randn(16, 300), kernel=lambda x: x.softmax(-1), dtype=dtype)
+
+def softmax(dtype=BF16):
+    return results(
+        written_out_softmax, torch.randn(16, 300), kernel=lambda x: x.softmax(-1), dtype=dtype
+    )
+
+
+def sharp_softmax_gradient(dtype=BF16):
+    """Most rows are tiny, and the baseline's formula happens to be accurate there."""
+
+    def gradient_of(function):
+        def gradient(x, upstream):
+            x = x.clone().requires_grad_()
+            return torch.autograd.grad(function(x), x, upstream)[0]
+
+        return gradient
+
+    inputs = torch.randn(200, 100) * 30, torch.randn(200, 100)
+    fused = gradient_of(lambda x: x.softmax(-1))
+    return results(gradient_of(written_out_softmax), *inputs, kernel=fused, dtype=dtype)
 
 
 RIGHT = [
     *(uneven_rows, huge_channel, vector, probabilities, loss_gradient),
-    *(attention_gradient, sharp_attention_gradient, gelu_tails, softmax),
+    *(attention_gradient, sharp_attention_gradient, gelu_tails, softmax, sharp_softmax_gradient),
 ]
 
 
@@ -185,7 +203,32 @@ def test_a_fill_must_be_there_too():
     assert "at index (0, 2, 9)" in message(changed(actual, (0, 2, 9), 0.5), exact, baseline=plain)
 
 
+@pytest.mark.parametrize("fill", [-1e3, -1e4, -1e6])
+def test_a_mask_that_is_added_hides_nothing(fill):
+    torch.manual_seed(0)
+    scores, mask = torch.randn(3, 48, 48), FUTURE * fill
+    assert_close(scores * 1.01 + mask, scores + mask, max_relative_l2=0.02)
+    text = message(scores * 1.2 + mask, scores + mask, max_relative_l2=0.02)
+    assert f"error without the {3 * FUTURE.sum()} elements of a mask's fill: 0.2 " in text
+
+
+def test_a_fill_that_is_slightly_off_fails():
+    torch.manual_seed(0)
+    actual, exact, plain = scores(-1e4, F32)
+    assert message(actual.where(~FUTURE, actual * 1.001), exact, baseline=plain)
+    assert message(actual.where(~FUTURE, actual * 1.001), exact.float(), max_relative_l2=1e-4)
+
+
+def test_garbage_fails_in_a_row_that_must_be_zero():
+    torch.manual_seed(0)
+    exact = changed(F.pad(torch.randn(8, 64), (0, 0, 0, 100)), 0, 1000)
+    actual = exact.bfloat16().index_fill(0, torch.tensor(50), 0.5)
+    assert "the slice [50, :]" in message(actual, exact, baseline=exact.bfloat16())
+
+
 def test_large_negative_values_are_no_fill():
+    uneven = torch.tensor([-2000, -3000, 0.01])
+    assert_close(changed(uneven, 2, 1.1), uneven, max_relative_l2=0.01)
     expected = torch.full((100,), -1e5)
     assert_close(changed(expected, 7, 1.5), expected, max_relative_l2=0.051)
 
@@ -232,3 +275,19 @@ def test_a_huge_row_hides_no_wrong_rows_from_max_relative_l2(index):
     assert_close(quantized(x, 1), x, max_relative_l2=0.01)
     text = message(changed(quantized(x, 1), index, 0), x, max_relative_l2=0.01)
     assert re.search(r"Relative error in the slice \[\d+, :\]: (1|0\.9\d+) ", text)
+
+
+def test_int4_in_groups_passes_though_it_wipes_out_the_neighbours_of_large_channels():
+    torch.manual_seed(0)
+    groups = changed(torch.randn(64, 256), (slice(None), slice(None, None, 64)), 20).view(-1, 32)
+    scale = groups.abs().amax(1, keepdim=True) / 7
+    x, restored = groups.view(64, 256), ((groups / scale).round() * scale).view(64, 256)
+    assert_close(restored, x, max_relative_l2=1.05 * ((restored - x).norm() / x.norm()).item())
+
+
+def test_values_worse_than_zeros_fail_max_relative_l2_with_a_large_one_in_every_slice():
+    torch.manual_seed(0)
+    large, small = 1000 * torch.eye(64), torch.randn(64, 64)
+    assert "Median relative error where" in message(
+        large - small, large + small, max_relative_l2=0.02
+    )

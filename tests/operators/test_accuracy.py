@@ -74,7 +74,7 @@ def assert_agrees(found, *inputs):
     wanted = accuracy_reference.accuracy_of(*inputs, precision_of(inputs[0].dtype))
 
     def figures(x):
-        return [*x[:6], x.l2.error, x.l2.baseline, *(finding.ratio for finding in x.findings)]
+        return [*x[:7], x.l2.error, x.l2.baseline, *(finding.ratio for finding in x.findings)]
 
     assert found[:3] == wanted[:3]
     assert figures(found) == pytest.approx(figures(wanted), rel=1e-3, abs=0)

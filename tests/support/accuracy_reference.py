@@ -33,7 +33,7 @@ def _median(values):
 
 
 def _nearly_largest(values):
-    return sorted(values)[-1 - min(3, len(values) // 16)] if values else 0.0
+    return sorted(values)[-1 - min(3, (len(values) + 12) // 16)] if values else 0.0
 
 
 def _ratio(x, y):
@@ -128,14 +128,17 @@ def _against_baseline(parts, kind, precision, room):
         typical = upper
 
     def scale(part):
-        return max(part.usual.size, upper if has_cancelled(part) else typical, precision.tiny)
+        is_peaked = part.count >= 16 and part.spread("size") < 4
+        least = upper if has_cancelled(part) or is_peaked else typical
+        return max(part.usual.size, least, precision.tiny)
 
     def relative(part):
         return _ratio(getattr(part, kind).baseline, scale(part))
 
     stray = [relative(x) for x in parts if x.spread("baseline") < 2.5]
     elsewhere = max([_nearly_largest(list(map(relative, parts))), *stray])
-    noise = 4 * min(precision.eps, 2**-23) * upper if precision.eps else 0.5
+    large = _nearly_largest([getattr(x, kind).size for x in sized])
+    noise = 4 * min(precision.eps, 2**-23) * large if precision.eps else 0.5
 
     def finding(part):
         own = getattr(part, kind)
@@ -147,9 +150,7 @@ def _against_baseline(parts, kind, precision, room):
     return list(map(finding, parts))
 
 
-def _whole(ordinary, fills, precision, has_baseline):
-    if not _rms(fills[0]) >= 16 * _rms(ordinary[0]) > 0:
-        ordinary = torch.cat([ordinary, fills], 1)
+def _whole(ordinary, precision, has_baseline):
     largest = Figures(*F.pad(ordinary, (0, 1)).amax(1).tolist())
     rms = Figures(*map(_rms, ordinary))
     l2, other_l2 = _ratio(rms.error, rms.size), _ratio(rms.baseline, rms.size)
@@ -176,16 +177,22 @@ def accuracy_of(actual, expected, baseline, mask, equal_nan, precision):
 
     finite = selected & a.isfinite() & e.isfinite() & b.isfinite()
     size, error, other = figures = torch.stack([e, a - e, b - e]).abs()
-    is_fill = finite & (e.real <= -1000) & (error.maximum(other) <= precision.eps * size)
+    is_fill = finite & (e.real <= -900) & (error.maximum(other) <= max(precision.eps, 2**-6) * size)
     is_fill &= not (wide.is_complex or actual.dtype == expected.dtype == torch.int64)
     counted, apart = finite & ~is_fill, is_fill & (size <= 2.0**400)
     has_baseline = baseline is not None
-    largest_size, *whole = _whole(
-        figures[:, finite & ~apart], figures[:, apart], precision, has_baseline
-    )
-
     rest, fills = size[finite & ~apart], size[apart]
-    lack_the_right = len(fills) > 3 * len(rest) and 2 * _rms(rest) >= _rms(fills)
+    is_mask = len(fills) > 0 and _rms(fills) >= 16 * _rms(rest)
+    if is_mask and not has_baseline:
+        is_mask = _rms(fills) >= 9000 or fills.max() <= 1.05 * _rms(fills)
+    left_out, (largest_size, *whole) = 0, _whole(figures[:, finite], precision, has_baseline)
+    if is_mask and _rms(rest):
+        size_without, *without = _whole(figures[:, finite & ~apart], precision, has_baseline)
+        first = 0 if has_baseline else 1
+        if max(x.ratio for x in without[first:]) >= max(x.ratio for x in whole[first:]):
+            left_out, largest_size, whole = len(fills), size_without, without
+
+    lack_the_right = not has_baseline and not is_mask and len(fills) > len(rest)
     figures = figures.where(counted, 0)
     judged = _against_baseline if has_baseline else _against_sizes
     dims = [d for d, n in enumerate(e.shape) if n > 1] or [-1]
@@ -199,7 +206,8 @@ def accuracy_of(actual, expected, baseline, mask, equal_nan, precision):
         ratios = [x.ratio for x in judged(parts, "usual", precision, 1)]
         evened = max(evened, math.hypot(*ratios) / math.sqrt(len(parts)))
     sample = _sample(figures)
-    kinds = slices, largest, middles, judged(_bands(sample), "usual", precision, 2)
+    bands = [] if lack_the_right else _bands(sample)
+    kinds = slices, largest, middles, judged(bands, "usual", precision, 2)
     return Accuracy(
         int(selected.sum()),
         nonfinite(a),
@@ -207,6 +215,7 @@ def accuracy_of(actual, expected, baseline, mask, equal_nan, precision):
         largest_size,
         _median([x.size for x in sample]),
         evened,
+        left_out,
         *whole,
         *(max(kind, key=lambda x: x.ratio, default=NOTHING) for kind in kinds),
     )

@@ -49,7 +49,7 @@ class Finding(NamedTuple):
 class Accuracy(NamedTuple):
     """The errors range over the selected elements that are finite in all the tensors.
 
-    A mask's fill counts in none of them: see `precision.FILL`.
+    A mask's fill, as csrc/core/accuracy.h defines it, hides none of them.
     """
 
     selected: int  # by the mask
@@ -59,6 +59,7 @@ class Accuracy(NamedTuple):
     typical_size: float  # the median of expected's sizes, without zeros
     # The root mean square of the slices' ratios: the whole, had each slice the same weight.
     evened: float
+    fills: int  # that the next two leave out; they keep the fills where that makes them worse
     largest: Finding
     l2: Finding  # its error is relative
     # Each of the rest is the worst of its kind, or all zeros if there is none.
@@ -140,14 +141,14 @@ class Pending(NamedTuple):
     def judged(self, cells_on_host: torch.Tensor) -> Accuracy:
         _, eps, tiny = self.precision
         numbers = _judge(cells_on_host, self.shape, eps, tiny, self.has_baseline)
-        selected, nonfinite, baseline_nonfinite, largest, typical, evened, *rest = numbers
+        selected, nonfinite, baseline_nonfinite, largest, typical, evened, fills, *rest = numbers
         fields = [iter(rest)] * len(Finding._fields)
         findings = [
             Finding(error, baseline, unit, int(dim), start, stop)
             for error, baseline, unit, dim, start, stop in zip(*fields, strict=True)
         ]
         counts = int(selected), int(nonfinite), int(baseline_nonfinite)
-        return Accuracy(*counts, largest, typical, evened, *findings)
+        return Accuracy(*counts, largest, typical, evened, int(fills), *findings)
 
 
 Measurement = Accuracy | Pending

@@ -18,9 +18,6 @@ WORST_ERROR = 0.5
 RMS_ERROR = 0.21
 MEAN_ERROR = 0.18
 
-# An expected value at or below this is a mask's fill where the result has it to within a rounding.
-FILL = -1000.0
-
 
 class Precision(NamedTuple):
     dtype: torch.dtype  # of the real part, for a complex one

@@ -8,12 +8,15 @@ from .._core.text import printable
 
 __tracebackhide__ = True
 
-# One scale for a whole tensor gives its smaller slices larger relative errors, and rightly so. A
-# slice objects to `max_relative_l2` only if its mean error and its largest error are beyond these
-# multiples of it, or if the slice has lost half of its values' size.
+# One scale for a whole tensor gives its smaller slices larger relative errors, and rightly so.
+# Slices object to `max_relative_l2` only where large values shrink the error of the whole by this
+# factor, and where a mean error and a largest error are beyond these multiples of the limit.
+_HIDDEN = 4
 _ROOM_OF_MEAN = 2
 _ROOM_OF_LARGEST = 8
-_GROSS = 0.5
+_HALF_LOST = 0.5  # is enough for the largest error, whatever the limit
+# A quantizer can make a value zero, but is never off by more than the value.
+_WORSE_THAN_ZERO = 1.2
 
 
 class Objection(NamedTuple):
@@ -59,6 +62,14 @@ class Places(NamedTuple):
         return f"the slice [{index}] ({printable(self.dims[finding.dim])} {span})"
 
 
+def _without_fills(name: str, found: Accuracy) -> str:
+    return f"{name} without the {found.fills} elements of a mask's fill" if found.fills else name
+
+
+def _band_name(band: Finding) -> str:
+    return f"where |expected| is {band.start:.3g} to {band.stop:.3g}"
+
+
 def _refuse_poor_baseline(found: Accuracy, factor: float) -> None:
     if found.baseline_nonfinite:
         raise ValueError(
@@ -78,15 +89,15 @@ def against_baseline(found: Accuracy, factor: float, places: Places) -> Ruling:
         _refuse_poor_baseline(found, factor)
     if (ratio := found.ratio) <= factor:
         return Ruling([], ratio / factor)
-    whole = [("Largest error", found.largest)]
+    whole = [(_without_fills("Largest error", found), found.largest)]
     if found.largest_size:  # against all zeros, no error has a relative size
-        whole.append(("Relative L2 error", found.l2))
+        whole.append((_without_fills("Relative L2 error", found), found.l2))
     band, middle = found.band, found.median_slice
     parts = [
         (f"Mean error in {places.name(found.slice)}", found.slice),
         (f"Largest error in {places.name(found.slice_largest)}", found.slice_largest),
         (f"Mean error in {places.name(middle)}, which is like most", middle),
-        (f"Median error where |expected| is {band.start:.3g} to {band.stop:.3g}", band),
+        (f"Median error {_band_name(band)}", band),
     ]
     named = whole if any(finding.ratio > factor for _, finding in whole) else []
     named += [part for part in parts if part[1].ratio > factor and (places.ndim or not named)][:1]
@@ -101,16 +112,24 @@ def _share(error: float, limit: float) -> float:
 def against_limit(found: Accuracy, limit: float, places: Places) -> Ruling:
     of_whole = _share(found.l2.error, limit)
     if not found.l2.error <= limit:
-        return Ruling([Objection("Relative L2 error", found.l2.error, limit)], of_whole)
+        name = _without_fills("Relative L2 error", found)
+        return Ruling([Objection(name, found.l2.error, limit)], of_whole)
     # A bad slice alone is allowed for, like a bad element, unless only large values outweigh it.
     of_slices = min(
-        _share(found.evened, limit),
+        _share(found.evened, max(limit, _HIDDEN * found.l2.error)),
         _share(found.slice.ratio, _ROOM_OF_MEAN * limit),
-        _share(found.slice_largest.ratio, min(_ROOM_OF_LARGEST * limit, _GROSS)),
+        _share(found.slice_largest.ratio, min(_ROOM_OF_LARGEST * limit, _HALF_LOST)),
     )
-    name = f"Relative error in {places.name(found.slice)}"
-    objections = [
-        Objection("Relative error with each slice given the same weight", found.evened, limit),
-        Objection(name, found.slice.ratio, _ROOM_OF_MEAN * limit),
-    ]
-    return Ruling(objections if of_slices > 1 else [], max(of_whole, of_slices))
+    in_band = max(_WORSE_THAN_ZERO, _ROOM_OF_LARGEST * limit)
+    objections = []
+    if of_slices > 1:
+        name = f"Relative error in {places.name(found.slice)}"
+        objections = [
+            Objection("Relative error with each slice given the same weight", found.evened, limit),
+            Objection(name, found.slice.ratio, _ROOM_OF_MEAN * limit),
+        ]
+    elif found.band.ratio > in_band:
+        name = f"Median relative error {_band_name(found.band)}"
+        objections = [Objection(name, found.band.ratio, in_band)]
+    # The slices' share is left out of a pass: a right quantizer can come near it and stay there.
+    return Ruling(objections, max(of_whole, 1.0) if objections else of_whole)

@@ -151,9 +151,9 @@ class RowMeasurer {
   [[gnu::always_inline]] void sort_out(ErrorLanes<T>& lanes, Mask<T> selected, int64_t first,
                                        RowTotals& result) {
     const auto& [size, error, other] = lanes.of;
-    const Vector<T> rounding = static_cast<T>(tile_.eps) * size;
-    const Mask<T> is_like_fill = selected & (lanes.expected <= T{accuracy::kFill}) &
-                                 (error <= rounding) & (other <= rounding);
+    const Vector<T> near = static_cast<T>(tile_.nearness_to_fill) * size;
+    const Mask<T> is_like_fill =
+        selected & (lanes.expected <= T{accuracy::kFill}) & (error <= near) & (other <= near);
     const Mask<T> is_fill = is_like_fill & (size <= kLargestFill);
     const Mask<T> is_infinite = selected & (error + other == 0) & (size > kLargest<T>);
     const Mask<T> counted = selected & ~is_like_fill & can_be_summed(lanes);
