@@ -2,25 +2,9 @@
 // torchclose/_core/accuracy.py says what each field means, and docs/tolerances.md gives the rule.
 #pragma once
 
-#include <span>
-#include <vector>
-
-#include "core/accuracy.h"
+#include "cpu/accuracy_layout.h"
 
 namespace torchclose::accuracy {
-
-// Where a tensor's cells lie.
-struct Layout {
-  // The slices along one dimension.
-  struct Family {
-    int64_t dim, size, first_cell, count, shift;
-  };
-
-  explicit Layout(std::span<const int64_t> shape);
-
-  int64_t numel = 1, cell_count;
-  std::vector<Family> families;  // one for each dimension longer than 1
-};
 
 // Never NaN, so that it can be sorted. An error that has overflowed stays infinite.
 inline double quotient(double x, double y) { return x == 0 || x == kInfinity<double> ? x : x / y; }

@@ -128,6 +128,7 @@ class RowMeasurer {
 
   template <class Stored>
   [[gnu::always_inline]] static bool repeats(const Stored* at) {
+    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): only the same bits are a repeat
     return memcmp(at, at - kLanes<T>, kLanes<T> * sizeof(Stored)) == 0;
   }
 
