@@ -76,7 +76,7 @@ class Yardstick {
       if (part.usual[kSize] > 0) {
         sizes.push_back(part.usual[kSize]);
         of_figures.push_back((part.*figures)[kSize]);
-        cancelled += has_cancelled(part) ? 1 : 0;
+        cancelled += may_have_cancelled(part) ? 1 : 0;
       }
     }
     upper_ = nearly_largest(sizes);
@@ -87,18 +87,18 @@ class Yardstick {
 
   // The size of the values that a part's errors may come from.
   double scale(const Part& part) const {
-    // It takes only one element to cancel, as in the gradient of a sharp softmax.
-    const bool is_peaked = part.count >= 16 && part.spread(kSize) < 4;
-    const double least = has_cancelled(part) || is_peaked ? upper_ : typical_;
-    return std::max({part.usual[kSize], least, setting_.tiny});
+    return std::max(
+        {part.usual[kSize], may_have_cancelled(part) ? upper_ : typical_, setting_.tiny});
   }
 
   // A kernel that works in float32 may leave its noise anywhere, as in the tails of 1 + erf(x).
   double noise() const { return noise_; }
 
  private:
-  bool has_cancelled(const Part& part) const {
-    return kCancelled * setting_.eps * part.usual[kSize] <= part.usual[kBaselineError];
+  bool may_have_cancelled(const Part& part) const {
+    // Here it takes only one element to cancel, as in the gradient of a sharp softmax.
+    const bool is_peaked = part.count >= 16 && part.spread(kSize) < 4;
+    return is_peaked || kCancelled * setting_.eps * part.usual[kSize] <= part.usual[kBaselineError];
   }
 
   const Setting& setting_;

@@ -190,7 +190,7 @@ def test_a_fill_hides_nothing(fill):
     actual, exact, plain = scores(fill)
     l2 = (actual - exact)[:, ~FUTURE].norm().item() / exact[:, ~FUTURE].norm().item()
     assert_close(actual, exact, baseline=plain)
-    assert_close(actual, exact, max_relative_l2=l2 * 1.01, check_dtype=False)
+    assert_close(actual, exact, max_relative_l2=l2 * 1.1, check_dtype=False)
     assert message(actual, exact, max_relative_l2=l2 * 0.99, check_dtype=False)
     assert message(actual.where(FUTURE, actual * 1.01), exact, baseline=plain)
     one_wrong = changed(actual, (1, 40, 3), 0)

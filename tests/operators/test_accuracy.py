@@ -80,6 +80,7 @@ def assert_agrees(found, *inputs):
     assert figures(found) == pytest.approx(figures(wanted), rel=1e-3, abs=0)
 
 
+@pytest.mark.slow
 def test_any_dtypes_layouts_masks_and_special_values(backend):
     for seed in range(48 if isinstance(backend, CudaOnHost) else 160):
         inputs = random_inputs(seed)

@@ -119,7 +119,8 @@ def _against_sizes(parts, kind, precision, _room):
 
 def _against_baseline(parts, kind, precision, room):
     def has_cancelled(part):
-        return 16 * precision.eps * part.usual.size <= part.usual.baseline
+        is_peaked = part.count >= 16 and part.spread("size") < 4
+        return is_peaked or 16 * precision.eps * part.usual.size <= part.usual.baseline
 
     sized = [x for x in parts if x.usual.size]
     upper = _nearly_largest([x.usual.size for x in sized])
@@ -128,8 +129,7 @@ def _against_baseline(parts, kind, precision, room):
         typical = upper
 
     def scale(part):
-        is_peaked = part.count >= 16 and part.spread("size") < 4
-        least = upper if has_cancelled(part) or is_peaked else typical
+        least = upper if has_cancelled(part) else typical
         return max(part.usual.size, least, precision.tiny)
 
     def relative(part):
