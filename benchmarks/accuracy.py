@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from limit import reader
+from limit import LIMIT, medians_and_limit
 from timing import MIB, duration, extra_memory, medians, print_header, print_row
 
 from torchclose.testing import assert_close
@@ -31,7 +31,8 @@ def baseline() -> None:
         # In one buffer, since the limit's loop reads two.
         both = torch.empty(2, *exact.shape, dtype=torch.bfloat16).copy_(exact)
         check = partial(assert_close, both[0], exact, baseline=both[1])
-        ours, limit = medians({"ours": check, "limit": reader(both, exact)}).values()
+        seconds = medians_and_limit({"ours": check}, both, exact, rounds=9)
+        ours, limit = seconds["ours"], seconds[LIMIT]
         dtype, memory = str(exact.dtype).removeprefix("torch."), extra_memory(check) / MIB
         print_row([name, dtype, duration(ours), f"{limit / ours:.2f}", f"{memory:.1f} MiB"])
 

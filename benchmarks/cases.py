@@ -1,12 +1,15 @@
 """The inputs. All are close, and none is bit-identical to its reference."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+
+from torchclose import _native
 
 LARGE_BYTES = 256 << 20
 
@@ -30,6 +33,14 @@ def close_pair(dtype: torch.dtype, count: int | None = None, device: str = "cpu"
     return (b.view(bits) ^ 1).view(dtype), b
 
 
+@contextmanager
+def instruction_set(name: str | None) -> Iterator[None]:
+    before = _native.instruction_set()
+    _native.force_instruction_set(name or before)
+    yield
+    _native.force_instruction_set(before)
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -42,9 +53,10 @@ class Case:
     instruction_set: str | None = None
 
 
-def _mixed(count: int) -> Pair:
-    b = close_pair(torch.float32, count)[1]
-    return b.bfloat16(), b
+def rounded_pair(coarse: torch.dtype, fine: torch.dtype, count: int | None = None) -> Pair:
+    """A reference in the finer dtype, and before it the same values in the coarser."""
+    b = close_pair(fine, count)[1]
+    return b.to(coarse), b
 
 
 def _half_filled(value: float, count: int) -> Pair:
@@ -88,7 +100,7 @@ CASES = [
     *(_plain(name) for name in FLOATS),
     *(_plain(name, ", symmetric", symmetric=True) for name in FLOATS),
     *(_plain(name, ", AVX2 forced", instruction_set="avx2") for name in FLOATS),
-    Case("bfloat16 against float32", _mixed),
+    Case("bfloat16 against float32", partial(rounded_pair, torch.bfloat16, torch.float32)),
     Case("half the values -inf", partial(_half_filled, -math.inf)),
     Case("half NaN, `equal_nan`", partial(_half_filled, math.nan), equal_nan=True),
     Case("both channels-last", _channels_last),

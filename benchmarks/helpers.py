@@ -3,24 +3,47 @@
 from functools import partial
 
 import torch
-from cases import close_pair
+from cases import close_pair, instruction_set, rounded_pair
 from diagnosis import fail
-from limit import reader
+from limit import LIMIT, medians_and_limit
 from timing import MIB, duration, extra_memory, medians, print_header, print_row, times
 
 import torchclose
+from torchclose import _native
+
+
+def _failing(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b = close_pair(dtype)
+    return a + 1, b
+
+
+def _compare_on(name: str, a: torch.Tensor, b: torch.Tensor) -> int:
+    with instruction_set(name):
+        return torchclose.compare(a, b).mismatches
 
 
 def compare() -> None:
-    print_header("compare on 256 MiB", "case", "time", "share of the limit")
-    for dtype in (torch.float32, torch.bfloat16):
-        a, b = close_pair(dtype)
-        for outcome, actual in (("passing", a), ("all failing", a + 1)):
-            run = partial(torchclose.compare, actual, b)
-            assert run().mismatches == (0 if outcome == "passing" else len(b))
-            read, ours = medians({"read": reader(actual, b), "ours": run}, rounds=21).values()
-            name = f"{str(dtype).removeprefix('torch.')}, {outcome}"
-            print_row([name, duration(ours), f"{read / ours:.2f}"])
+    sets = _native.instruction_sets()[::-1]
+    print_header("compare on 256 MiB, as a share of the limit", "case", "time", *sets)
+    cases = {
+        "float32": partial(close_pair, torch.float32),
+        "float32, all failing": partial(_failing, torch.float32),
+        "float64": partial(close_pair, torch.float64),
+        "bfloat16": partial(close_pair, torch.bfloat16),
+        "bfloat16, all failing": partial(_failing, torch.bfloat16),
+        "float16": partial(close_pair, torch.float16),
+        "bfloat16 against float32": partial(rounded_pair, torch.bfloat16, torch.float32),
+        "bfloat16 against float64": partial(rounded_pair, torch.bfloat16, torch.float64),
+        "float16 against float32": partial(rounded_pair, torch.float16, torch.float32),
+        "float32 against float64": partial(rounded_pair, torch.float32, torch.float64),
+    }
+    for case, make in cases.items():
+        a, b = make()
+        runs = {name: partial(_compare_on, name, a, b) for name in sets}
+        assert runs[sets[0]]() == (len(b) if "failing" in case else 0)
+        seconds = medians_and_limit(runs, a, b, rounds=21)
+        shares = (f"{seconds[LIMIT] / seconds[name]:.2f}" for name in sets)
+        print_row([case, duration(seconds[sets[0]]), *shares])
     a, b = close_pair(torch.float32, 16)
     runs = {
         "compare": lambda: bool(torchclose.compare(a, b)),

@@ -1,15 +1,13 @@
 """allclose and isclose on the CPU, beside their peers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
-from cases import CASES, Case, close_pair
+from cases import CASES, Case, close_pair, instruction_set
 from chart import save_chart
-from limit import reader
+from limit import LIMIT, medians_and_limit
 from peers import OURS, PEERS, contenders
 from timing import MIB, duration, extra_memory, medians, print_header, print_row, times
 
@@ -19,14 +17,8 @@ from torchclose import _native
 CHART = Path(__file__).parents[1] / "build" / "speed.png"
 SIZES = [4**power for power in (2, 4, 6, 8, 10, 12)]
 FLOAT32 = CASES[0]
-
-
-@contextmanager
-def _instruction_set(name: str | None) -> Iterator[None]:
-    before = _native.instruction_set()
-    _native.force_instruction_set(name or before)
-    yield
-    _native.force_instruction_set(before)
+# On large inputs the eager peers take seconds, and are never the fastest.
+FUSING_PEERS = "compiled", "jax"
 
 
 def _leads(seconds: dict[str, float]) -> list[str]:
@@ -48,20 +40,21 @@ def large() -> None:
     )
     shares, most_memory = {}, 0.0
     for case in CASES:
-        if case.instruction_set not in (None, *_native.instruction_sets()):
+        # The last set is the one that the other rows use.
+        if case.instruction_set not in (None, *_native.instruction_sets()[:-1]):
             continue
         a, b = case.make(case.large)
-        with _instruction_set(case.instruction_set):
+        with instruction_set(case.instruction_set):
             runs = contenders("allclose", a, b, case)
-            seconds = medians({"read": reader(a, b), **runs}, rounds=21)
+            seconds = medians_and_limit(runs, a, b, rounds=21)
             # One sample can include code pages that the system had taken back.
             memory = median(extra_memory(runs[OURS]) for _ in range(3))
             most_memory = max(most_memory, memory)
-            filler = reader(a, b, fills_mask=True)
-            masks = medians({"read": filler, **contenders("isclose", a, b, case)})
-        shares[case.name] = {who: seconds["read"] / seconds[who] for who in runs}
+            mask_runs = contenders("isclose", a, b, case, peers=FUSING_PEERS)
+            masks = medians_and_limit(mask_runs, a, b, rounds=9, fills_mask=True)
+        shares[case.name] = {who: seconds[LIMIT] / seconds[who] for who in runs}
         figures = duration(seconds[OURS]), f"{shares[case.name][OURS]:.2f}", *_leads(seconds)
-        print_row([case.name, *figures, f"{masks['read'] / masks[OURS]:.2f}", _least_lead(masks)])
+        print_row([case.name, *figures, f"{masks[LIMIT] / masks[OURS]:.2f}", _least_lead(masks)])
     print(f"\nThe most extra memory of allclose in any row: {most_memory / MIB:.2f} MiB")
     save_chart(shares, CHART)
     print(f"The chart is in {CHART}")

@@ -45,7 +45,12 @@ def _jax(name: str, a: torch.Tensor, b: torch.Tensor, tolerance: Any) -> Run:
 
 
 def contenders(
-    name: str, a: torch.Tensor, b: torch.Tensor, case: Case, dynamic: bool = False
+    name: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    case: Case,
+    dynamic: bool = False,
+    peers: tuple[str, ...] = PEERS,
 ) -> dict[str, Run]:
     """`name` is allclose or isclose. Peers that refuse the input are left out."""
     tolerance = case.rtol, case.atol, case.equal_nan
@@ -59,7 +64,7 @@ def contenders(
     }
     has_peers = not case.symmetric and case.instruction_set is None
     runs = {}
-    for who in (OURS, *PEERS) if has_peers else (OURS,):
+    for who in (OURS, *peers) if has_peers else (OURS,):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

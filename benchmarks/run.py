@@ -14,7 +14,7 @@ TABLES = {
     table.__name__: table
     for table in (
         *(operators.large, operators.sizes, operators.corners, operators.scaling),
-        *(variants.masks, variants.extremes),
+        *(variants.masks, variants.fills, variants.extremes),
         *(helpers.compare, helpers.assert_close, diagnosis.small_failures, diagnosis.score),
         *(programs.suite, programs.diff),
     )

@@ -1,4 +1,4 @@
-"""What a mask, a tensor atol or extreme values cost, beside the same call without them."""
+"""What a mask, a tensor atol, fills or extreme values cost, beside the same call without them."""
 
 import math
 from functools import partial
@@ -45,6 +45,17 @@ def masks() -> None:
                 for operator in OPERATORS[::2]:
                     most_memory = max(most_memory, extra_memory(partial(operator, *plain, *extra)))
     print(f"\nThe most extra memory of allclose or compare: {most_memory / MIB:.2f} MiB")
+
+
+def fills() -> None:
+    print_header("Share of the plain call's speed on 256 MiB", "dtype", "fill", *NAMES)
+    for dtype in (torch.float32, torch.bfloat16, torch.float64):
+        a, b = (x.view(-1, 1024, 1024) for x in close_pair(dtype))
+        hidden = torch.ones(1024, 1024, dtype=torch.bool).triu(1)
+        for name, fill in {"the lowest value": torch.finfo(dtype).min, "-inf": -math.inf}.items():
+            filled = a.masked_fill(hidden, fill), b.masked_fill(hidden, fill)
+            cells = _shares((a, b, RTOL, ATOL), (*filled, RTOL, ATOL))
+            print_row([str(dtype).removeprefix("torch."), name, *cells])
 
 
 def extremes() -> None:
