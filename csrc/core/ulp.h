@@ -16,6 +16,7 @@ struct Lattice {
   double subnormal_rounder;
   // Both operands lie on the lattice already, and share the arithmetic type's exponent range.
   bool is_plain;
+  bool holds_an_operand;  // every value of the coarser dtype lies on the lattice
 };
 
 struct Precision {
@@ -55,10 +56,11 @@ inline Lattice coarser_lattice(DType a, DType b) {
   });
   const int shift = own.mantissa_bits - coarser.mantissa_bits;
   // The least value of float8_e8m0fnu lies between two points of its lattice.
-  const bool on_lattice = shift == 0 || (a == b && a != DType::Float8_e8m0fnu);
+  const bool holds_an_operand = a != DType::Float8_e8m0fnu && b != DType::Float8_e8m0fnu;
+  const bool on_lattice = shift == 0 || (a == b && holds_an_operand);
   return {shift, std::ldexp(1.0, coarser.min_exponent),
           std::ldexp(1.0, coarser.min_exponent + shift),
-          on_lattice && coarser.min_exponent == own.min_exponent};
+          on_lattice && coarser.min_exponent == own.min_exponent, holds_an_operand};
 }
 
 // How many steps from zero lies the lattice value nearest to `size`, ties to even.

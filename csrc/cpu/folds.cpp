@@ -21,10 +21,10 @@ enum class Passes { kOne, kSeveral };
 
 // Memory stands idle between two tiles, so those that only stream through are as large as can be.
 Tiling tiling_for(const Problem& problem, int64_t widest, Passes passes) {
-  const int64_t most = has_atol_per_pair(problem) ? smaller(kMaxTileBytes / widest, kMaxAtols)
-                                                  : kMaxTileBytes / widest;
+  const bool has_atols = has_atol_per_pair(problem);
+  const int64_t most = smaller(kMaxTileBytes / widest, has_atols ? Atols::kCapacity : INT64_MAX);
   const bool streams = passes == Passes::kOne && is_read_in_place(problem);
-  return {problem, streams ? most : most / (kMaxTileBytes / kTileBytes), most};
+  return {problem, streams ? most : smaller(kTileBytes / widest, most), most};
 }
 
 // Shares a problem's tiles out in chunks, whose bounds do not depend on the number of threads.
@@ -144,6 +144,7 @@ Record make_record(const Problem& problem, const Machine& machine) {
   const Lattice lattice = coarser_lattice(problem.a.dtype, problem.b.dtype);
   struct alignas(64) ChunkRecord {
     Record record = Record::empty();
+    ScanPlan plan;  // not the thread's, since it decides how the sums round
   };
   std::vector<ChunkRecord> chunks(walk.chunk_count());
   const Record* latest = &total;
@@ -152,11 +153,16 @@ Record make_record(const Problem& problem, const Machine& machine) {
     if (latest != &record) {
       record = maxima_of(*std::exchange(latest, &record));
     }
-    record.left_out += reader.left_out();
+    const int64_t left_out = reader.left_out();
+    record.left_out += left_out;
+    if (left_out == tile.count()) {
+      return true;
+    }
     return reader.for_each_batch([&](const Batch& batch, int64_t start) {
       const Positions positions{tile.origin.out, tile.columns, tile.column_stride.out,
                                 tile.row_stride.out, start};
-      walk.folds.add_to_record(batch, problem.tolerance, lattice, positions, record);
+      walk.folds.add_to_record(batch, problem.tolerance, lattice, positions, chunks[chunk].plan,
+                               record);
       return true;
     });
   });

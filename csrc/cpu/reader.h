@@ -8,8 +8,6 @@
 namespace torchclose::cpu {
 
 inline constexpr int64_t kMaxTileBytes = 32768;
-// The most pairs in a tile where each has an atol of its own.
-inline constexpr int64_t kMaxAtols = kMaxTileBytes / sizeof(double);
 
 inline StridedShape shape_of(const Tile& tile, int64_t Offsets::*operand) {
   return {tile.columns, tile.rows, tile.column_stride.*operand, tile.row_stride.*operand};
@@ -19,7 +17,7 @@ inline StridedShape shape_of(const Tile& tile, int64_t Offsets::*operand) {
 // without a mask and a tensor atol, one for all of it.
 bool has_atol_per_pair(const Problem& problem);
 
-// Whether no tile needs a copy of `a` or `b`, or an atol for each pair.
+// Whether no tile needs `a` or `b` gathered.
 bool is_read_in_place(const Problem& problem);
 
 // One thread's buffers. They are used only for what cannot be read in place.
@@ -40,21 +38,17 @@ class Reader {
   template <class Visitor>
   bool for_each_batch(Visitor visitor) {
     const Batch whole = whole_tile();
-    if (a_.widen == nullptr && b_.widen == nullptr) {
+    if (a_.widen == nullptr && b_.widen == nullptr && whole.mask == nullptr) {
       return visitor(whole, 0);
     }
-    const int64_t capacity = kBatchBytes / kernels_.value_size;
+    const int64_t capacity = kBatchBytes / larger(a_.value_size, b_.value_size);
     const int64_t rows = larger<int64_t>(capacity / whole.columns, 1);
     for (int64_t row = 0; row < whole.rows; row += rows) {
       for (int64_t column = 0; column < whole.columns; column += capacity) {
         const int64_t start = row * whole.columns + column;
-        Batch batch = whole;
-        batch.columns = smaller(capacity, whole.columns - column);
-        batch.rows = smaller(rows, whole.rows - row);
-        batch.atols += per_pair_ ? start : row;
-        batch.a = a_.values(start, batch.count());
-        batch.b = b_.values(start, batch.count());
-        if (!visitor(batch, start)) {
+        if (!visitor(part_of(whole, start, smaller(capacity, whole.columns - column),
+                             smaller(rows, whole.rows - row)),
+                     start)) {
           return false;
         }
       }
@@ -63,7 +57,7 @@ class Reader {
   }
 
  private:
-  static constexpr int64_t kBatchBytes = 4096;
+  static constexpr int64_t kBatchBytes = 8192;
 
   struct Source {
     explicit Source(const Operand& operand) : operand(operand), size(element_size(operand.dtype)) {}
@@ -78,30 +72,39 @@ class Reader {
   };
 
   struct Side : Source {
-    Side(const Operand& operand, Kernels::Widen widen) : Source(operand), widen(widen) {}
+    Side(const Operand& operand, Kernels::Widen widen, int64_t widened_size)
+        : Source(operand), widen(widen), value_size(widen == nullptr ? size : widened_size) {}
 
-    const void* values(int64_t start, int64_t count);
+    const char* values(int64_t start, int64_t count);
+    uintptr_t lead(const void* values, int64_t start, int64_t count) const;
 
     const Kernels::Widen widen;
+    const int64_t value_size;  // of what the kernels read
     alignas(64) char widened[kBatchBytes];
+    alignas(64) char selected[kBatchBytes];
   };
 
   // These two leave the elements in the operands' own dtypes.
   Batch under_scalar_atol() const;
   Batch whole_tile();
 
-  void read_atols();
+  Batch part_of(const Batch& whole, int64_t start, int64_t columns, int64_t rows);
+
+  void read_mask_and_atols();
+
+  // Null if there is none.
+  const Bool* mask() const { return reinterpret_cast<const Bool*>(mask_.elements); }
 
   Side a_, b_;
   Source mask_, atol_;
   const Tolerance& tolerance_;
   const Kernels& kernels_;
-  const bool is_plain_, per_pair_;
+  const bool is_plain_, by_pair_, mask_streams_, atol_streams_;
   Tile tile_{};
   int tiles_to_leave_unscreened_ = 0;
-  Tile atols_tile_{};  // what atols_ and survey_ were read from
-  AtolSurvey survey_{};
-  alignas(64) double atols_[kMaxAtols];
+  Tile last_read_{};      // what the next two were read from
+  int64_t selected_ = 0;  // pairs, or without by_pair_, rows
+  Atols atols_;
 };
 
 }  // namespace torchclose::cpu

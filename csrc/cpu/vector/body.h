@@ -16,12 +16,13 @@
 #include "cpu/vector/row.h"
 #include "cpu/vector/neighbours.h"
 #include "cpu/vector/screen.h"
-#include "cpu/vector/whole_rule.h"
+#include "cpu/vector/by_rule.h"
 #include "cpu/vector/verdicts.h"
 #include "cpu/vector/pieces.h"
 #include "cpu/vector/ratios.h"
+#include "cpu/vector/ulps.h"
+#include "cpu/vector/sums.h"
 #include "cpu/vector/scan.h"
-#include "cpu/vector/whole_record.h"
 #include "cpu/vector/statistics.h"
 #include "cpu/vector/profile_lanes.h"
 #include "cpu/vector/profile.h"
@@ -30,12 +31,14 @@
 // clang-format on
 
 template <class Row>
-inline constexpr Kernels::Folds kFolds{all_close<Row>, write_verdicts<Row>, add_to_record<Row>};
+inline constexpr Kernels::Folds kFolds{
+    all_close<Row>, write_verdicts<Row>, add_to_record<Row>,
+    read_atols<std::conditional_t<Row::kPerPair, typename Row::T, double>>};
 
 template <class Value, class A, class B>
 Kernels kernels_reading() {
-  return {kFolds<Row<Value, A, B, false>>, kFolds<Row<Value, A, B, true>>, nullptr, widen_atols,
-          mark_atols};
+  return {kFolds<Row<Value, A, B, false>>, kFolds<Row<Value, A, B, true>>, nullptr, count_selected,
+          copy_selected<A, B>};
 }
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): once in each instruction set's namespace

@@ -83,7 +83,7 @@ template <class T>
 template <class T>
 struct GapLanes {
   Vector<T> error, scale;
-  Mask<T> inexact;  // lanes that only the whole rule can measure
+  Mask<T> inexact;  // lanes that only the scalar rule can measure
 };
 
 // Leaves squares that overflow to the caller, who sees an infinity.
@@ -131,7 +131,8 @@ struct ToleranceLanes {
 
   // For any atol. A bound that has overflowed surely passes an error only up to half the range.
   [[gnu::always_inline]] Mask<T> may_exceed(const GapLanes<T>& gap, Vector<T> atol) const {
-    return gap.error > vmin(bound(gap.scale, atol), splat(kLargest<T> / 2));
+    const Vector<T> limit = bound(gap.scale, atol);
+    return gap.error > (limit < kInfinity<T> ? limit : splat(kLargest<T> / 2));
   }
 };
 
@@ -163,14 +164,29 @@ template <class Value, class Lanes>
   // NOLINTEND(misc-redundant-expression)
 }
 
-inline constexpr uintptr_t kPrefetchDistance = 2048;
+// Calls `totals.add_parts` with each pair of real parts.
+template <class Lanes, class Totals>
+[[gnu::always_inline]] inline void add_each_part(Lanes a, Lanes b, Totals& totals) {
+  if constexpr (std::is_same_v<Lanes, ComplexLanes>) {
+    totals.add_parts(a.real, b.real);
+    totals.add_parts(a.imag, b.imag);
+  } else if constexpr (std::is_same_v<Lanes, IntegerLanes>) {
+    totals.add_parts(a.high + a.low, b.high + b.low);
+  } else {
+    totals.add_parts(a, b);
+  }
+}
+
+// In bytes. The longer distance suits the processors that have AVX-512, and slows AMD's Zen 3.
+inline constexpr uintptr_t kPrefetchDistance = 32 * sizeof(Floats);
 
 // Asks for the lines that a streaming loop will reach a little later. The hardware's own
 // prefetcher stops at every page boundary.
 template <class Stored>
-[[gnu::always_inline]] inline void prefetch_ahead(const Stored* from, int64_t count) {
+[[gnu::always_inline]] inline void prefetch_ahead(const Stored* from, int64_t count,
+                                                  uintptr_t lead = 0) {
   for (uintptr_t byte = 0; byte < count * sizeof(Stored); byte += 64) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(from) + kPrefetchDistance + byte;
+    const uintptr_t address = reinterpret_cast<uintptr_t>(from) + lead + kPrefetchDistance + byte;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the operand
     __builtin_prefetch(reinterpret_cast<const void*>(address));
   }

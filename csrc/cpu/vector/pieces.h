@@ -1,10 +1,10 @@
 // Cuts the rows of a batch into pieces of whole steps, for a scan that must meet each pair once.
 #pragma once
 
-// A scan takes whole registers of the narrower operand.
+// A scan takes whole registers of the narrower operand, and enough doubles to fill one with floats.
 template <class Row>
-inline constexpr int64_t kScanStep = kLanes<typename Row::Value>*(
-    sizeof(typename Row::A) == 2 || sizeof(typename Row::B) == 2 ? 2 : 1);
+inline constexpr int64_t kScanStep =
+    kLanes<float>*(sizeof(typename Row::A) == 2 || sizeof(typename Row::B) == 2 ? 2 : 1);
 
 // Copies a step, with zeros for its first `blank` elements.
 template <class Stored, size_t kCount>
@@ -30,12 +30,12 @@ struct Pieces {
   Row rest{};  // the current piece, and what follows it in its row
   int64_t length = 0;
   int64_t next_row = 0;
-  const Batch batch;
+  const Batch& batch;
 
   // Returns false after the last piece. The last step of a row may lie in `last_a` and `last_b`.
   [[gnu::always_inline]] bool advance(int64_t longest, typename Row::A (&last_a)[kStep],
                                       typename Row::B (&last_b)[kStep]) {
-    rest = rest.from(length);
+    rest.skip(length);
     while (rest.count == 0) {
       if (next_row == batch.rows) {
         return false;
@@ -49,11 +49,12 @@ struct Pieces {
     if (rest.count < kStep) [[unlikely]] {
       // It reaches back over pairs that are counted already.
       const int64_t counted = kStep - rest.count;
-      rest = rest.from(-counted);
+      rest.skip(-counted);
       rest.a = blank_start(rest.a, counted, last_a);
       rest.b = blank_start(rest.b, counted, last_b);
     }
     length = smaller(rest.count & -kStep, longest);
+    batch.prefetch_entries(batch.columns - rest.count, length);
     return true;
   }
 };

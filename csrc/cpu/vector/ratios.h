@@ -5,39 +5,32 @@
 template <class T>
 class RatioWatch {
  public:
-  explicit RatioWatch(const Record& so_far)
-      : relative_(so_far.max_rel_error), used_(so_far.tolerance_used) {}
+  [[gnu::always_inline]] explicit RatioWatch(const Record& so_far)
+      : relative_(factor(so_far.max_rel_error)), used_(factor(so_far.tolerance_used)) {}
 
+  // A fused result has the sign of the exact one, even where it underflows.
   [[gnu::always_inline]] void add(const GapLanes<T>& gap, Vector<T> limit) {
-    relative_.add(gap.error, gap.scale);
-    used_.add(gap.error, limit);
+    signs_ |= (Mask<T>)multiply_subtract(relative_, gap.scale, gap.error) |
+              (Mask<T>)multiply_subtract(used_, limit, gap.error);
   }
 
   // False only if no pair that was added raises either ratio.
-  [[gnu::always_inline]] bool may_rise() const { return relative_.may_rise() || used_.may_rise(); }
+  [[gnu::always_inline]] bool may_rise() const {
+    return !kIsFused || lane_bits((Vector<T>)signs_) != 0;
+  }
 
  private:
-  struct Greatest {
-    Vector<T> ratio;
-    Mask<T> signs{};
-    bool is_finite;
-
-    // The whole rule may have left a ratio that T cannot hold.
-    explicit Greatest(double found)
-        : ratio(splat(static_cast<T>(static_cast<T>(found) > found ? 0 : found))),
-          is_finite(found < kInfinity<double>) {}
-
-    // A fused result has the sign of the exact one, even where it underflows.
-    [[gnu::always_inline]] void add(Vector<T> error, Vector<T> divisor) {
-      signs |= kIsFused ? (Mask<T>)multiply_subtract(ratio, divisor, error) : ~Mask<T>{};
+  // Nothing exceeds an infinite ratio, and a NaN keeps its sign even when multiplied by 0. The
+  // scalar rule may have left a finite ratio that T cannot hold.
+  [[gnu::always_inline]] static Vector<T> factor(double ratio) {
+    if (ratio == kInfinity<double>) {
+      return splat(std::numeric_limits<T>::quiet_NaN());
     }
+    return splat(static_cast<T>(static_cast<T>(ratio) > ratio ? 0 : ratio));
+  }
 
-    [[gnu::always_inline]] bool may_rise() const {
-      return is_finite && lane_bits((Vector<T>)signs) != 0;
-    }
-  };
-
-  Greatest relative_, used_;
+  Vector<T> relative_, used_;
+  Mask<T> signs_{};
 };
 
 template <class T>
@@ -59,10 +52,10 @@ Ratios<typename Row::T> greatest_ratios(const Batch& batch, const Tolerance& tol
     const Row row(batch, r);
     for (int64_t start = 0; start < row.count && !row.is_left_out(); start += kLanes<Value>) {
       const int64_t i = smaller(start, row.count - kLanes<Value>);
-      const auto a = row.values(row.a, i);
-      const auto b = row.values(row.b, i);
+      const auto a = load<Value>(row.a + i);
+      const auto b = load<Value>(row.b + i);
       const GapLanes<T> gap = measure_lanes<Value>(a, b, lanes.symmetric);
-      const Vector<T> limit = lanes.bound(gap.scale, row.bounding_atol(i));
+      const Vector<T> limit = lanes.bound(gap.scale, row.atol_lanes(i));
       RatioWatch<T> watch = fresh;
       watch.add(gap, limit);
       if (watch.may_rise()) {

@@ -96,8 +96,8 @@ bool screen(const Batch& batch, const Tolerance& tolerance) {
       row.pass_over();
       continue;
     }
-    test.set_atol(*row.atols);
-    neighbours.set_atol(*row.atols);
+    test.set_atol(row.atol);
+    neighbours.set_atol(row.atol);
     for (int64_t start = 0; start < row.count; start += kLine) {
       // The last line overlaps the one before it, so there is no tail.
       const int64_t i = smaller(start, row.count - kLine);

@@ -3,44 +3,40 @@
 // before it.
 #pragma once
 
-template <class Row, class Stored>
-bool is_all_zero(const Batch& batch, const Stored* Row::*side) {
-  using Value = typename Row::Value;
-  auto zero = ~Mask<Real<Value>>{};
-  for (int64_t r = 0; r < batch.rows; ++r) {
-    const Row row(batch, r);
-    for (int64_t i = 0; i < row.count && !row.is_left_out(); i += kLanes<Value>) {
-      const auto lanes = row.values(row.*side, smaller(i, row.count - kLanes<Value>));
-      if constexpr (std::is_same_v<Value, Integer>) {
-        zero &= lanes.high + lanes.low == 0;
-      } else {
-        zero &= same_lanes<Value>(lanes, decltype(lanes){}, false) | ~finite_lanes<Value>(lanes);
+// Scans, changing the plan until every sum stays well within the range of its type. That also shows
+// that the values were finite and that no difference overflowed. Empty if no plan will do.
+template <class Row>
+std::optional<Scan> checked_scan(const Batch& batch, const Tolerance& tolerance,
+                                 const Lattice& lattice, const Record& so_far, ScanPlan& plan) {
+  using T = typename Row::T;
+  while (true) {
+    const bool is_careful = plan != ScanPlan{};
+    const auto run =
+        tolerance.symmetric
+            ? (is_careful ? scan<Row, true, true> : scan<Row, false, true>)
+            : (is_careful ? scan<Row, true, Row::kPerPair> : scan<Row, false, Row::kPerPair>);
+    const Scan found = run(batch, tolerance, lattice, so_far, plan);
+    const bool is_in_range = found.error_squares < kGreatestSum<T> &&
+                             found.a_squares < kGreatestSum<T> && found.b_squares < kGreatestSum<T>;
+    const bool has_no_error = is_in_range && found.max_abs_error == 0;
+    const ScanPlan next{
+        has_no_error ? plan.errors
+                     : next_size<T>(plan.errors, found.error_squares, so_far.error_squares),
+        next_size<T>(plan.a, found.a_squares, so_far.a_squares),
+        next_size<T>(plan.b, found.b_squares, so_far.b_squares), plan.drops_nonfinite};
+    if (found.has_inexact_lanes || std::isnan(found.error_squares) ||
+        (next == plan && !is_in_range)) {
+      if (std::exchange(plan.drops_nonfinite, true)) {
+        return std::nullopt;
       }
+    } else if (next != plan) {
+      plan = next;
+    } else {
+      const bool bound_may_overflow =
+          tolerance.rtol > 1 && (plan.a == Size::kHuge || plan.b == Size::kHuge);
+      return bound_may_overflow ? std::nullopt : std::optional(found);
     }
   }
-  return lane_bits((Vector<Real<Value>>)zero) == kAllLanes<Value>;
-}
-
-// Empty unless every sum stayed well within the range of its type, which also shows that the
-// values were finite and too small for a bound to overflow.
-template <class Row, bool kCareful>
-std::optional<Scan> checked_scan(const Batch& batch, const Tolerance& tolerance,
-                                 const Lattice& lattice, const Record& so_far) {
-  const auto run =
-      tolerance.symmetric ? scan<Row, kCareful, true> : scan<Row, kCareful, Row::kPerPair>;
-  const Scan found = run(batch, tolerance, lattice, so_far);
-  constexpr bool kFloat = std::is_same_v<typename Row::Value, float>;
-  constexpr double kLeast = kFloat ? (kCareful ? 0 : 0x1p-90) : 0x1p-800;
-  // Attention masks hold the lowest float, whose square only a double can sum.
-  const double most = kFloat ? (kCareful && tolerance.rtol < 0.5 ? 0x1p300 : 0x1p120) : 0x1p800;
-  const double errors = found.record.error_squares.value;
-  const double a_squares = found.record.a_squares.value;
-  const double b_squares = found.record.b_squares.value;
-  const bool is_valid = !found.has_inexact_lanes && errors + a_squares + b_squares < most &&
-                        (errors >= kLeast || found.record.max_abs_error == 0) &&
-                        (a_squares >= kLeast || is_all_zero(batch, &Row::a)) &&
-                        (b_squares >= kLeast || is_all_zero(batch, &Row::b));
-  return is_valid ? std::optional(found) : std::nullopt;
 }
 
 // The lowest position of a finite pair that uses `used` of its bound, or -1.
@@ -61,12 +57,15 @@ int64_t locate_worst(const Batch& batch, const Tolerance& tolerance, const Posit
       const auto b = load<Value>(row.b + i);
       const GapLanes<T> gap = measure_lanes<Value>(a, b, lanes.symmetric);
       const Vector<T> share = gap.error / lanes.bound(gap.scale, row.atol_lanes(i));
-      const Mask<T> hits = (vmax(share, Vector<T>{}) == used) & finite_lanes<Value>(a) &
-                           finite_lanes<Value>(b) & row.selected(i);
+      const Mask<T> hits =
+          (vmax(share, Vector<T>{}) == used) & finite_lanes<Value>(a) & finite_lanes<Value>(b);
       for (uint32_t bits = lane_bits((Vector<T>)hits); bits != 0; bits &= bits - 1) {
-        lowest = smaller<uint64_t>(positions.at(r * row.count + i + __builtin_ctz(bits)), lowest);
-        if (ascending) {
-          return static_cast<int64_t>(lowest);
+        const int64_t at = r * row.count + i + __builtin_ctz(bits);
+        if (batch.selects(at)) {
+          lowest = smaller<uint64_t>(positions.at(at), lowest);
+          if (ascending) {
+            return static_cast<int64_t>(lowest);
+          }
         }
       }
     }
@@ -84,8 +83,8 @@ void raise_required_atol(const Batch& batch, const Tolerance& tolerance, Record&
     const Row row(batch, r);
     for (int64_t end = row.count; end > 0 && !row.is_left_out(); end -= kLanes<Value>) {
       const int64_t i = larger<int64_t>(end - kLanes<Value>, 0);
-      const auto a = row.values(row.a, i);
-      const auto b = row.values(row.b, i);
+      const auto a = load<Value>(row.a + i);
+      const auto b = load<Value>(row.b + i);
       const GapLanes<T> gap = measure_lanes<Value>(a, b, lanes.symmetric);
       const Mask<T> beyond = lanes.may_exceed(gap, splat(static_cast<T>(record.required_atol))) &
                              finite_lanes<Value>(a) & finite_lanes<Value>(b);
@@ -97,48 +96,45 @@ void raise_required_atol(const Batch& batch, const Tolerance& tolerance, Record&
   }
 }
 
-// Returns false, with the record untouched, if the batch needs the whole rule.
-template <class Row>
-bool add_vectors(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
-                 const Positions& positions, Record& record) {
-  using T = typename Row::T;
-  if (batch.columns < kScanStep<Row> || batch.has_rare_atol || is_rare_tolerance(tolerance.rtol)) {
-    return false;
-  }
-  std::optional<Scan> scanned;
-  if (tolerance.rtol < kInfinity<double>) {
-    scanned = checked_scan<Row, false>(batch, tolerance, lattice, record);
-  }
-  if (!scanned) {
-    scanned = checked_scan<Row, true>(batch, tolerance, lattice, record);
-  }
-  if (!scanned) {
-    return false;
-  }
-  Scan& found = *scanned;
-  // A tie counts where the tile may hold a lower index.
-  const bool may_tie = record.is_new_worst(record.tolerance_used, positions.lowest);
-  if (may_tie || found.ratio_may_rise) {
-    const Ratios<T> ratios =
-        greatest_ratios<Row>(batch, tolerance, may_tie ? Record::empty() : record);
-    found.record.max_rel_error = ratios.relative;
-    found.record.tolerance_used = ratios.used;
-  }
-  if (record.is_new_worst(found.record.tolerance_used, positions.lowest)) {
-    found.record.worst_index =
-        locate_worst<Row>(batch, tolerance, positions, static_cast<T>(found.record.tolerance_used));
-  }
-  record.merge(found.record);
-  if (found.needs_more_atol) {
-    raise_required_atol<Row>(batch, tolerance, record);
-  }
-  return true;
-}
-
 template <class Row>
 void add_to_record(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
-                   const Positions& positions, Record& record) {
-  if (!add_vectors<Row>(batch, tolerance, lattice, positions, record)) {
-    add_by_whole_rule<Row>(batch, tolerance, lattice, positions, record);
+                   const Positions& positions, ScanPlan& plan, Record& record) {
+  using T = typename Row::T;
+  const bool is_rare =
+      batch.columns < kScanStep<Row> || batch.has_rare_atol || is_rare_tolerance(tolerance.rtol);
+  const std::optional<Scan> scanned =
+      is_rare ? std::nullopt : checked_scan<Row>(batch, tolerance, lattice, record, plan);
+  // An infinite rtol times 0 leaves atol, and the rule does not round it then.
+  if (!scanned ||
+      (tolerance.rtol == kInfinity<double> &&
+       greatest_ratios<Row>(batch, tolerance, Record::empty()).relative == kInfinity<T>)) {
+    return add_by_rule<Row>(batch, tolerance, lattice, positions, record);
+  }
+  Record found = Record::empty();
+  found.mismatches = scanned->mismatches;
+  found.nonfinite_mismatches = scanned->nonfinite_mismatches;
+  found.max_abs_error = scanned->max_abs_error;
+  found.error_squares = unscaled<T>(scanned->error_squares, plan.errors, plan.errors);
+  found.a_squares = unscaled<T>(scanned->a_squares, plan.a, plan.a);
+  found.b_squares = unscaled<T>(scanned->b_squares, plan.b, plan.b);
+  found.products = unscaled<T>(scanned->products, plan.a, plan.b);
+  found.max_ulp = scanned->max_ulp.most > larger(scanned->max_ulp.least, record.max_ulp)
+                      ? greatest_ulp<Row>(batch, lattice)
+                      : scanned->max_ulp.least;
+  // A tie counts where the tile may hold a lower index.
+  const bool may_tie = record.is_new_worst(record.tolerance_used, positions.lowest);
+  if (may_tie || scanned->ratio_may_rise) {
+    const Ratios<T> ratios =
+        greatest_ratios<Row>(batch, tolerance, may_tie ? Record::empty() : record);
+    found.max_rel_error = ratios.relative;
+    found.tolerance_used = ratios.used;
+  }
+  if (record.is_new_worst(found.tolerance_used, positions.lowest)) {
+    found.worst_index =
+        locate_worst<Row>(batch, tolerance, positions, static_cast<T>(found.tolerance_used));
+  }
+  record.merge(found);
+  if (scanned->needs_more_atol) {
+    raise_required_atol<Row>(batch, tolerance, record);
   }
 }

@@ -1,4 +1,4 @@
-// The folds of allclose and isclose. What the ordinary case cannot decide goes to the whole rule.
+// The folds of allclose and isclose. What the ordinary case cannot decide goes to the scalar rule.
 #pragma once
 
 template <class T>
@@ -15,7 +15,7 @@ struct Judge {
   // infinite only because rtol does not fit in T says nothing.
   const Vector<T> ceiling;
 
-  explicit Judge(const Tolerance& given)
+  [[gnu::always_inline]] explicit Judge(const Tolerance& given)
       : tolerance(given),
         ceiling(splat<T>(
             given.rtol > kLargest<T> && given.rtol < kInfinity<double> ? -1 : kLargest<T> / 2)) {}
@@ -36,8 +36,9 @@ struct Judge {
                                         ~(finite_lanes<Value>(a) & finite_lanes<Value>(b)),
                              .ordinary = (gap.error + limit <= ceiling) & ~gap.inexact};
     if constexpr (Row::kPerPair) {
-      verdicts.close = (verdicts.close & row.selected(i)) | (atol < 0);
-      verdicts.decided |= ~row.selected(i);
+      const Mask<T> is_valid = atol >= 0;
+      verdicts.close &= is_valid;
+      verdicts.decided |= ~is_valid;
     }
     return verdicts;
   }
@@ -49,41 +50,12 @@ struct Judge {
   return ((isolated + 0x7f7f7f7f7f7f7f7fU) >> 7) & 0x0101010101010101U;
 }
 
-template <class Value>
-[[gnu::noinline]] bool judge_staged(const Staged<Value>& pairs, const Tolerance& tolerance,
-                                    bool* verdicts) {
-  uint32_t missed = 0;
-  for (int64_t i = 0; i < pairs.count; i += kLanes<double>) {
-    const WholeRule<Value> rule = pairs.rule_at(i, tolerance);
-    const uint32_t misses = lane_bits((Doubles)rule.misses(rule.under(pairs.atols_at(i))));
-    const uint64_t bools = spread_bits(~misses);
-    memcpy(verdicts + i, &bools, sizeof(bools));
-    missed |= misses;
-  }
-  return missed == 0;
-}
-
-// Whether the first `count` pairs, a step at most, are all close. `verdicts` may be null.
-template <class Row>
-[[gnu::noinline]] bool judge_by_whole_rule(Row row, int64_t count, const Tolerance& tolerance,
-                                           bool* verdicts) {
-  Staged<typename Row::Value> pairs;
-  bool found[pairs.kCapacity];
-  row.count = count;
-  pairs.fill(row);
-  const bool is_all_close = judge_staged(pairs, tolerance, found);
-  if (verdicts != nullptr) {
-    memcpy(verdicts, found, count);
-  }
-  return is_all_close;
-}
-
 // The elements judged between two branches. A row's last step overlaps the one before it.
 template <class Value>
 inline constexpr int64_t kStep = 128 / sizeof(Real<Value>);
 
 template <class Row>
-bool all_close(const Batch& batch, const Tolerance& tolerance) {
+[[gnu::always_inline]] inline bool all_close_under(const Batch& batch, const Tolerance& tolerance) {
   using T = typename Row::T;
   const Judge<T> judge(tolerance);
   for (int64_t r = 0; r < batch.rows; ++r) {
@@ -93,21 +65,22 @@ bool all_close(const Batch& batch, const Tolerance& tolerance) {
       continue;
     }
     if (row.is_invalid() || row.count < kStep<T>) {
-      if (row.is_invalid() || !judge_by_whole_rule(row, row.count, tolerance, nullptr)) {
+      if (row.is_invalid() || !judge_by_rule<Row>(batch, r, 0, row.count, tolerance, nullptr)) {
         return false;
       }
       continue;
     }
     for (int64_t start = 0; start < row.count; start += kStep<T>) {
-      const Row step = row.from(smaller(start, row.count - kStep<T>));
-      step.prefetch(0, kStep<T>);
+      const int64_t i = smaller(start, row.count - kStep<T>);
+      row.prefetch(i, kStep<T>);
+      batch.prefetch_entries(i, kStep<T>);
       auto close = ~Mask<T>{};
 #pragma GCC unroll 8
       for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
-        close &= judge(step, j).close;
+        close &= judge(row, i + j).close;
       }
       if (lane_bits((Vector<T>)close) != kAllLanes<T> &&
-          !judge_by_whole_rule(step, kStep<T>, tolerance, nullptr)) [[unlikely]] {
+          !judge_by_rule<Row>(batch, r, i, i + kStep<T>, tolerance, nullptr)) [[unlikely]] {
         return false;
       }
     }
@@ -115,16 +88,24 @@ bool all_close(const Batch& batch, const Tolerance& tolerance) {
   return true;
 }
 
-// Returns false, with nothing written, if the step needs the whole rule.
+// The default rule has a loop of its own, with no branch on either option.
+template <class Row>
+bool all_close(const Batch& batch, const Tolerance& tolerance) {
+  return tolerance.equal_nan || tolerance.symmetric
+             ? all_close_under<Row>(batch, tolerance)
+             : all_close_under<Row>(batch, {tolerance.rtol, tolerance.atol, false, false});
+}
+
+// Returns false, with nothing written, if the step needs the scalar rule.
 template <class Row, class T>
-[[gnu::always_inline]] inline bool write_step(const Row& step, const Judge<T>& judge,
+[[gnu::always_inline]] inline bool write_step(const Row& row, int64_t i, const Judge<T>& judge,
                                               bool* verdicts) {
   constexpr uint32_t kWholeStep = ~0U >> (32 - kStep<T>);
   uint32_t close = 0;
   auto ordinary = ~Mask<T>{};
 #pragma GCC unroll 8
   for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
-    const VerdictLanes<T> lanes = judge(step, j);
+    const VerdictLanes<T> lanes = judge(row, i + j);
     close |= lane_bits((Vector<T>)lanes.close) << j;
     ordinary &= lanes.ordinary;
   }
@@ -136,7 +117,7 @@ template <class Row, class T>
     uint32_t decided = close;
 #pragma GCC unroll 1
     for (int64_t j = 0; j < kStep<T>; j += kLanes<T>) {
-      decided |= lane_bits((Vector<T>)judge(step, j).decided) << j;
+      decided |= lane_bits((Vector<T>)judge(row, i + j).decided) << j;
     }
     if (decided != kWholeStep) [[unlikely]] {
       return false;
@@ -161,14 +142,15 @@ void write_verdicts(const Batch& batch, const Tolerance& tolerance, bool* verdic
       continue;
     }
     if (row.count < kStep<T>) {
-      judge_by_whole_rule(row, row.count, tolerance, verdicts);
+      judge_by_rule<Row>(batch, r, 0, row.count, tolerance, verdicts);
       continue;
     }
     for (int64_t start = 0; start < row.count; start += kStep<T>) {
       const int64_t i = smaller(start, row.count - kStep<T>);
       row.prefetch(i, kStep<T>);
-      if (!write_step(row.from(i), judge, verdicts + i)) [[unlikely]] {
-        judge_by_whole_rule(row.from(i), kStep<T>, tolerance, verdicts + i);
+      batch.prefetch_entries(i, kStep<T>);
+      if (!write_step(row, i, judge, verdicts + i)) [[unlikely]] {
+        judge_by_rule<Row>(batch, r, i, i + kStep<T>, tolerance, verdicts);
       }
     }
   }

@@ -17,15 +17,6 @@ void widen_all(const void* elements, int64_t count, void* values) {
   }
 }
 
-// NOLINTNEXTLINE(misc-definitions-in-headers): once in each instruction set's namespace
-void widen_atols(const void* entries, DType dtype, int64_t count, double* atols) {
-  visit_dtype(dtype, [&]<class Stored>(Stored) {
-    if constexpr (is_real_float(dtype_of(Stored{}))) {
-      widen_all<double, Stored>(entries, count, atols);
-    }
-  });
-}
-
 template <class Value>
 Kernels::Widen widener(DType dtype) {
   return visit_dtype(dtype, []<class Stored>(Stored) -> Kernels::Widen {
