@@ -21,7 +21,7 @@ from support.planted import (  # type: ignore[import-not-found]
     planted,
 )
 
-# Far from the seeds of the tests, on which the diagnosis was tuned.
+# Far from the seeds of the tests.
 _SEEDS = range(100_000, 101_400)
 _LARGE_SHAPES = (1 << 26,), (8192, 8192), (1 << 24, 4), (64, 16, 16, 16, 16, 16)
 

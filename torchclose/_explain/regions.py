@@ -218,7 +218,7 @@ class _PlaceSearch:
             part = pending.pop(0)
             is_early = len(pending) + len(leaves) < thresholds.FEW_PARTS
             is_weighty = part.hits >= thresholds.TRIFLE * self.root.hits
-            is_costly = part.density > thresholds.NEARLY_ALL and part.compared > thresholds.READS
+            is_costly = part.density > thresholds.NEARLY_ALL and part.compared > thresholds.COSTLY
             is_worth_it = (
                 thresholds.FEWEST_HITS <= part.hits < part.compared
                 and (is_weighty or (is_early and part.density > thresholds.STRAY_DENSITY))

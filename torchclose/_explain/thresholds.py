@@ -11,6 +11,7 @@ ERRORS_WANTED = 64  # in such a sample
 CHECKED = 1 << 17  # pairs that are gathered to check a claim which no fold can check
 PROBED = 1 << 20  # pairs that a fold reads only to make a guess; about a millisecond
 READS = 1 << 24  # pairs that the search for a place may read, beyond one more whole pass
+COSTLY = 1 << 22  # pairs; a larger part that is nearly full is not read again to sharpen it
 PROFILES = 100  # folds in that search
 FEWEST_BINS = 128  # along a dimension; Python looks at each, which a small failure must not feel
 MOST_BINS = 2048  # each bin is copied to the host; a later fold sharpens the edges
