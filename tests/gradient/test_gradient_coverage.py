@@ -60,6 +60,11 @@ def test_what_cannot_be_entered_is_refused_by_name():
         check_numeric_gradient(lambda x, _: x.sin(), [x, {"k": {w}}])
     with pytest.raises(TypeError, match=r"outputs of `fn`.*\[1\] \(a generator"):
         check_numeric_gradient(lambda x: (x.sin(), (2 * y for y in [x])), x)
+    with pytest.raises(TypeError, match="the key of a dict"):
+        check_numeric_gradient(lambda x: (x.sin(), {x.cos(): 1}), x)
+    w.scale = parameter()
+    with pytest.raises(TypeError, match=r"an attribute of a tensor: \[0\]\.scale"):
+        check_numeric_gradient(torch.sin, w)
     log = logging.Logger("alone")
     log.addHandler(logging.StreamHandler())
     check_numeric_gradient(lambda x, *_: x.sin(), [x, log, slice(2), {"a"}])
@@ -73,7 +78,7 @@ def test_a_module_among_the_inputs_does_not_displace_the_others():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("mistake", [torch.ones_like, torch.abs, torch.sign, torch.relu])
+@pytest.mark.parametrize("mistake", [torch.ones_like, torch.abs, torch.sign, torch.nn.Hardtanh()])
 def test_a_backward_that_misuses_the_incoming_gradient(mistake, dtype):
     x = torch.linspace(1, 2, 20, dtype=dtype)
     assert outcome(lambda x: altered(x.square().sum(), mistake), x[:2]) == "blamed"

@@ -120,6 +120,56 @@ def test_a_workspace_that_is_not_cleared():
     assert "right at first, but in a repeated call" in found.pop("accuracy") and not found
 
 
+def test_the_incoming_gradient_has_all_its_bits():
+    kernel = lambda x: altered(x, lambda g: g.half().float())  # noqa: E731
+    assert set(failed_checks(kernel, torch.clone, sample(grad=True), skip=QUICK)) == {"gradients"}
+
+
+def test_faults_that_only_other_values_show():
+    def norm(x):
+        return x * (x.square().mean(1, True) + 1e-3).rsqrt()
+
+    x, kept = sample(4, 16, dtype=torch.float16), {}
+    for kernel, reference, text in (
+        (norm, lambda x: norm(x.float()).half(), "is zero where the reference's is large"),
+        (lambda x: x.amax(1).relu(), lambda x: x.amax(1), "-abs(x) / 2"),
+        (lambda x: kept.setdefault(0, 2 * x), double, "-abs(x) / 2"),
+    ):
+        assert text in failed_checks(kernel, reference, x, skip="layouts")["range"]
+
+
+def test_what_an_output_argument_held_does_not_matter():
+    def failures(kernel, out):
+        return failed_checks(
+            kernel, lambda x, out: out.copy_(2 * x), (x, out), mutates=[1], skip=QUICK
+        )
+
+    x = sample()
+    assert (
+        "argument 1, after"
+        in failures(lambda x, out: (out.copy_(3 * x), 2 * x)[1], 2 * x)["accuracy"]
+    )
+    assert "held before" in failures(lambda x, out: out.add_(2 * x), 0 * x)["memory"]
+    check_kernel(torch.Tensor.add_, lambda a, b: a.copy_(a + b), (x, 2 * x), mutates=[0])
+
+
+def test_a_layout_that_cannot_be_judged_is_dropped():
+    norm = torch.nn.BatchNorm1d(8)
+    check_kernel(norm, copy.deepcopy(norm), sample(6, 8, grad=True))
+
+
+def test_a_copy_from_band_to_band():
+    def kernel(x):
+        out = x.new_empty(0).resize_(x.shape)
+        ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes + 8)
+        return out
+
+    assert (
+        "2 elements past the end"
+        in failed_checks(kernel, torch.clone, sample(), skip=QUICK)["memory"]
+    )
+
+
 def test_arguments_that_may_be_written():
     def reference(x, out):
         out.copy_(2 * x)

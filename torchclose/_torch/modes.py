@@ -98,3 +98,8 @@ def run_from_inside(handler: Handler, func: Any, args: Any, kwargs: Any) -> Any:
         return func.redispatch(keys & below, *args, **kwargs)
     finally:
         _unwind(depth)
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether an operator has written to this fresh tensor, be it the values that it had."""
+    return bool(required("torch.Tensor._version", _FEATURE).__get__(tensor))

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.state import State, restoring
-from .._core.trees import Path, Walk, path_name
+from .._core.state import State, has_plain_memory, restoring
+from .._core.trees import Attribute, Path, Walk, path_name
 
 __tracebackhide__ = True
 
@@ -45,6 +45,20 @@ def whole_walk(tree: Any, name: str) -> Walk:
             raise TypeError(
                 f"torchclose: expected {name} in containers that can be read, such as lists, "
                 f"dicts and dataclasses, but got {closed.describe()}"
+            )
+    leaves = walk.tensors()
+    known = {id(leaf.value) for leaf in leaves}
+    hidden = [("the key of a dict", x) for x in walk.met.values()]
+    for path, tensor, _ in (leaf for leaf in leaves if has_plain_memory(leaf.value)):
+        hidden += [
+            (f"an attribute of a tensor: {path_name((*path, Attribute(key)))}", x)
+            for key, x in vars(tensor).items()
+        ]
+    for place, value in hidden:
+        if isinstance(value, torch.Tensor) and value.requires_grad and id(value) not in known:
+            raise TypeError(
+                f"torchclose: expected each tensor that requires grad in {name} to be an item, "
+                f"but got one as {place}"
             )
     return walk
 

@@ -126,7 +126,8 @@ def wrong(
             f"at index {index}, autograd gives {given.item():g} and {against} {expected.item():g}."
         )
     item = f" in item {path_name(entry.path[1:])}" if entry.path[1:] else ""
-    per = f", per unit of an incoming gradient of {weight:.2g}" if weight != 1 else ""
+    incoming = weight * subject.rows.gain(row)
+    per = f", per unit of an incoming gradient of {incoming:.2g}" if weight != 1 else ""
     lines = [
         f"This is the gradient of {source}{per}.",
         *_suspects(subject),

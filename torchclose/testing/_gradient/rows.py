@@ -11,6 +11,7 @@ from .function import Function
 __tracebackhide__ = True
 
 _BANDS = 5
+GAIN = -4  # a power of two, which rounds nothing
 _OUTPUTS_APART = 8
 
 
@@ -25,9 +26,10 @@ class Numeric(NamedTuple):
 
 
 class Rows:
-    """Row 0 sums all outputs with random weights. The others split its terms among them, negated.
+    """Row 0 sums all outputs with random weights. The others split its terms among them.
 
-    So each output gets an incoming gradient of both signs, and none is near 1.
+    Their backward passes get those weights times `GAIN`, so each output has an incoming gradient
+    of both signs, below 1 and above it.
 
     Up to `limit` elements each get a row, which is the whole Jacobian. Beyond that, elements share
     a row only if their `responses` to a step are within a `ratio`, lest a large one hide a small.
@@ -44,7 +46,7 @@ class Rows:
         self._function, device = function, function.device
         # An infinite output, such as a masked logit, has no slope.
         self._outputs = (function.centre.isfinite() & among).nonzero()[:, 0]
-        shares = 0.75 * random_shares(len(function.centre), 0, device)
+        shares = random_shares(len(function.centre), 0, device)
         self._weights = function.representable(shares)[self._outputs]
         ends = torch.tensor(function.sizes, device=device).cumsum(0)
         owners, count = torch.searchsorted(ends, self._outputs, right=True), len(self._outputs)
@@ -72,11 +74,14 @@ class Rows:
         return torch.cat([by_row.max()[None], by_output[self._owners]])[:, None]
 
     def _terms(self, row: int) -> torch.Tensor:
-        return self._weights if row == 0 else -self._weights * (self._groups == row - 1)
+        return self._weights if row == 0 else self._weights * (self._groups == row - 1)
+
+    def gain(self, row: int) -> int:
+        return GAIN if row else 1
 
     def weights(self, row: int) -> torch.Tensor:
         weights = torch.zeros_like(self._function.centre)
-        return weights.index_put_((self._outputs,), self._terms(row))
+        return weights.index_put_((self._outputs,), self.gain(row) * self._terms(row))
 
     def sloped(self, jacobian: torch.Tensor) -> torch.Tensor:
         """Marks the outputs whose row is not all zero."""
@@ -84,7 +89,7 @@ class Rows:
         return marks.index_put_((self._outputs,), jacobian[1:].any(1)[self._groups])
 
     def describe(self, row: int) -> tuple[str, float]:
-        """What the row is the gradient of, and the incoming gradient if that is one number."""
+        """What the row is the gradient of, and its weight if that is one number."""
         (terms,) = self._terms(row).nonzero(as_tuple=True)
         if len(terms) > 1:
             return f"a randomly weighted sum of {len(terms)} elements of the output", 1.0
@@ -99,7 +104,6 @@ class Rows:
         terms = torch.cat([terms, (terms / scale).square()])
         sums = terms.new_zeros(len(terms), self.count)
         sums[:, 1:].index_add_(1, self._groups, terms)
-        sums[0, 1:].neg_()
         sums[:, 0] = terms.sum(1)
         totals, norms = sums[:4], sums[4:].sqrt() * scale
         # Errors have random signs here, so many of them add up as their squares do.

@@ -52,7 +52,7 @@ class Analytic:
             )
             for entry, gradient in zip(checked, found, strict=True):
                 if gradient is not None:
-                    jacobians[entry][row] = gradient
+                    jacobians[entry][row] = gradient / self.rows.gain(row)
         return jacobians
 
     def _attempt(self, widening: Widening | None) -> Jacobians:

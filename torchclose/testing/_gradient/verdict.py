@@ -6,7 +6,7 @@ import torch
 
 from ..._core.precision import precision_of
 from . import messages
-from .rows import Numeric
+from .rows import GAIN, Numeric
 from .subject import Subject
 
 __tracebackhide__ = True
@@ -133,7 +133,7 @@ class Judgement:
             allowed = self._tolerance + self._uncertainty + rounding.likely
             certain = self._tolerance + 3 * self._uncertainty + rounding.possible
         # One infinite slope or output spoils other entries, through no fault of the backward.
-        singular = (~settled | (numeric.size > torch.finfo(subject.dtype).max)).any(0)
+        singular = (~settled | (numeric.size > torch.finfo(subject.dtype).max / abs(GAIN))).any(0)
         spoiled = ~self._given.isfinite() & (singular | subject.function.centre.isinf().any())
         wrong = settled & (error > certain) & ~spoiled
         if wrong.any():

@@ -14,8 +14,8 @@ from .._calls import span
 
 __tracebackhide__ = True
 
-# Each fill is one byte, repeated. A maximum may ignore a NaN, but not a large number.
-ZEROS, NAN, LARGE = 0x00, 0xFF, 0x7B
+# Each fill is one byte, repeated. A maximum or a minimum may ignore a NaN, but not a huge number.
+ZEROS, NAN, LARGE, NEGATIVE = 0x00, 0xFF, 0x7B, 0xFB
 
 _LEAST_BAND = 1 << 16  # bytes, which hold a tile of 128 by 128 in float32
 # Another device's storage may be a handle, as on MPS, and no address that can be cut.
@@ -47,7 +47,7 @@ def filled(count: int, like: torch.Tensor, fill: int) -> torch.Tensor:
     """
     is_raw = not is_integer(like.dtype) or (like.dtype in (torch.uint8, torch.int8) and fill == NAN)
     rows = torch.full((count, like.itemsize), fill * is_raw, dtype=torch.uint8, device=like.device)
-    if fill and not is_raw:
+    if fill in (NAN, LARGE) and not is_raw:
         rows[:, 0] = 1
     return rows
 
@@ -107,16 +107,26 @@ class Arena:
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.name().removeprefix("aten::").partition(".")[0]
         outs = [x for x in kwargs.values() if isinstance(x, torch.Tensor)]
+        if (
+            name == "resize_"
+            and type(args[0]) is torch.Tensor
+            and not args[0].untyped_storage().nbytes()
+        ):
+            result = func(*args, **kwargs)
+            return result.set_(self._fresh_like(result, name)) if is_guardable(result) else result
         if name in ("resize_", "resize_as_") or (outs and name.find("::") < 0):
             return _with_room(func, args, kwargs, args[:1] if name.startswith("resize_") else outs)
         result = run_from_inside(self, func, args, kwargs)
         if name not in _EMPTY + _WRITTEN or not is_guardable(result) or kwargs.get("pin_memory"):
             return result
+        fresh = self._fresh_like(result, name)
+        return fresh if name in _EMPTY else fresh.copy_(result)
+
+    def _fresh_like(self, result: torch.Tensor, name: str) -> torch.Tensor:
         while self._freed:  # or a loop's temporaries would all stay in memory
             self._retire(self._freed.pop())
         described = f"a new tensor of shape {list(result.shape)}, from `{name.strip('_')}`"
-        fresh = self.allocate(described, result, result.stride(), 0, self._fresh)
-        return fresh if name in _EMPTY else fresh.copy_(result)
+        return self.allocate(described, result, result.stride(), 0, self._fresh)
 
     def overruns(self) -> dict[str, str]:
         """A sentence for each place that was written to, by that place."""

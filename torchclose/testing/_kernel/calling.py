@@ -11,7 +11,7 @@ from ..._core.arrays import as_tensor, is_array
 from ..._core.dtypes import is_integer
 from ..._core.state import State, has_plain_memory, same_bits
 from ..._core.trees import Path, replaced
-from ..._torch.modes import Handler, intercepted
+from ..._torch.modes import Handler, intercepted, was_written
 from ..._torch.precision import Widened
 from .._calls import Alias, is_several, leaf_name, outputs_of, strided, whole_walk
 
@@ -51,6 +51,7 @@ class Run:
     is_several: bool = False
     differentiable: list[Slot] = field(default_factory=list)
     changed: list[Slot] = field(default_factory=list)
+    written: list[Slot] = field(default_factory=list)  # perhaps with the same values
     overruns: dict[str, str] = field(default_factory=dict)
 
 
@@ -160,8 +161,11 @@ class Caller:
                 gradient = torch.zeros_like(x) if gradient is None else gradient
                 run.results[slot._replace(is_gradient=True)] = kept(gradient)
         if not widened:
-            now = copies | passed
+            now = copies | passed | roots
+            if pairs and not self.writable:  # the caller still holds what the forward returned
+                sources |= {slot: run.results[slot] for slot in roots}
             run.changed = [slot for slot, x in sources.items() if not _is_unchanged(now[slot], x)]
+            run.written = [slot for slot in self.writable if was_written(passed[slot])]
         return run
 
     def _argument(self, slot: Slot, copy: torch.Tensor) -> torch.Tensor:
@@ -174,14 +178,13 @@ class Caller:
 
 
 def incoming_gradients(results: Tensors) -> Tensors:
-    """Random, of both signs, and the same in every dtype of 16 bits or more."""
+    """Random, of both signs, and with all the bits that their dtypes have."""
     generator, gradients = torch.Generator().manual_seed(0), {}
     for slot, result in results.items():
         if not is_integer(result.dtype):
             parts = torch.randn(
-                *result.shape, 2, generator=generator, dtype=torch.float32, device="cpu"
+                *result.shape, 2, generator=generator, dtype=torch.float64, device="cpu"
             )
-            parts = (parts * 32).round().div(32)
             values = torch.view_as_complex(parts) if result.is_complex() else parts[..., 0]
             gradient = values.to(result.dtype).contiguous().to(result.device)
             gradients[Slot("incoming", (slot,))] = gradient

@@ -34,6 +34,8 @@ _CANCELLED = 1e-2
 class Complaint(NamedTuple):
     headline: str
     details: Callable[[], str] | None = None  # a diagnosis takes time, and few are shown
+    summary: str = ""  # for where the details are not shown
+    is_certain: bool = True
 
 
 def copied(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
@@ -65,7 +67,7 @@ def mismatch(actual: torch.Tensor, expected: torch.Tensor, request: Request) -> 
     if not failures:
         return None
     summary = _message.worded(failures, explained=False)[0].summary
-    return Complaint(summary, lambda: _message.message(_message.worded(failures)).text)
+    return Complaint("is wrong", lambda: _message.message(_message.worded(failures)).text, summary)
 
 
 class Expectation:
@@ -73,10 +75,9 @@ class Expectation:
 
     def __init__(self, reference: ReferenceCall, kernel: Tensors) -> None:
         self._plain = reference(copied, None).results
-        self._exact, self._baseline = self._wider(reference, kernel), self._plain
-        self.is_estimated = not self._exact
-        if self.is_estimated:  # what a rounding of the inputs does stands in for the own error
-            self._exact = self._plain
+        self.exact, self._baseline = self._wider(reference, kernel), self._plain
+        if not self.exact:  # what a rounding of the inputs does stands in for the own error
+            self.exact = self._plain
             with suppress(Raised):
                 self._baseline = reference(_nudged, None).results
 
@@ -125,17 +126,19 @@ class Expectation:
 
     def judge(self, slot: Slot, actual: torch.Tensor, factor: float) -> Complaint | None:
         """The headline is what follows the result's name."""
-        plain, exact = self._plain[slot], self._exact[slot]
+        plain, exact = self._plain[slot], self.exact[slot]
         if actual.shape != plain.shape:
             return Complaint(f"has the shape {list(actual.shape)}, and not {list(plain.shape)}")
         if exact.numel() and arithmetic(exact).isnan().all():
-            return Complaint("cannot be judged: the reference's is NaN everywhere")
+            return Complaint(
+                "cannot be judged: the reference's is NaN everywhere", is_certain=False
+            )
         if factor >= 1 and same_bits(actual, plain):
             return None
         device = device_for(exact) if exact.dtype.to_real() == torch.float64 else actual.device
         actual, plain, exact = (x.to(device) for x in (actual, plain, exact))
         if is_integer(actual.dtype):  # rounding may decide an index or a quantized value
-            return _wrong(mismatch(actual, exact.where(actual == exact, plain), _request()))
+            return mismatch(actual, exact.where(actual == exact, plain), _request())
         # Where the reference overflows in its own dtype, the kernel may too, but need not.
         exact = exact.where(
             arithmetic(plain).isfinite() | ~same_values(actual, plain), plain.to(exact.dtype)
@@ -153,11 +156,9 @@ class Expectation:
     ) -> Complaint | None:
         noise = largest(arithmetic(baseline) - arithmetic(exact))
         if largest(exact) < _CANCELLED * noise:
-            return _wrong(mismatch(actual, exact, _request(rtol=0, atol=8 * factor * noise)))
+            return mismatch(actual, exact, _request(rtol=0, atol=8 * factor * noise))
         try:
-            return _wrong(
-                mismatch(actual, exact, _request(baseline=baseline, baseline_factor=factor))
-            )
+            return mismatch(actual, exact, _request(baseline=baseline, baseline_factor=factor))
         except ValueError:  # even zeros would pass against that baseline
             pass
         with suppress(ValueError):
@@ -165,7 +166,8 @@ class Expectation:
                 return None
         return Complaint(
             "cannot be judged: the reference's own error in this dtype is so large that zeros "
-            "would pass. Let the reference compute in float32, or lower `baseline_factor`"
+            "would pass. Let the reference compute in float32, or lower `baseline_factor`",
+            is_certain=False,
         )
 
 
@@ -176,7 +178,3 @@ def same_values(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def _request(**options: object) -> Request:
     return Request(equal_nan=True, check_dtype=False, **options)  # type: ignore[arg-type]
-
-
-def _wrong(complaint: Complaint | None) -> Complaint | None:
-    return complaint and complaint._replace(headline=f"is wrong. {complaint.headline}")

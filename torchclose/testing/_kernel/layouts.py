@@ -70,6 +70,8 @@ def _difference(
         if now is None or run.forms.get(slot) != usual.forms.get(slot):
             return Complaint(f"{slot} is {run.forms.get(slot, 'missing')}")
         complaint = expect().judge(slot, now, ROOM * trial.factor(slot))
+        if complaint and not complaint.is_certain:
+            continue
         if complaint and not expect().judge(slot, before, trial.factor(slot)):
             return complaint._replace(headline=f"{slot} {complaint.headline}")
         # It is wrong anyway, but the layout must still make no difference.

@@ -4,13 +4,17 @@ from collections.abc import Iterator
 
 import torch
 
-from .arena import LARGE, NAN, ZEROS, filled, is_guardable
+from ..._core.dtypes import is_integer
+from .arena import LARGE, NAN, NEGATIVE, ZEROS, filled, is_guardable
 from .calling import Raised, Run, Slot
-from .expectation import Complaint
+from .expectation import Complaint, same_values
 from .trial import Trial, Variation, error_line, is_of_the_device
 from .wording import elements
 
 __tracebackhide__ = True
+
+# Of fresh memory and around the inputs. Where the two differ, a copy from band to band shows.
+_FILLS = ((NAN, NAN), (LARGE, NEGATIVE), (NEGATIVE, LARGE))
 
 
 def misdeeds(trial: Trial, run: Run) -> dict[object, str]:
@@ -19,8 +23,11 @@ def misdeeds(trial: Trial, run: Run) -> dict[object, str]:
     for slot in run.changed:
         if slot.kind == "incoming":
             found[slot] = f"the backward changed {slot}, which autograd may give to others too"
+        elif slot.kind == "output":
+            found[slot] = f"the backward changed {slot}, which the caller still holds"
         elif slot not in trial.caller.writable:
-            found[slot] = f"the kernel changed {slot}. If it may, pass mutates={slot.path[:1]!r}"
+            who = "the kernel or its backward" if trial.caller.incoming else "the kernel"
+            found[slot] = f"{who} changed {slot}. If it may, pass mutates={slot.path[:1]!r}"
     return found
 
 
@@ -60,10 +67,29 @@ def _of_surroundings(trial: Trial, source: Slot, fill: int) -> Iterator[Complain
         return
 
 
-def _causes(trial: Trial, guarded: list[Slot], fill: int) -> Iterator[Complaint]:
-    yield from _of_fresh_memory(trial, fill)
+def _causes(trial: Trial, guarded: list[Slot], fresh: int, fill: int) -> Iterator[Complaint]:
+    yield from _of_fresh_memory(trial, fresh)
     for slot in guarded:
         yield from _of_surroundings(trial, slot, fill)
+
+
+def _of_old_contents(trial: Trial, target: Slot) -> Iterator[Complaint]:
+    """Where the reference overwrites an argument, what that held must not matter."""
+    given = trial.caller.given[target]
+    stale = {target: filled(given.numel(), given, NAN).view(given.dtype).view(given.shape)}
+    run = trial.attempt(Variation(f"with NaN in {target}", stale))
+    effects = _effects(trial, run) if run else {}
+    theirs = trial.reference_on(stale) if effects else {}
+    for slot in (slot for slot in effects if slot in theirs and not slot.is_gradient):
+        if theirs[slot].shape == effects[slot].shape:
+            where = effects[slot] & same_values(theirs[slot], trial.model.results[slot])
+            if where.any():
+                yield Complaint(
+                    f"{slot} depends on what {target} held before the call, and the reference's "
+                    f"does not, in {elements(where)}. The kernel leaves those unwritten, "
+                    "or adds to them"
+                )
+                return
 
 
 def check_memory(trial: Trial) -> Iterator[Complaint]:
@@ -72,14 +98,14 @@ def check_memory(trial: Trial) -> Iterator[Complaint]:
     read: list[Complaint] = []
     circumstance = "with other contents in uninitialized memory and around the inputs"
     try:
-        for fill in (NAN, LARGE):
+        for fresh, fill in _FILLS:
             run = trial.call(
-                Variation(circumstance, around=dict.fromkeys(guarded, fill), fresh=fill)
+                Variation(circumstance, around=dict.fromkeys(guarded, fill), fresh=fresh)
             )
             written = misdeeds(trial, run) | written
             if not read and (effects := _effects(trial, run)):
                 vague = Complaint(f"{next(iter(effects))} is different {circumstance}")
-                read = list(_causes(trial, guarded, fill)) or [vague]
+                read = list(_causes(trial, guarded, fresh, fill)) or [vague]
     except Raised as raised:
         if is_of_the_device(raised):
             raise
@@ -89,3 +115,6 @@ def check_memory(trial: Trial) -> Iterator[Complaint]:
     trial.ignores_surroundings = not read
     yield from map(Complaint, written.values())
     yield from read
+    for slot in guarded:
+        if slot in trial.compared and not is_integer(trial.caller.given[slot].dtype):
+            yield from _of_old_contents(trial, slot)

@@ -90,7 +90,7 @@ class Trial:
     def start(self) -> None:
         self.model, self.first = self.call_reference({}, copied, None), self.call(Variation())
         # An argument that the reference leaves alone is the kernel's scratch space.
-        self._scratch = self.caller.writable.difference(self.model.changed)
+        self._scratch = self.caller.writable.difference(self.model.changed, self.model.written)
         if self.has_gradients:
             both = [x for x in self.model.differentiable if x in self.first.differentiable]
             self.caller.incoming = incoming_gradients(
@@ -148,6 +148,15 @@ class Trial:
                 raise
             return None
 
+    def reference_on(self, values: Mapping[Slot, torch.Tensor]) -> Tensors:
+        """Empty if the reference refuses these values."""
+        try:
+            return self.call_reference(values, copied, None).results
+        except Raised as raised:
+            if is_of_the_device(raised):
+                raise
+            return {}
+
     def expectation_for(self, values: Mapping[Slot, torch.Tensor], run: Run) -> Expectation:
         return Expectation(partial(self.call_reference, values), run.results)
 
@@ -171,7 +180,7 @@ class Trial:
         for slot, now in self._second.items():
             if slot in self.compared and not same_bits(self.first.results[slot], now):
                 complaint = self.expectation.judge(slot, now, ROOM * self.factor(slot))
-                if complaint and not self.verdicts[slot]:
+                if complaint and complaint.is_certain and not self.verdicts[slot]:
                     headline = f"is right at first, but in a repeated call it {complaint.headline}"
                     found[slot] = complaint._replace(headline=headline)
         return found

@@ -7,7 +7,7 @@ import torch
 from ..._core.dtypes import is_integer, wide_dtype
 from ..._core.state import has_plain_memory, same_bits
 from .calling import Raised, Run, Slot, Tensors
-from .expectation import Complaint, arithmetic, copied, same_values
+from .expectation import Complaint, arithmetic, largest, same_values
 from .trial import Trial, Variation, error_line, is_of_the_device
 from .wording import elements
 
@@ -16,6 +16,7 @@ __tracebackhide__ = True
 # Powers of two, which round nothing. Values near 1 overflow exp in float16 at the first, and exp in
 # float32 or a square in float16 at the second. A square in float16 vanishes at the third.
 _SCALES = {"32": 2.0**5, "1024": 2.0**10, "2**-14": 2.0**-14, "0": 0.0}
+_GROSS = 8  # times the usual allowance, on values that the user did not choose
 _REPEATS = 4
 
 
@@ -77,7 +78,7 @@ def _overflow(trial: Trial, values: Tensors, run: Run) -> str | None:
             bad &= arithmetic(first).isfinite()
         if not bad.any():
             continue
-        reference = reference or trial.call_reference(values, copied, None).results
+        reference = reference or trial.reference_on(values)
         if slot in reference and reference[slot].shape == now.shape:
             # Near the end of the range, one rounding decides.
             bad &= arithmetic(reference[slot]).abs() < torch.finfo(now.dtype).max / 2
@@ -87,6 +88,44 @@ def _overflow(trial: Trial, values: Tensors, run: Run) -> str | None:
         if not slot.is_gradient:
             return None  # both have overflowed, so their gradients mean nothing
     return None
+
+
+def _collapse(trial: Trial, values: Tensors, run: Run) -> str | None:
+    """An overflow inside may end as a zero, as in x / sqrt(inf)."""
+    for slot in (x for x in trial.compared if x in run.results and not x.is_gradient):
+        now, first = arithmetic(run.results[slot]), arithmetic(trial.first.results[slot])
+        if is_integer(now.dtype) or now.shape != first.shape:
+            continue
+        zeros = (now == 0) & (first != 0)
+        for results in (trial.reference_on, lambda x: trial.expectation_for(x, run).exact):
+            theirs = results(values).get(slot) if zeros.any() else None  # type: ignore[no-untyped-call]
+            if theirs is None or theirs.shape != now.shape:
+                break
+            least = max(largest(theirs), largest(first)) / 8
+            zeros &= (arithmetic(theirs).abs() > least).to(zeros.device)
+        else:
+            if zeros.any():
+                return f"{slot} is zero where the reference's is large, in {elements(zeros)}"
+    return None
+
+
+def _on_negative_values(trial: Trial, tensors: Tensors) -> Iterator[Complaint]:
+    """Finds a maximum that starts at zero, and a result that was kept from an earlier call."""
+    real = {slot: arithmetic(x.detach()) for slot, x in tensors.items() if not x.is_complex()}
+    signed = {slot: x for slot, x in real.items() if (x > 0).any() and (x < 0).any()}
+    values = {slot: (x.abs() / -2).to(tensors[slot].dtype) for slot, x in signed.items()}
+    circumstance = "with -abs(x) / 2 for each argument x that has both signs"
+    run = trial.attempt(Variation(circumstance, values)) if values else None
+    if not run or not (theirs := trial.reference_on(values)):
+        return
+    expectation = trial.expectation_for(values, run)
+    for slot in trial.compared:
+        if slot in run.results and slot in theirs and not is_integer(theirs[slot].dtype):
+            complaint = expectation.judge(slot, run.results[slot], _GROSS * trial.factor(slot))
+            is_new = complaint and not (trial.verdicts[slot] or slot in trial.relapses)
+            if complaint and complaint.is_certain and is_new:
+                yield complaint._replace(headline=f"{circumstance}, {slot} {complaint.headline}")
+                return
 
 
 def check_range(trial: Trial) -> Iterator[Complaint]:
@@ -101,6 +140,7 @@ def check_range(trial: Trial) -> Iterator[Complaint]:
             try:
                 run = trial.attempt(Variation(circumstance, values)) if values else None
                 found = run and _overflow(trial, values, run)
+                found = found or (run and scale > 1 and _collapse(trial, values, run))
             except Raised as raised:  # these values lie outside the reference's domain
                 if is_of_the_device(raised):
                     raise
@@ -109,6 +149,7 @@ def check_range(trial: Trial) -> Iterator[Complaint]:
                 has_complained = True
                 yield Complaint(f"{circumstance}, {found}")
                 break
+    yield from _on_negative_values(trial, tensors)
 
 
 def check_determinism(trial: Trial) -> Iterator[Complaint]:

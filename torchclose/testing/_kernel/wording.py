@@ -28,10 +28,13 @@ def elements(where: torch.Tensor) -> str:
 def add_lines(lines: list[str], complaints: Iterable[Complaint]) -> None:
     """Only the first diagnosis is given in full. The lines so far survive an error."""
     count, is_explained = 0, False
-    for count, (headline, details) in enumerate(complaints, 1):
-        if count <= _MOST_HEADLINES:
-            lines.append(f"- {headline}")
-        if details and not is_explained:
+    for count, (headline, details, summary, _) in enumerate(complaints, 1):
+        if count > _MOST_HEADLINES:
+            continue
+        if is_explained or not details:
+            lines.append(f"- {headline}. {summary}" if summary else f"- {headline}")
+        else:
+            lines.append(f"- {headline}:")
             lines += [f"    {line}".rstrip() for line in details().splitlines()]
             is_explained = True
     if count > _MOST_HEADLINES:
