@@ -1,12 +1,14 @@
 """The table of docs/porting.md: what compare_modules blames in ports of pretrained models.
 
 Needs `pip install transformers`. Arguments choose among the models: smollm2, gpt2, resnet50.
+A port gets all its bugs at once, or with --alone one at a time, which takes eight times as long.
 """
 
+import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,35 +54,46 @@ def resnet50() -> Subject:
     return Subject(model.eval(), port := ResNet(model), images, resnet_bugs(port))
 
 
-def is_placed(subject: Subject, expected: nn.Module | Path, bug: Bug | None) -> bool:
-    """Whether the bug's layer is blamed, and no other."""
-    with bug.planted(subject.port) if bug else nullcontext():
+def trial(subject: Subject, expected: nn.Module | Path, bugs: list[Bug]) -> tuple[int, int]:
+    """How many of the bugs' layers are blamed, and how many others."""
+    with ExitStack() as planted:
+        for bug in bugs:
+            planted.enter_context(bug.planted(subject.port))
         result = torchclose.compare_modules(subject.port, expected, subject.inputs)
-    is_exact = [layer.name for layer in result.wrong] == ([bug.layer] if bug else [])
-    if not (bug and is_exact):
-        print(f"With {bug.what if bug else 'no bug'}:\n{result}\n", file=sys.stderr)
-    return is_exact
+    blamed, layers = {layer.name for layer in result.wrong}, {bug.layer for bug in bugs}
+    if blamed != layers:
+        print(f"Missed {layers - blamed}, blamed {blamed - layers}:\n{result}", file=sys.stderr)
+    return sum(bug.layer in blamed for bug in bugs), len(blamed - layers)
 
 
-def cells(subject: Subject, recording: Path) -> Iterator[str]:
-    for expected in subject.reference, recording:
-        yield "passes" if is_placed(subject, expected, None) else "FAILS"
-        placed = sum(is_placed(subject, expected, bug) for bug in subject.bugs)
-        yield f"{placed} of {len(subject.bugs)}"
+def cells(subject: Subject, expected: nn.Module | Path, alone: bool) -> Iterator[str]:
+    yield "FAILS" if trial(subject, expected, [])[1] else "passes"
+    groups = [[bug] for bug in subject.bugs] if alone else [subject.bugs]
+    trials = [trial(subject, expected, bugs) for bugs in groups]
+    yield f"{sum(placed for placed, _ in trials)} of {len(subject.bugs)}"
+    yield str(sum(others for _, others in trials))
+
+
+def rows(subject: Subject, alone: bool) -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        recording = Path(folder, "reference.safetensors")
+        torchclose.record(subject.reference, recording, subject.inputs)
+        for dtype in "float32", "bfloat16":
+            subject.port.to(getattr(torch, dtype))
+            for kind, expected in ("live", subject.reference), ("recorded", recording):
+                yield [dtype, kind, *cells(subject, expected, alone)]
 
 
 if __name__ == "__main__":
     subjects = {subject.__name__: subject for subject in (smollm2, gpt2, resnet50)}
-    if unknown := set(sys.argv[1:]) - subjects.keys():
-        sys.exit(f"expected models among {', '.join(subjects)}, but got {', '.join(unknown)}")
-    print("| model | port | right, live | bugs, live | right, recorded | bugs, recorded |")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--alone", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.models) - subjects.keys():
+        parser.error(f"expected models among {', '.join(subjects)}, but got {', '.join(unknown)}")
+    print("| model | port | reference | right port | bugs placed | others blamed |")
     print("| --- " * 6 + "|")
-    for name in sys.argv[1:] or subjects:
-        subject = subjects[name]()
-        with tempfile.TemporaryDirectory() as folder:
-            recording = Path(folder, "reference.safetensors")
-            torchclose.record(subject.reference, recording, subject.inputs)
-            for dtype in torch.float32, torch.bfloat16:
-                subject.port.to(dtype)
-                row = [name, str(dtype).removeprefix("torch."), *cells(subject, recording)]
-                print(f"| {' | '.join(row)} |", flush=True)
+    for name in options.models or subjects:
+        for row in rows(subjects[name](), options.alone):
+            print(f"| {' | '.join([name, *row])} |", flush=True)

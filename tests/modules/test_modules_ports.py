@@ -182,7 +182,7 @@ def test_work_that_is_divided_otherwise_is_not_blamed(change, has_bug):
         change(one)
     result = compare_modules(port, model, X)
     assert blamed(result) == ["first"] * has_bug
-    assert "divides the work between modules otherwise: blocks.0." in str(result)
+    assert "may divide the work between modules otherwise: blocks.0." in str(result)
 
 
 def test_tokens_that_nothing_reads_may_differ():
@@ -193,6 +193,18 @@ def test_tokens_that_nothing_reads_may_differ():
     port = twin(model, experts__function=padded(5))
     assert compare_modules(port, model, X)
     assert blamed(compare_modules(twin(port, experts__act=nn.Tanh()), model, X)) != []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_expert_may_get_its_tokens_in_another_order(dtype):
+    model = chain(moe=Apply(lambda m, x: m.expert(x), expert=mlp()), out=nn.Linear(16, 16))
+    port = twin(model, dtype, moe__function=lambda m, x: m.expert(x.flip(1)).flip(1))
+    result = compare_modules(port, model, X)
+    assert result, result
+    assert "rows in another order: moe.expert.up" in str(result)
+    assert blamed(compare_modules(scaled(port, "moe.expert.down"), model, X)) == ["moe"]
+    unsorted = twin(port, moe__function=lambda m, x: m.expert(x.flip(1)))
+    assert blamed(compare_modules(unsorted, model, X)) == ["moe"]
 
 
 def test_guessed_pair_is_not_blamed_for_what_changes_nothing():

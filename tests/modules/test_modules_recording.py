@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import zlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -144,6 +145,15 @@ def test_other_inputs_are_refused(args, kwargs, text, path):
     assert compare_modules(model, path, X, {"gain": 2})
     with pytest.raises(ValueError, match=f"recorded with, but .*{text}"):
         compare_modules(model, path, args, kwargs)
+
+
+def test_objects_and_long_texts_among_the_inputs(path):
+    model, text = Apply(lambda m, x, options, text: x * options.gain), "a" * 99
+    record(model, path, [X, SimpleNamespace(gain=1.0), text + "b"])
+    with pytest.raises(ValueError, match=r"args\[1\]\.gain is 2\.0, and was 1\.0"):
+        compare_modules(model, path, [X, SimpleNamespace(gain=2.0), text + "b"])
+    with pytest.raises(ValueError, match=r"is \.\.\.a+c', and was \.\.\.a+b'"):
+        compare_modules(model, path, [X, SimpleNamespace(gain=1.0), text + "c"])
 
 
 def test_damage_anywhere_is_refused_or_harmless(path):

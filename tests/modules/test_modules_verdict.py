@@ -57,6 +57,9 @@ def test_error_that_only_compiled_code_makes():
         lambda h, gain: (h, collections.deque([gain * h])),
         lambda h, gain: (h, (gain * h).to_sparse()),
         lambda h, gain: (h, 1j * gain),
+        lambda h, gain: (h, types.SimpleNamespace(score=gain / 2)),
+        lambda h, gain: list(range(3 * gain)),
+        lambda h, gain: [{"box": row} for row in h[: 4 // gain]],
         lambda h, gain: (h, f"label {gain}"),
         lambda h, gain: types.SimpleNamespace(h=h, loss=gain / 2),
     ],
@@ -91,6 +94,12 @@ def test_output_of_one_side_is_a_note_and_excuses_nothing():
     assert "on one side only or not dense: (the model) output.cache." in str(result)
     for wrong in lambda h: {"h": -h, "cache": h}, lambda h: {"h": h / 2, "cache": h / 2}:
         assert not compare_modules(returning(wrong), model, X)
+
+
+def test_further_tensor_in_a_tuple_is_a_note_and_a_sum_is_named():
+    assert compare_modules(returning(lambda h: (h, -h, h)), returning(lambda h: (h, -h)), X)
+    result = compare_modules(returning(lambda h: (h / 2, h / 2)), returning(torch.clone), X)
+    assert str(result).endswith("on its own ([0] + [1]): relative L2 error 0.")
 
 
 @pytest.mark.parametrize("x", [X[:0], X * math.nan])

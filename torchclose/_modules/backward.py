@@ -127,7 +127,7 @@ def check_backward(
     if not any((ROOT, "output", path) in first.gradients for path in outputs):
         raise ValueError(
             "torchclose: expected an output of `expected` to require grad for `backward=True`, but "
-            "none does"
+            "none does" + " under inference mode" * torch.is_inference_mode_enabled()
         )
     replay = Replay(port.model, rules, diagnoses=False)
     taps = PortTaps(forward, replay, first)

@@ -18,7 +18,7 @@ from .runner import Runner
 from .runs import ROOT, Key, ReferenceRun
 
 OTHER_COUNT = "called more or less often than in the reference"
-_OTHER_WAY = "since the port divides the work between modules otherwise"
+_OTHER_WAY = "since the port may divide the work between modules otherwise"
 _MAX_ROUNDS = 3
 
 

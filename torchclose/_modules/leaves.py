@@ -98,6 +98,11 @@ def _as_values(value: Any) -> torch.Tensor:
         return unreadable()
 
 
+def own_numbers(value: Any) -> dict[str, Number]:
+    attributes = {} if callable(value) else getattr(value, "__dict__", {})
+    return {name: x for name, x in attributes.items() if isinstance(x, Number)}
+
+
 def _dense(tensor: Any) -> torch.Tensor:
     if is_sharded(tensor):
         tensor = tensor.full_tensor()
@@ -136,8 +141,11 @@ def model_leaves(output: Any) -> list[TensorLeaf]:
             leaves.append(TensorLeaf(path, _digest(value), "detail"))
         elif isinstance(value, set | frozenset):
             leaves.append(TensorLeaf(path, _digest(sorted(map(repr, value))), "detail"))
-        elif not callable(value) and getattr(value, "__dict__", None):
-            leaves.append(TensorLeaf(path, unreadable(), "detail"))  # an object with no tensor
+        elif callable(value) or getattr(value, "__dict__", None):  # an object with no tensor
+            numbers = own_numbers(value)
+            leaves += [TensorLeaf((*path, x), _as_values(numbers[x]), "detail") for x in numbers]
+            if not numbers or len(numbers) < len(vars(value)):
+                leaves.append(TensorLeaf(path, unreadable(), "detail"))
     return leaves + [TensorLeaf(plain_path(x.path), unreadable(), "value") for x in walk.closed]
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from .error import coarsest, is_same, unit_of
+from .._core.precision import precision_of
+from .error import coarsest, computes, is_same, unit_of
 from .finding import CallFinding
 from .leaves import TensorLeaf
 from .links import Link
@@ -14,6 +15,8 @@ from .readings import Matched, input_matches
 from .rules import Rules
 from .runs import Key, Record
 from .tracer import Call
+
+_SAMPLED_ROWS = 8
 
 
 class Sibling(NamedTuple):
@@ -71,6 +74,20 @@ class Origins:
         if is_coarser and any(size > 1 for size, _ in self._input_errors(call)):
             return coarsest(*around)
         return call.precision
+
+    def takes_other_order(self, call: Call) -> bool:
+        """Whether its wrong input has the reference's rows in other places, as an expert's may."""
+        size, match = max(self._input_errors(call), key=lambda x: x[0], default=(0.0, None))
+        if not (match and size > self._rules.limit and computes(match.leaf.tensor)):
+            return False
+        pair = match.operands(self._rules.positions)
+        mine, theirs = (torch.atleast_2d(x).flatten(0, -2).float() for x in pair[:2])
+        near = 4 * precision_of(torch.float32, call.precision, match.dtype).eps
+        worst = (mine - theirs).norm(dim=1).topk(min(_SAMPLED_ROWS, len(mine))).indices
+        return mine.shape[1] > 1 and all(
+            row.any() and (theirs - row).norm(dim=1).min() <= near * row.norm()
+            for row in mine[worst]
+        )
 
     def _was_right(self, tensor: torch.Tensor, call: Call, limit: float) -> bool:
         """Whether `call` took it as an input, and it was right as that."""

@@ -15,7 +15,7 @@ from .._core.tolerance import Tolerance
 from .._core.trees import Walk, is_tensor_like
 from .error import cast, coarsest, computes
 from .inputs import Inputs
-from .leaves import Path, model_leaves, path_text, plain_path
+from .leaves import Path, model_leaves, own_numbers, path_text, plain_path
 
 Described = dict[Path, torch.Tensor | str]
 
@@ -32,14 +32,16 @@ def _description(value: Any) -> torch.Tensor | str:
 
 
 def described(inputs: Inputs) -> Described:
-    """An object counts by its tensors alone."""
+    """An object counts by its tensors and numbers."""
     tree = {"args": inputs[0], "kwargs": inputs[1]}
     walk = Walk(tree, "`args` and `kwargs`", lambda x: isinstance(x, nn.Module))
-    return {
-        plain_path(path): _description(value)
-        for path, value, is_held in walk.leaves
-        if is_tensor_like(value) or not is_held
-    }
+    found: Described = {}
+    for steps, value, is_held in walk.leaves:
+        if is_tensor_like(value) or isinstance(value, Number) or not is_held:
+            found[path := plain_path(steps)] = _description(value)
+            if not isinstance(value, torch.Tensor | Enum):
+                found.update({(*path, name): repr(x) for name, x in own_numbers(value).items()})
+    return found
 
 
 def _shown(value: torch.Tensor | str | None) -> str:
@@ -57,6 +59,11 @@ def _difference(given: torch.Tensor | str | None, recorded: torch.Tensor | str |
             given, recorded = cast(given, dtype), cast(recorded, dtype)
         found = compare_under(given, recorded, Tolerance(0.0, 0.0, True))
         return "" if found else f"has other values in {found.mismatches} of {found.numel} elements"
+    if isinstance(given, str) and isinstance(recorded, str):
+        differing = (at for at, (a, b) in enumerate(zip(given, recorded, strict=False)) if a != b)
+        start = next(differing, min(len(given), len(recorded))) - 20
+        if start > 0:
+            given, recorded = f"...{given[start:]}", f"...{recorded[start:]}"
     return "" if is_same else f"is {_shown(given)}, and was {_shown(recorded)}"
 
 

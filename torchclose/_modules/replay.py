@@ -101,6 +101,9 @@ class Replay(Substitution):
         if is_bad and self._takes_other_shapes(call, link):
             self.uncompared["given inputs of other shapes"].append(call.name)
             matches = []
+        elif is_bad and self.stack and self.origins.takes_other_order(call):
+            self.uncompared["given its rows in another order"].append(call.name)
+            matches = []
         call.is_compared = bool(matches)
         if not matches:
             return output

@@ -34,7 +34,7 @@ class _Output(NamedTuple):
 
     @property
     def name(self) -> str:
-        return path_text(self.match.leaf.path)
+        return " + ".join(path_text(leaf.path) for leaf in self.match.mine)
 
 
 def check_output(name: str, leaves: list[TensorLeaf] | list[Slot]) -> None:
@@ -99,23 +99,44 @@ def _line(outputs: list[_Output]) -> str:
     return line if worst is first else f"{line} Worst{_text(worst)}."
 
 
+def _places_in_lists(leaf: TensorLeaf) -> set[object]:
+    """Alike items of one list have one of these in common."""
+    path, form = leaf.path, (leaf.kind, leaf.tensor.shape, leaf.tensor.dtype)
+    return {(path[:at], path[at + 1 :], form) for at, x in enumerate(path) if isinstance(x, int)}
+
+
+def _further_items(lone: list[TensorLeaf], used: list[TensorLeaf]) -> list[TensorLeaf]:
+    """Those that make a list longer. A tuple of tensors that a model returns is no such list."""
+    places = {place for leaf in used for place in _places_in_lists(leaf)}
+    is_tuple = any(len(leaf.path) == 1 and leaf.tensor.dim() for leaf in used)
+    return [x for x in lone if places & _places_in_lists(x) and not (is_tuple and len(x.path) == 1)]
+
+
 def _left_over(
     mine: list[TensorLeaf], theirs: list[TensorLeaf], outputs: list[_Output]
 ) -> CallFinding | None:
     """An output of one model alone is a note. If each has one, they may be meant as a pair."""
+
+    def named(leaves: list[TensorLeaf]) -> str:
+        return listed(f"output{path_text(leaf.path)}" for leaf in leaves)
+
     used = (
         [leaf for x in outputs for leaf in x.match.mine],
         [leaf for x in outputs for leaf in x.match.theirs],
     )
-    names = [
-        listed(f"output{path_text(x.path)}" for x in left_over(side, paired) if x.kind != "detail")
+    lone = [
+        [x for x in left_over(side, paired) if x.kind != "detail"]
         for side, paired in zip((mine, theirs), used, strict=True)
     ]
-    if not all(names):
+    for side, further in zip(("port", "reference"), map(_further_items, lone, used), strict=True):
+        if further:
+            line = f"A list in the output is longer in the {side}, which also has {named(further)}."
+            return CallFinding(ROOT, lines=[line])
+    if not all(lone):
         return None
     lines = [
-        f"Each model has output that was not compared: {names[0]} in the port, and {names[1]} in "
-        "the reference.",
+        f"Each model has output that was not compared: {named(lone[0])} in the port, and "
+        f"{named(lone[1])} in the reference.",
         "Return it as tensors under the same keys, or leave it out of one model's output.",
     ]
     return CallFinding(ROOT, lines=lines)
