@@ -140,7 +140,8 @@ def check_range(trial: Trial) -> Iterator[Complaint]:
             try:
                 run = trial.attempt(Variation(circumstance, values)) if values else None
                 found = run and _overflow(trial, values, run)
-                found = found or (run and scale > 1 and _collapse(trial, values, run))
+                if run and not found and scale > 1:
+                    found = _collapse(trial, values, run)
             except Raised as raised:  # these values lie outside the reference's domain
                 if is_of_the_device(raised):
                     raise
