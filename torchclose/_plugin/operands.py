@@ -17,7 +17,7 @@ from ..testing._check import EVERY_ELEMENT, Check
 from ..testing._message import Message, Wording, message, worded
 from ..testing._pipeline import failures, walk
 from ..testing._prepare import Item, readable_dtype
-from ..testing._request import ONLY_VALUES, PYTORCH_KEYWORDS, Request
+from ..testing._request import ONLY_VALUES, PYTORCH_KEYWORDS, Keywords
 
 _PLAIN_KEYWORDS = set(PYTORCH_KEYWORDS)
 
@@ -40,7 +40,7 @@ class AssertCall(NamedTuple):
     has_own_message: bool = False  # the call's exception opens with PyTorch's lines
 
     def items(self) -> list[Item]:
-        return walk(self.actual, self.expected, Request(**self.keywords))
+        return walk(self.actual, self.expected, Keywords(**self.keywords))
 
     def plain_check(self) -> Check | None:
         """The commonest call, without the cost of walking a tree. None for any other."""

@@ -20,7 +20,7 @@ from ._message import Message, Wording, message, worded
 from ._pipeline import failures, walk
 from ._prepare import Item, prepare
 from ._readings import read
-from ._request import Request
+from ._request import Keywords
 
 __tracebackhide__ = True
 
@@ -129,7 +129,7 @@ class _Share:
 
 
 def judge_across_ranks(
-    actual: Any, expected: Any, request: Request, meshes: Sequence[Any]
+    actual: Any, expected: Any, request: Keywords, meshes: Sequence[Any]
 ) -> Message | None:
     with isolated():
         ranks = Ranks(meshes)

@@ -13,7 +13,7 @@ from ._message import Message, message, worded
 from ._pipeline import failures
 from ._plain import plain_verdict
 from ._prepare import Item
-from ._request import ONLY_VALUES, Request
+from ._request import ONLY_VALUES, Keywords
 
 __tracebackhide__ = True
 
@@ -70,7 +70,7 @@ def _outcome(
     if a.shape != b.shape and a.layout == b.layout == torch.strided and not has_values_to_lose:
         shape = torch.broadcast_tensors(a, b)[0].shape
         a, b = a.expand(shape), b.expand(shape)
-    request = Request(rtol=rtol, atol=atol, equal_nan=equal_nan, **ONLY_VALUES)
+    request = Keywords(rtol=rtol, atol=atol, equal_nan=equal_nan, **ONLY_VALUES)
     request.names, request.subject = names, f"{names[0]} and {names[1]}"
     if adapter.MISSING:
         leave_to_pytorch(a, b, request, None)

@@ -16,7 +16,7 @@ from ._criteria import Verdict
 from ._message import Message, message, worded
 from ._pipeline import Failure, failures, walk
 from ._plain import passes_baseline, plain_verdict
-from ._request import DEFAULT_FACTOR, Request
+from ._request import DEFAULT_FACTOR, Keywords
 
 __tracebackhide__ = True
 
@@ -28,7 +28,7 @@ def _warn_once(text: str) -> None:
     warnings.warn(text, stacklevel=1)
 
 
-def leave_to_pytorch(actual: Any, expected: Any, request: Request, msg: _Msg) -> None:
+def leave_to_pytorch(actual: Any, expected: Any, request: Keywords, msg: _Msg) -> None:
     cause = f"torchclose: torch {torch.__version__} no longer has or uses {adapter.MISSING}"
     if not request.judges_as_pytorch() or dtensors_in(actual, expected):
         raise RuntimeError(
@@ -43,7 +43,7 @@ def leave_to_pytorch(actual: Any, expected: Any, request: Request, msg: _Msg) ->
 def _outcome(
     actual: Any, expected: Any, msg: _Msg, known_to_fail: bool, **keywords: Any
 ) -> Message | None:
-    request = Request(**keywords)
+    request = Keywords(**keywords)
     if adapter.MISSING:
         leave_to_pytorch(actual, expected, request, msg)
         return None

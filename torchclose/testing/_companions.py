@@ -11,7 +11,7 @@ from .._core.sharding import is_sharded
 from .._core.trees import is_container, path_name
 from .._torch.adapter import ItemId
 from .._torch.context import isolated
-from ._request import Request
+from ._request import Keywords
 
 __tracebackhide__ = True
 
@@ -72,7 +72,7 @@ class Companions(NamedTuple):
     baseline: torch.Tensor | None = None
 
     @staticmethod
-    def of(request: Request, actual: Any, id: ItemId) -> "Companions":
+    def of(request: Keywords, actual: Any, id: ItemId) -> "Companions":
         mask = atol = baseline = None
         if (entry := _at("mask", request.mask, actual, id, True)) is not None:
             mask = _tensor("mask", entry, id)
@@ -86,7 +86,7 @@ class Companions(NamedTuple):
     def given(self) -> dict[str, torch.Tensor]:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
 
-    def validate(self, actual: torch.Tensor, request: Request, id: ItemId) -> None:
+    def validate(self, actual: torch.Tensor, request: Keywords, id: ItemId) -> None:
         """All are strided by now."""
         shape = tuple(actual.shape)
         for name, tensor in self.given().items():
@@ -106,7 +106,7 @@ class Companions(NamedTuple):
 
     @staticmethod
     def _validate_baseline(
-        baseline: torch.Tensor, actual: torch.Tensor, request: Request, id: ItemId
+        baseline: torch.Tensor, actual: torch.Tensor, request: Keywords, id: ItemId
     ) -> None:
         if baseline.shape != actual.shape:
             wanted = f"to have the shape {tuple(actual.shape)}"

@@ -8,7 +8,7 @@ from .._core.sharding import is_sharded
 from .._torch import adapter
 from ._check import Criteria
 from ._first_lines import count_line
-from ._request import Request
+from ._request import Keywords
 
 __tracebackhide__ = True
 
@@ -21,7 +21,7 @@ def _close(a: torch.Tensor, b: torch.Tensor, pair: Any, symmetric: bool) -> torc
     return close | torch.isclose(a, b, pair.rtol, 0) | torch.isclose(b, a, pair.rtol, 0)
 
 
-def _shards(pair: Any, request: Request) -> Any:
+def _shards(pair: Any, request: Keywords) -> Any:
     """On DTensors PyTorch would make collectives of its own."""
     actual, expected = pair.actual, pair.expected
     if actual.placements != expected.placements:
@@ -33,7 +33,7 @@ def _shards(pair: Any, request: Request) -> Any:
     return adapter.TensorPair(actual.to_local(), expected.to_local(), id=pair.id, **options)
 
 
-def judge_with_pytorch(pair: Any, request: Request, has_companions: bool, what: str) -> None:
+def judge_with_pytorch(pair: Any, request: Keywords, has_companions: bool, what: str) -> None:
     """Raises Rejection for a mismatch. `what` names the trait that keeps our kernels out."""
     pair = _shards(pair, request) if is_sharded(pair.actual) else pair
     fraction = request.criteria.max_mismatch_fraction

@@ -12,7 +12,7 @@ from ._companions import NO_COMPANIONS, Companions
 from ._criteria import Measurement, Verdict, judge, measure
 from ._prepare import Item, prepare
 from ._readings import read
-from ._request import Request
+from ._request import Keywords
 
 __tracebackhide__ = True
 
@@ -35,7 +35,7 @@ class Failure:
         return prepare(self.item)[self.position]
 
 
-def walk(actual: Any, expected: Any, request: Request) -> list[Item]:
+def walk(actual: Any, expected: Any, request: Keywords) -> list[Item]:
     """Pairs the leaves of two trees. Raises Rejection if their structures differ."""
     extended = not request.judges_as_pytorch()
     items = []

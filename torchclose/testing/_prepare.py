@@ -17,7 +17,7 @@ from .._torch.context import has_own_operators, isolated, plain_samples
 from ._check import EVERY_ELEMENT, Check
 from ._companions import NO_COMPANIONS, Companions, is_wider
 from ._foreign import judge_with_pytorch
-from ._request import Request
+from ._request import Keywords
 
 __tracebackhide__ = True
 
@@ -28,7 +28,7 @@ class Item(NamedTuple):
     """Two leaves at the same place of two trees, in one of the adapter's pairs."""
 
     pair: Any
-    request: Request
+    request: Keywords
     companions: Companions = NO_COMPANIONS
 
     @property

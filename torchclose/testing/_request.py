@@ -43,7 +43,7 @@ def _number(name: str, value: Any, allowed: str, low: float, high: float) -> flo
 
 
 @dataclass(kw_only=True)
-class Request:
+class Keywords:
     allow_subclasses: bool = True
     rtol: Any = None
     atol: Any = None

@@ -9,7 +9,7 @@ import torch
 
 from ..._core.state import State, restoring
 from .._calls import modules_of, with_gradients
-from .._request import Request
+from .._request import Keywords
 from .calling import Caller, Raised
 from .expectation import Complaint
 from .layouts import check_layouts
@@ -109,7 +109,7 @@ def check_kernel(
     _require(has_names, "kwargs", "a dict with strings as keys", kwargs)
     arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
     writable, skipped = _among("mutates", mutates, list(arguments)), _among("skip", skip, SKIPPABLE)
-    factor = Request(baseline=True, baseline_factor=baseline_factor).criteria.baseline_factor
+    factor = Keywords(baseline=True, baseline_factor=baseline_factor).criteria.baseline_factor
     names = [x for x in _CHECKS if x not in skipped and (deterministic or x != "deterministic")]
     sections: dict[str, list[str]] = {}
     device_errors: list[Exception] = []

@@ -17,7 +17,7 @@ from ..._core.state import same_bits
 from ..._torch.modes import Handler
 from ..._torch.precision import Widened, record_draws
 from .. import _message, _pipeline
-from .._request import Request
+from .._request import Keywords
 from .calling import Placer, Raised, Run, Slot, Tensors
 
 __tracebackhide__ = True
@@ -62,7 +62,7 @@ def _nudged(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
     return moved.where(moved.isfinite() & (tensor != tensor.real.round()), tensor)
 
 
-def mismatch(actual: torch.Tensor, expected: torch.Tensor, request: Request) -> Complaint | None:
+def mismatch(actual: torch.Tensor, expected: torch.Tensor, request: Keywords) -> Complaint | None:
     failures = _pipeline.failures(_pipeline.walk(actual, expected, request))
     if not failures:
         return None
@@ -176,5 +176,5 @@ def same_values(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a == b) | (a.isnan() & b.isnan())
 
 
-def _request(**options: object) -> Request:
-    return Request(equal_nan=True, check_dtype=False, **options)  # type: ignore[arg-type]
+def _request(**options: object) -> Keywords:
+    return Keywords(equal_nan=True, check_dtype=False, **options)  # type: ignore[arg-type]
