@@ -225,7 +225,7 @@ struct Population {
 // values can fail by themselves, so it must also be one value, or a huge one.
 bool is_mask(const Population& fills, const Population& rest, const Setting& setting) {
   const double size = fills.rms(kSize);
-  return size > 0 && size >= kFillGap * rest.rms(kSize) &&
+  return size > 0 && size >= kFillGap * rest.rms(kSize) && size >= 4 * rest.squares.maxima[kSize] &&
          (setting.has_baseline || size >= kHugeFill || fills.squares.maxima[kSize] <= 1.05 * size);
 }
 

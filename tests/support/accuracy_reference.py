@@ -182,7 +182,7 @@ def accuracy_of(actual, expected, baseline, mask, equal_nan, precision):
     counted, apart = finite & ~is_fill, is_fill & (size <= 2.0**400)
     has_baseline = baseline is not None
     rest, fills = size[finite & ~apart], size[apart]
-    is_mask = len(fills) > 0 and _rms(fills) >= 16 * _rms(rest)
+    is_mask = len(fills) > 0 and _rms(fills) >= max(16 * _rms(rest), 4 * F.pad(rest, (0, 1)).max())
     if is_mask and not has_baseline:
         is_mask = _rms(fills) >= 9000 or fills.max() <= 1.05 * _rms(fills)
     left_out, (largest_size, *whole) = 0, _whole(figures[:, finite], precision, has_baseline)

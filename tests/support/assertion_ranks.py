@@ -91,6 +91,10 @@ def other_criteria(mesh):
     trees = {"w": actual, "b": ONES}, {"w": expected.double(), "b": ONES}
     assert agreed(*trees, baseline_factor=4.1, **options) == (None, "")
     fails(*trees, "4x the baseline's (0.125;", "(5, 3)", **options)
+    exact = torch.ones(40, 44).index_fill(0, torch.tensor(0), 2**20)
+    rough = exact * (1 + 2**-10)
+    unwritten = spread(rough.index_fill(0, torch.tensor(37), 0), mesh)
+    fails(unwritten, spread(exact, mesh), "the slice [37, :]: 1,", baseline=spread(rough, mesh))
     fails(actual, expected, "`baseline` to be a DTensor", kind=TypeError, baseline=ONES)
 
 
