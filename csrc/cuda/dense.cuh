@@ -6,6 +6,8 @@
 //   try_add(pairs)          a pack of Pairs; false sends the selected ones to add() instead
 //   add(a, b, atol, out)    one pair of values, by the whole rule
 //   finish()                last, by the whole block
+//   end_sample()            if it has kTakesSample: by the whole block, after add() has met a few
+//                           pairs that it will meet again
 #pragma once
 
 #include "cuda/screen.cuh"
@@ -73,6 +75,15 @@ __global__ void __launch_bounds__(kThreads, Fold::kDenseResidentBlocks)
   const int stride = static_cast<int>(blockDim.x) * kCount;
   const int64_t step_size = int64_t{stride} * kDenseLoads;
   int64_t start = dense.head + blockIdx.x * step_size;
+  if constexpr (Fold::kTakesSample) {
+    if (start + stride < dense.numel) {
+#pragma unroll 1
+      for (int k = 0; k < kDenseLoads; k += kDenseLoads / kDenseSamples) {
+        add(smaller(start + int64_t{threadIdx.x} * kCount + int64_t{k} * stride, dense.numel - 1));
+      }
+      fold.end_sample();
+    }
+  }
   bool going = true;
   for (int step = 0; start + step_size <= dense.numel && (going = fold.proceed(step));
        ++step, start += gridDim.x * step_size) {

@@ -13,6 +13,13 @@ struct Launch {
   bool is_only;
 };
 
+// PyTorch computes next to nothing in these on CUDA, so they do not earn dense kernels.
+constexpr bool is_seldom_used(DType dtype) {
+  return dtype == DType::Float8_e4m3fnuz || dtype == DType::Float8_e5m2fnuz ||
+         dtype == DType::Float8_e8m0fnu || dtype == DType::ComplexHalf || dtype == DType::UInt16 ||
+         dtype == DType::UInt32 || dtype == DType::UInt64;
+}
+
 // Enqueues the kernels that fold a problem. Each goes through `hook(launch, start)`, which calls
 // `start` with the fold's arguments and may enqueue work of its own around it.
 template <template <class> class Fold, class Hook>
@@ -55,7 +62,13 @@ class Planner {
     }
     if constexpr (Fold<float>::kHasKernelPerDtype) {
       if (problem_.a.dtype == problem_.b.dtype) {
-        return visit_dtype(problem_.a.dtype, [&]<class A>(A) { return try_dense_of<A, A>(); });
+        return visit_dtype(problem_.a.dtype, [&]<class A>(A) {
+          if constexpr (is_seldom_used(dtype_of(A{}))) {
+            return false;
+          } else {
+            return try_dense_of<A, A>();
+          }
+        });
       }
     }
     bool has_run = false;

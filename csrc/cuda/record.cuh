@@ -20,6 +20,13 @@ TORCHCLOSE_RARE void add_by_rule(Record* record, Value a, Value b, double atol, 
   record->add(a, b, index, arguments->tolerance.exact, arguments->lattice, atol);
 }
 
+template <class Value>
+TORCHCLOSE_RARE void add_equal_pair(Record* record, Value value) {
+  add_product<Value>(record->a_squares, value, value);
+  add_product<Value>(record->b_squares, value, value);
+  add_product<Value>(record->products, value, value);
+}
+
 // The sums of a few packs, short enough for T's precision.
 template <class T>
 struct Sums {
@@ -53,6 +60,8 @@ class RecordFold {
   static constexpr int kDenseResidentBlocks = kResidentBlocks;
   static constexpr int kStridedResidentBlocks = sizeof(Lane) > 4 ? 1 : kResidentBlocks;
   static constexpr bool kHasKernelPerDtype = false;  // each is large, and slow to compile
+  // Under the ceilings of an empty record, every pack of a block's first step would be declined.
+  static constexpr bool kTakesSample = true;
 
   const Screen<Lane> screen;
 
@@ -130,8 +139,27 @@ class RecordFold {
 
   template <class Value>
   __device__ __forceinline__ void add(Value a, Value b, double atol, int64_t out) {
+    // The fill of an attention mask raises no maximum, unless it is the first of the worst pairs.
+    if constexpr (std::is_floating_point_v<Value>) {
+      if (a == b && is_valid_atol(atol)) {
+        if (!is_finite(a)) {
+          return;
+        }
+        if (out > ceilings_.worst_index) {
+          return add_equal_pair(own(), a);
+        }
+      }
+    }
     add_by_rule(own(), a, b, atol, out, &arguments_);
     has_added_ = true;
+  }
+
+  // Keeps only the maxima, which do not change when a pair is added twice.
+  __device__ __forceinline__ void end_sample() {
+    Record& record = *own();
+    record.mismatches = record.nonfinite_mismatches = 0;
+    record.error_squares = record.a_squares = record.b_squares = record.products = Sum{};
+    raise_ceilings();
   }
 
   __device__ __forceinline__ void finish() {

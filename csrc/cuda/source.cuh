@@ -97,6 +97,22 @@ struct Run {
   unsigned present;  // a bit for each that exists
 };
 
+// Gathered elements of 1 or 2 bytes have a word each at first. Shifting them together waits for
+// their loads, so a walk issues the loads of all its packs before it closes any up. The first
+// element of each word is in place, so closing up changes nothing in a pack that was loaded whole.
+template <int kSize>
+__device__ constexpr int spread_word(int i) {
+  return kSize < 4 ? i * kSize / 4 + i * kSize % 4 * 2 : i * kSize / 4;
+}
+
+template <int kSize, int kCount>
+__device__ __forceinline__ void close_up(AnyPack& pack) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    pack.words[i * kSize / 4] |= pack.words[spread_word<kSize>(i)] << (8 * (i * kSize % 4));
+  }
+}
+
 template <class Element, int kCount>
 __device__ __forceinline__ AnyPack fetch_run(const void* data, Run run) {
   constexpr int kBytes = sizeof(Element) * kCount;
@@ -113,16 +129,12 @@ __device__ __forceinline__ AnyPack fetch_run(const void* data, Run run) {
     }
     return pack;
   }
+  using Held = std::conditional_t<(sizeof(Element) < 4), uint32_t, Element>;
 #pragma unroll
   for (uint32_t i = 0; i < kCount; ++i) {
-    const Element element =
-        (run.present >> i & 1) != 0 ? elements[run.offset + i * run.stride] : Element{};
-    uint32_t* words = pack.words + i * sizeof(Element) / 4;
-    if constexpr (sizeof(Element) < 4) {
-      *words |= uint32_t{element} << (8 * (i * sizeof(Element) % 4));
-    } else {
-      memcpy(words, &element, sizeof(element));
-    }
+    const Held element =
+        (run.present >> i & 1) != 0 ? Held{elements[run.offset + i * run.stride]} : Held{};
+    memcpy(pack.words + spread_word<sizeof(Element)>(i), &element, sizeof(element));
   }
   return pack;
 }
@@ -174,6 +186,15 @@ struct PackSource {
            : any.size == 2 ? fetch_run<uint16_t, kCount>(any.data, run)
            : any.size == 1 ? fetch_run<uint8_t, kCount>(any.data, run)
                            : scalars;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void finish_fetch(AnyPack& pack) const {
+    if (any.size == 1) {
+      close_up<1, kCount>(pack);
+    } else if (any.size == 2) {
+      close_up<2, kCount>(pack);
+    }
   }
 
   // Returns whether the lanes are faithful. Negative views are too rare to earn code here.

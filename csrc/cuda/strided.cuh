@@ -30,8 +30,8 @@ struct Strided {
       const auto* bytes = static_cast<const uint8_t*>(mask.data);
       return (mask.size == 0 ? mask.scalar.low : bytes[place.mask]) != 0 ? place.present : 0;
     }
-    const AnyPack bytes =
-        fetch_run<uint8_t, kCount>(mask.data, {place.mask, stride, place.present});
+    AnyPack bytes = fetch_run<uint8_t, kCount>(mask.data, {place.mask, stride, place.present});
+    close_up<1, kCount>(bytes);
     // The product gathers the top bits of four bytes.
     const auto bits = [](uint32_t word) {
       return ((word | any_low_bits(word)) & ~kLowBits) * 0x00204081U >> 28;
@@ -160,6 +160,12 @@ __global__ void __launch_bounds__(kThreads, Fold::kStridedResidentBlocks)
   const uint32_t partner = rows.transposed(threadIdx.x);
   Fold fold(arguments);
   uint32_t share = blockIdx.x;
+  if constexpr (Fold::kTakesSample) {
+    Place first = rows.locate<kCount>(share, threadIdx.x);
+    first.present &= 0U - first.present;  // its lowest bit
+    walk.add_each<Lane>(first, arguments.tolerance.exact.atol, fold);
+    fold.end_sample();
+  }
   for (int step = 0; share < rows.shares && fold.proceed(step); ++step, share += gridDim.x) {
     Place places[kStridedLoads];
     AnyPack a[kStridedLoads];
@@ -180,6 +186,8 @@ __global__ void __launch_bounds__(kThreads, Fold::kStridedResidentBlocks)
     unsigned declined = 0;
 #pragma unroll
     for (uint32_t k = 0; k < kStridedLoads; ++k) {
+      walk.a.finish_fetch<kCount>(a[k]);
+      walk.b.finish_fetch<kCount>(b[k]);
       if (rows.a_is_across) {
         exchange(a[k], partner);
       }

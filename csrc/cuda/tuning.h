@@ -20,6 +20,9 @@ inline constexpr int kRecordBlocksPerMultiprocessor = kResidentBlocks;
 inline constexpr int kDenseLoads = 4;
 inline constexpr int kStridedLoads = 2;
 
+// Pairs for each thread that set the ceilings of compare before a dense walk.
+inline constexpr int kDenseSamples = 2;
+
 // A tile is eight packs wide, so that each of its rows fills whole sectors.
 inline constexpr int kTileWidthBits = 3;
 

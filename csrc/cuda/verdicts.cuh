@@ -26,6 +26,7 @@ class AllCloseFold {
   static constexpr int kDenseResidentBlocks = kDenseVerdictResidentBlocks;
   static constexpr int kStridedResidentBlocks = kResidentBlocks;
   static constexpr bool kHasKernelPerDtype = true;
+  static constexpr bool kTakesSample = false;
 
   const Screen<Lane> screen;
 
@@ -78,6 +79,7 @@ class MaskFold {
   static constexpr int kDenseResidentBlocks = kDenseVerdictResidentBlocks;
   static constexpr int kStridedResidentBlocks = kResidentBlocks;
   static constexpr bool kHasKernelPerDtype = true;
+  static constexpr bool kTakesSample = false;
 
   const Screen<Lane> screen;
 

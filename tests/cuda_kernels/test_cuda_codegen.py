@@ -64,15 +64,14 @@ def test_every_step_of_the_rule_is_rounded(kernel):
 
 
 # Each dtype's name in C++, its size, and the instructions that one pair may take.
-FLOAT8 = [
-    f"Float8<{x}, (Specials){y}>" for x, y in [("3, 7", 1), ("2, 15", 0), ("3, 8", 2), ("2, 16", 2)]
+BYTES = [
+    *("Float8<3, 7, (Specials)1>", "Float8<2, 15, (Specials)0>"),
+    *("unsigned char", "signed char", "Bool"),
 ]
-BYTES = [*FLOAT8, "Float8E8M0", "unsigned char", "signed char", "Bool"]
 BUDGETS = [
     *(("all_close", name, 1, 16) for name in BYTES),
-    *(("all_close", name, 2, 18) for name in ["BFloat16", "Half", "short", "unsigned short"]),
-    *(("all_close", name, 4, 18) for name in ["float", "int", "unsigned int"]),
-    ("all_close", "ComplexOf<Half>", 4, 40),
+    *(("all_close", name, 2, 18) for name in ["BFloat16", "Half", "short"]),
+    *(("all_close", name, 4, 18) for name in ["float", "int"]),
     ("all_close", "ComplexOf<float>", 8, 40),
     ("record", "BFloat16", 2, 36),
     ("record", "Half", 2, 36),

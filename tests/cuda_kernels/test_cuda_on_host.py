@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from support.agreement import noisy_pair, permuted
+from support.agreement import assert_same_figures, noisy_pair, permuted
 from support.cuda_host import NATIVE, ROOT, Crashed, CudaOnHost, Gpu, Memory, make
 from support.reference import DTYPES
 
@@ -66,6 +66,27 @@ def test_the_screens_take_nearly_every_pack(host, dtype, layout):
     assert host.declined_pairs == 0
     host.compare(a, b, tolerance)
     assert 0 < host.declined_pairs < a.numel() / 8
+
+
+@pytest.mark.parametrize("mask", [None, torch.tensor(True)], ids=["dense", "strided"])
+def test_the_screen_takes_most_of_a_first_step(host, mask):
+    host.gpu = H100
+    a, b = noisy_pair(8192, torch.bfloat16, torch.bfloat16)
+    assert_same_figures(host, a, b, Tolerance(0.1, 2, mask=mask))
+    print(f"{host.declined_pairs / len(a):.2f} of the pairs went to the rule")
+    assert host.declined_pairs < len(a) / 5
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("noise", [0, 1])
+def test_a_causal_fill_counts_as_on_the_cpu(host, fill, noise):
+    host.gpu = Gpu(2, 4, 2**31 - 1)
+    b = torch.randn(40, 40)
+    hidden = torch.ones(40, 40, dtype=torch.bool).tril()
+    a, b = (x.masked_fill(hidden, fill) for x in (b + noise * torch.randn(40, 40), b))
+    atols = torch.ones(40).index_fill(0, torch.tensor(3), -1)
+    assert_same_figures(host, a, b, Tolerance(0.1, 1))
+    assert_same_figures(host, a, b, Tolerance(0.1, 0, atol_tensor=atols))
 
 
 def test_the_screen_takes_integers_that_tie(host):

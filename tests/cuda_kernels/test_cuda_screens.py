@@ -140,7 +140,5 @@ def test_a_grid_of_real_blocks_does_settle(cuda_kernels, mask):
     cuda_kernels.gpu = Gpu(2, 256, 2**31 - 1)
     pairs = [filling_packs(x, 8) for x in noisy_pair(10, torch.bfloat16, torch.bfloat16)]
     tolerance = Tolerance(0.25, 1, mask=mask)
-    cuda_kernels.compare(*pairs, tolerance)
-    assert cuda_kernels.declined_pairs == 80
     cuda_kernels.compare(*(lengthened(x, 64, pairs_that_settle(2)) for x in pairs), tolerance)
     assert cuda_kernels.declined_pairs <= 2 * REAL_STEP + 16
