@@ -68,3 +68,17 @@ def test_after_an_interrupt_at_any_call(scene):
         if left[0] >= 0:
             break
     assert calls > 50
+
+
+def test_generators_that_a_module_owns():
+    def with_generators():
+        model = nn.Identity()
+        model.own = random.Random(1), numpy.random.default_rng(1), numpy.random.RandomState(1)
+        return model
+
+    def draw(model):
+        return [generator.random() for generator in model.own]
+
+    model = with_generators()
+    restoring(lambda state: (state.save_tree(model), draw(model)))
+    assert draw(model) == draw(with_generators())

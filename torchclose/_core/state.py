@@ -126,8 +126,13 @@ class State:
             self.on_restore(_restore_tensor, tensor, memory, memory.clone() if values else None)
 
     def _save_object(self, value: Any) -> None:
-        if isinstance(value, torch.Generator):
+        numpy_random = sys.modules.get("numpy.random")
+        if isinstance(value, (torch.Generator, getattr(numpy_random, "RandomState", ()))):
             self.on_restore(value.set_state, value.get_state())
+        elif numpy_random and isinstance(value, numpy_random.Generator):
+            self.on_restore(setattr, value.bit_generator, "state", value.bit_generator.state)
+        elif type(value) is random.Random:
+            self.on_restore(value.setstate, value.getstate())
         elif is_plain_array(value) and value.flags.writeable:
             self.on_restore(value.__setitem__, ..., value.copy())
         elif isinstance(value, dict):

@@ -144,6 +144,7 @@ class Walk:
         if isinstance(value, Set):
             return all(isinstance(item, _ATOMS) for item in value)
         is_plain = isinstance(value, _ATOMS) or type(value) is object or inspect.isroutine(value)
+        is_plain |= str(type(value).__module__).startswith("numpy.random")
         return is_tensor_like(value) or is_plain or id(value) in self._tensorless
 
     def _visit(self, value: Any, path: Path, is_held: bool) -> None:

@@ -18,7 +18,7 @@ from .._calls import Alias, is_several, leaf_name, outputs_of, strided, whole_wa
 __tracebackhide__ = True
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     """A tensor that goes into a call or comes out of it."""
 
     kind: str  # "argument", "parameter", "output", or "incoming" for an output's gradient
@@ -32,9 +32,9 @@ class Slot(NamedTuple):
         return f"the gradient of {name}" if self.is_gradient else name
 
 
-Tensors = dict[Slot, torch.Tensor]
+Tensors = dict[TensorSlot, torch.Tensor]
 # Makes the copy of a tensor that a call gets.
-Placer = Callable[[Slot, torch.Tensor], torch.Tensor]
+Placer = Callable[[TensorSlot, torch.Tensor], torch.Tensor]
 
 
 class Raised(Exception):
@@ -45,13 +45,13 @@ class Raised(Exception):
 
 
 @dataclass
-class Run:
+class KernelRun:
     results: Tensors = field(default_factory=dict)
-    forms: dict[Slot, str] = field(default_factory=dict)  # of every output, tensor or not
+    forms: dict[TensorSlot, str] = field(default_factory=dict)  # of every output, tensor or not
     is_several: bool = False
-    differentiable: list[Slot] = field(default_factory=list)
-    changed: list[Slot] = field(default_factory=list)
-    written: list[Slot] = field(default_factory=list)  # perhaps with the same values
+    differentiable: list[TensorSlot] = field(default_factory=list)
+    changed: list[TensorSlot] = field(default_factory=list)
+    written: list[TensorSlot] = field(default_factory=list)  # perhaps with the same values
     overruns: dict[str, str] = field(default_factory=dict)
 
 
@@ -99,7 +99,7 @@ class Caller:
                     "meta tensor"
                 )
         # A tensor that is given twice is one tensor in each call too.
-        slots = {id(x.value): Slot("argument", x.path) for x in reversed(leaves)}
+        slots = {id(x.value): TensorSlot("argument", x.path) for x in reversed(leaves)}
         self.given: Tensors = {slots[id(x.value)]: x.value for x in leaves}
         self.writable = {slots[id(x.value)] for x in leaves if x.path[0] in mutates}
         self.incoming: Tensors = {}  # there is no backward pass without any
@@ -114,9 +114,9 @@ class Caller:
         name: str,
         parameters: Tensors,
         place: Placer,
-        values: Mapping[Slot, torch.Tensor],
+        values: Mapping[TensorSlot, torch.Tensor],
         handler: Handler | None = None,
-    ) -> Run:
+    ) -> KernelRun:
         """With `values` in the place of some inputs."""
         self._state.rewind()
         sources = {slot: values.get(slot, x).detach() for slot, x in self.inputs.items()}
@@ -137,8 +137,8 @@ class Caller:
 
         result = watched(lambda: function(*args, **kwargs), False)
         leaves = outputs_of(result, name).leaves
-        outputs = {Slot("output", leaf.path): _as_tensor(leaf.value) for leaf in leaves}
-        run = Run(
+        outputs = {TensorSlot("output", leaf.path): _as_tensor(leaf.value) for leaf in leaves}
+        run = KernelRun(
             forms={slot: _form(x) for slot, x in outputs.items()}, is_several=is_several(result)
         )
         roots = {slot: x for slot, x in outputs.items() if isinstance(x, torch.Tensor)}
@@ -168,7 +168,7 @@ class Caller:
             run.written = [slot for slot in self.writable if was_written(passed[slot])]
         return run
 
-    def _argument(self, slot: Slot, copy: torch.Tensor) -> torch.Tensor:
+    def _argument(self, slot: TensorSlot, copy: torch.Tensor) -> torch.Tensor:
         given = self.given[slot]
         copy.requires_grad_(given.requires_grad)
         if has_plain_memory(copy):
@@ -187,5 +187,5 @@ def incoming_gradients(results: Tensors) -> Tensors:
             )
             values = torch.view_as_complex(parts) if result.is_complex() else parts[..., 0]
             gradient = values.to(result.dtype).contiguous().to(result.device)
-            gradients[Slot("incoming", (slot,))] = gradient
+            gradients[TensorSlot("incoming", (slot,))] = gradient
     return gradients

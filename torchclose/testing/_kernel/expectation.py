@@ -18,12 +18,12 @@ from ..._torch.modes import Handler
 from ..._torch.precision import Widened, record_draws
 from .. import _message, _pipeline
 from .._request import Keywords
-from .calling import Placer, Raised, Run, Slot, Tensors
+from .calling import KernelRun, Placer, Raised, Tensors, TensorSlot
 
 __tracebackhide__ = True
 
 # Calls the reference, with a handler for its operators.
-ReferenceCall = Callable[[Placer, Handler | None], Run]
+ReferenceCall = Callable[[Placer, Handler | None], KernelRun]
 
 # A wider run that is further than this from the plain one computes something else.
 _MOST_RELATIVE_CHANGE = 0.5
@@ -38,7 +38,7 @@ class Complaint(NamedTuple):
     is_certain: bool = True
 
 
-def copied(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
+def copied(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone()
 
 
@@ -52,7 +52,7 @@ def largest(tensor: torch.Tensor) -> float:
     return float(arithmetic(tensor).abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
 
 
-def _nudged(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
+def _nudged(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor:
     """Each element, but for whole numbers, moves by about a rounding, up or down."""
     if is_integer(tensor.dtype) or is_float8(tensor.dtype) or tensor.layout != torch.strided:
         return tensor.clone()
@@ -101,7 +101,7 @@ class Expectation:
         return {}
 
     def _cast(
-        self, mode: Widened, dtype: torch.dtype, _: Slot, tensor: torch.Tensor
+        self, mode: Widened, dtype: torch.dtype, _: TensorSlot, tensor: torch.Tensor
     ) -> torch.Tensor:
         device = device_with_float64(tensor.device) if dtype == torch.float64 else tensor.device
         return tensor.to(device).to(mode.widen(tensor.dtype), copy=True)
@@ -124,7 +124,7 @@ class Expectation:
         has_effect = is_cast or any(plain for plain, _ in changes)
         return has_effect and all(min(pair) <= _MOST_RELATIVE_CHANGE for pair in changes)
 
-    def judge(self, slot: Slot, actual: torch.Tensor, factor: float) -> Complaint | None:
+    def judge(self, slot: TensorSlot, actual: torch.Tensor, factor: float) -> Complaint | None:
         """The headline is what follows the result's name."""
         plain, exact = self._plain[slot], self.exact[slot]
         if actual.shape != plain.shape:

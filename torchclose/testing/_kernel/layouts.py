@@ -8,7 +8,7 @@ import torch
 from ..._core.dtypes import is_integer
 from ..._core.state import same_bits
 from .arena import NAN, ZEROS, is_guardable
-from .calling import Raised, Run, Slot
+from .calling import KernelRun, Raised, TensorSlot
 from .expectation import Complaint, Expectation
 from .memory import misdeeds
 from .trial import ROOM, Trial, Variation, is_of_the_device
@@ -44,7 +44,7 @@ def _layouts(tensor: torch.Tensor) -> Iterator[tuple[str, tuple[int, ...], int]]
     yield "starts at an odd offset", _strides(shape), 1
 
 
-def _expansion(slot: Slot, tensor: torch.Tensor) -> torch.Tensor | None:
+def _expansion(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor | None:
     """An incoming gradient is one number, as after `sum()`. An argument repeats its first slice."""
     long = [dim for dim, size in enumerate(tensor.shape) if size > 1]
     # A list of integers may hold offsets, which must rise.
@@ -59,7 +59,7 @@ def _expansion(slot: Slot, tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _difference(
-    trial: Trial, usual: Run, run: Run, expect: Callable[[], Expectation]
+    trial: Trial, usual: KernelRun, run: KernelRun, expect: Callable[[], Expectation]
 ) -> Complaint | None:
     """The first thing that is worse in `run`."""
     known = misdeeds(trial, usual)
@@ -81,7 +81,7 @@ def _difference(
     return next((Complaint(x) for key, x in misdeeds(trial, run).items() if key not in known), None)
 
 
-def _try_layout(trial: Trial, slot: Slot, variation: Variation) -> Complaint | None:
+def _try_layout(trial: Trial, slot: TensorSlot, variation: Variation) -> Complaint | None:
     if not (run := trial.attempt(variation)):
         return None
     tensor, (strides, _) = trial.caller.inputs[slot], variation.places[slot]
@@ -105,7 +105,7 @@ def _try_layout(trial: Trial, slot: Slot, variation: Variation) -> Complaint | N
         return None if variation.values else complaint
 
 
-def _variations(trial: Trial, slot: Slot, tensor: torch.Tensor) -> Iterator[Variation]:
+def _variations(trial: Trial, slot: TensorSlot, tensor: torch.Tensor) -> Iterator[Variation]:
     around = {slot: NAN if trial.ignores_surroundings else ZEROS}
     for name, strides, offset in _layouts(tensor):
         circumstance = f"when {slot} {name} (strides {strides})"

@@ -6,7 +6,7 @@ import torch
 
 from ..._core.dtypes import is_integer
 from .arena import LARGE, NAN, NEGATIVE, ZEROS, filled, is_guardable
-from .calling import Raised, Run, Slot
+from .calling import KernelRun, Raised, TensorSlot
 from .expectation import Complaint, same_values
 from .trial import Trial, Variation, error_line, is_of_the_device
 from .wording import elements
@@ -17,7 +17,7 @@ __tracebackhide__ = True
 _FILLS = ((NAN, NAN), (LARGE, NEGATIVE), (NEGATIVE, LARGE))
 
 
-def misdeeds(trial: Trial, run: Run) -> dict[object, str]:
+def misdeeds(trial: Trial, run: KernelRun) -> dict[object, str]:
     """What a call wrote to and should not have."""
     found: dict[object, str] = {x: f"the kernel {text}" for x, text in run.overruns.items()}
     for slot in run.changed:
@@ -36,7 +36,7 @@ def _holds(tensor: torch.Tensor, fill: int) -> torch.Tensor:
     return (rows == filled(1, tensor, fill)).all(1).view(tensor.shape)
 
 
-def _effects(trial: Trial, run: Run) -> dict[Slot, torch.Tensor]:
+def _effects(trial: Trial, run: KernelRun) -> dict[TensorSlot, torch.Tensor]:
     first = trial.first.results
     moved = {slot: trial.moved(slot, first[slot], run.results.get(slot)) for slot in trial.compared}
     return {slot: where for slot, where in moved.items() if where is not None}
@@ -57,7 +57,7 @@ def _of_fresh_memory(trial: Trial, fill: int) -> Iterator[Complaint]:
         )
 
 
-def _of_surroundings(trial: Trial, source: Slot, fill: int) -> Iterator[Complaint]:
+def _of_surroundings(trial: Trial, source: TensorSlot, fill: int) -> Iterator[Complaint]:
     run = trial.call(Variation(f"with other contents around {source}", around={source: fill}))
     for slot, where in _effects(trial, run).items():
         yield Complaint(
@@ -67,13 +67,13 @@ def _of_surroundings(trial: Trial, source: Slot, fill: int) -> Iterator[Complain
         return
 
 
-def _causes(trial: Trial, guarded: list[Slot], fresh: int, fill: int) -> Iterator[Complaint]:
+def _causes(trial: Trial, guarded: list[TensorSlot], fresh: int, fill: int) -> Iterator[Complaint]:
     yield from _of_fresh_memory(trial, fresh)
     for slot in guarded:
         yield from _of_surroundings(trial, slot, fill)
 
 
-def _of_old_contents(trial: Trial, target: Slot) -> Iterator[Complaint]:
+def _of_old_contents(trial: Trial, target: TensorSlot) -> Iterator[Complaint]:
     """Where the reference overwrites an argument, what that held must not matter."""
     given = trial.caller.given[target]
     stale = {target: filled(given.numel(), given, NAN).view(given.dtype).view(given.shape)}

@@ -12,7 +12,7 @@ from ..._core.state import same_bits
 from ..._core.text import printable
 from ..._torch.modes import Handler
 from .arena import ZEROS, Arena, is_guardable
-from .calling import Caller, Placer, Raised, Run, Slot, Tensors, incoming_gradients
+from .calling import Caller, KernelRun, Placer, Raised, Tensors, TensorSlot, incoming_gradients
 from .expectation import Complaint, Expectation, arithmetic, copied, largest
 
 __tracebackhide__ = True
@@ -51,9 +51,9 @@ class Variation(NamedTuple):
     """How one call of the kernel differs from the first."""
 
     circumstance: str = "on the given arguments"
-    values: Mapping[Slot, torch.Tensor] = {}
-    places: Mapping[Slot, tuple[Sequence[int], int]] = {}  # strides and an offset
-    around: Mapping[Slot, int] = {}  # the fill of an input's guard bands and gaps
+    values: Mapping[TensorSlot, torch.Tensor] = {}
+    places: Mapping[TensorSlot, tuple[Sequence[int], int]] = {}  # strides and an offset
+    around: Mapping[TensorSlot, int] = {}  # the fill of an input's guard bands and gaps
     fresh: int = ZEROS  # the fill of what the kernel allocates
 
 
@@ -61,7 +61,7 @@ def _parameters(function: Any) -> Tensors:
     named = function.named_parameters() if isinstance(function, torch.nn.Module) else ()
     # torch.compile wraps a module under that name.
     return {
-        Slot("parameter", (name.replace("_orig_mod.", ""),)): x
+        TensorSlot("parameter", (name.replace("_orig_mod.", ""),)): x
         for name, x in named
         if x.requires_grad
     }
@@ -104,24 +104,24 @@ class Trial:
             self.backward_error, self.caller.incoming = raised.error, {}
         self.compared = [x for x in self.first.results if x.is_gradient or self.is_comparable(x)]
 
-    def factor(self, slot: Slot) -> float:
+    def factor(self, slot: TensorSlot) -> float:
         """A loss's gradient carries the rounding of a few numbers, in which either may be lucky."""
         is_of_few = sum(x.numel() for x in self.caller.incoming.values()) < _FEW
         return self._factor * (ROOM if slot.is_gradient and is_of_few else 1)
 
-    def is_comparable(self, slot: Slot) -> bool:
+    def is_comparable(self, slot: TensorSlot) -> bool:
         has_same_form = self.first.forms.get(slot) == self.model.forms.get(slot)
         return has_same_form and slot not in self._scratch
 
     def call_reference(
-        self, values: Mapping[Slot, torch.Tensor], place: Placer, handler: Handler | None
-    ) -> Run:
+        self, values: Mapping[TensorSlot, torch.Tensor], place: Placer, handler: Handler | None
+    ) -> KernelRun:
         return self.caller.call(self._reference, "reference", self._theirs, place, values, handler)
 
-    def call(self, variation: Variation) -> Run:
+    def call(self, variation: Variation) -> KernelRun:
         self.circumstance, arena = variation.circumstance, Arena(variation.fresh)
 
-        def place(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
+        def place(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor:
             given = self.caller.inputs[slot]
             if not is_guardable(given):
                 return tensor.clone()
@@ -139,7 +139,7 @@ class Trial:
         run.overruns = arena.overruns()
         return run
 
-    def attempt(self, variation: Variation) -> Run | None:
+    def attempt(self, variation: Variation) -> KernelRun | None:
         """None if the kernel refuses these inputs."""
         try:
             return self.call(variation)
@@ -148,7 +148,7 @@ class Trial:
                 raise
             return None
 
-    def reference_on(self, values: Mapping[Slot, torch.Tensor]) -> Tensors:
+    def reference_on(self, values: Mapping[TensorSlot, torch.Tensor]) -> Tensors:
         """Empty if the reference refuses these values."""
         try:
             return self.call_reference(values, copied, None).results
@@ -157,7 +157,9 @@ class Trial:
                 raise
             return {}
 
-    def expectation_for(self, values: Mapping[Slot, torch.Tensor], run: Run) -> Expectation:
+    def expectation_for(
+        self, values: Mapping[TensorSlot, torch.Tensor], run: KernelRun
+    ) -> Expectation:
         return Expectation(partial(self.call_reference, values), run.results)
 
     @cached_property
@@ -165,7 +167,7 @@ class Trial:
         return self.expectation_for({}, self.first)
 
     @cached_property
-    def verdicts(self) -> dict[Slot, Complaint | None]:
+    def verdicts(self) -> dict[TensorSlot, Complaint | None]:
         judge, results = self.expectation.judge, self.first.results
         return {x: judge(x, results[x], self.factor(x)) for x in self.compared}
 
@@ -174,7 +176,7 @@ class Trial:
         return self.call(Variation("in a repeated call")).results
 
     @cached_property
-    def relapses(self) -> dict[Slot, Complaint]:
+    def relapses(self) -> dict[TensorSlot, Complaint]:
         """Results that are right only once, as where a workspace is kept and not cleared."""
         found = {}
         for slot, now in self._second.items():
@@ -186,7 +188,7 @@ class Trial:
         return found
 
     @cached_property
-    def _noise(self) -> dict[Slot, float]:
+    def _noise(self) -> dict[TensorSlot, float]:
         """How far two calls that are alike may lie apart, as with atomic additions."""
         noise = {}
         for slot in self.compared:
@@ -200,7 +202,7 @@ class Trial:
         return noise
 
     def moved(
-        self, slot: Slot, before: torch.Tensor, now: torch.Tensor | None
+        self, slot: TensorSlot, before: torch.Tensor, now: torch.Tensor | None
     ) -> torch.Tensor | None:
         """The elements that differ by more than that noise, or None if there are none."""
         if now is None or now.shape != before.shape or now.dtype != before.dtype:

@@ -6,7 +6,7 @@ import torch
 
 from ..._core.dtypes import is_integer, wide_dtype
 from ..._core.state import has_plain_memory, same_bits
-from .calling import Raised, Run, Slot, Tensors
+from .calling import KernelRun, Raised, Tensors, TensorSlot
 from .expectation import Complaint, arithmetic, largest, same_values
 from .trial import Trial, Variation, error_line, is_of_the_device
 from .wording import elements
@@ -67,7 +67,7 @@ def _scaled(tensors: Tensors, scale: float) -> Tensors:
     return scaled
 
 
-def _overflow(trial: Trial, values: Tensors, run: Run) -> str | None:
+def _overflow(trial: Trial, values: Tensors, run: KernelRun) -> str | None:
     reference = None
     for slot in trial.compared:
         now, first = run.results.get(slot), trial.first.results[slot]
@@ -90,7 +90,7 @@ def _overflow(trial: Trial, values: Tensors, run: Run) -> str | None:
     return None
 
 
-def _collapse(trial: Trial, values: Tensors, run: Run) -> str | None:
+def _collapse(trial: Trial, values: Tensors, run: KernelRun) -> str | None:
     """An overflow inside may end as a zero, as in x / sqrt(inf)."""
     for slot in (x for x in trial.compared if x in run.results and not x.is_gradient):
         now, first = arithmetic(run.results[slot]), arithmetic(trial.first.results[slot])
@@ -131,7 +131,7 @@ def _on_negative_values(trial: Trial, tensors: Tensors) -> Iterator[Complaint]:
 def check_range(trial: Trial) -> Iterator[Complaint]:
     given = trial.caller.given.items()
     tensors = {slot: x for slot, x in given if has_plain_memory(x) and not is_integer(x.dtype)}
-    groups: dict[Slot | str, Tensors] = {slot: {slot: x} for slot, x in tensors.items()}
+    groups: dict[TensorSlot | str, Tensors] = {slot: {slot: x} for slot, x in tensors.items()}
     groups |= {"every floating-point argument": tensors} if len(tensors) > 1 else {}
     has_complained = False
     for name, group in groups.items():
