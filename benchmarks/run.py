@@ -2,6 +2,7 @@
 
 import sys
 
+import accuracy
 import diagnosis
 import helpers
 import operators
@@ -15,7 +16,8 @@ TABLES = {
     for table in (
         *(operators.large, operators.sizes, operators.corners, operators.scaling),
         *(variants.masks, variants.fills, variants.extremes),
-        *(helpers.compare, helpers.assert_close, diagnosis.small_failures, diagnosis.score),
+        *(helpers.compare, helpers.assert_close, accuracy.baseline),
+        *(diagnosis.small_failures, diagnosis.large_failures, diagnosis.score),
         *(programs.suite, programs.diff),
     )
 }
