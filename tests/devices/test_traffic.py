@@ -71,7 +71,7 @@ def test_a_failure_brings_back_only_small_results(strict, where):
     b = b.to(where)
     with traffic() as counts:
         assert "64:128, 128:192" in message(a, b, check_device=False)
-    assert_within(counts, 15, 800_000)
+    assert_within(counts, 10, 50_000)
 
 
 @only_without_kernels
