@@ -93,6 +93,7 @@ def test_ports_of_another_structure(build, port_of, inputs, name, dtype):
     assert blamed(compare_modules(port, model, inputs, backward=True)) == [name]
 
 
+@pytest.mark.slow
 def test_in_place_modules_and_checkpoints():
     def forward(m, x):
         m.act(x := m.up(x))

@@ -95,6 +95,7 @@ def test_transformer_encoder_with_its_fast_path():
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+@pytest.mark.slow
 def test_compiled_port():
     model, graphs = chain(body=mlp()), []
 

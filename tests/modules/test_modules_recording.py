@@ -117,6 +117,7 @@ def test_outputs_of_any_dtype(wrap, path):
     assert blamed(compare_modules(chain(f=pure(lambda x: wrap(-x))), path, X)) == ["f"]
 
 
+@pytest.mark.slow
 def test_only_a_few_tensors_are_in_memory(path):
     def count(x):
         tensors = [y for y in gc.get_objects() if type(y) is torch.Tensor and y.numel() == 1237]

@@ -42,6 +42,7 @@ def test_rounding_that_adds_up_is_no_error(dtype):
     assert compare_modules(port, model, X)
 
 
+@pytest.mark.slow
 def test_error_that_only_compiled_code_makes():
     def backend(graph, _):
         return lambda *args: [2 * x for x in graph(*args)]

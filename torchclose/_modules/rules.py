@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from .._core.precision import RMS_ERROR, precision_of
 from .error import Error, largest
 from .leaves import Path
 from .links import Link, Plan
 from .positions import Positions
 from .readings import Reading
-from .runs import Key, Noise
+from .runs import Key, Noise, Record
 
 # A rounding is this share of what rounding does to the reference, if epsilon is too little.
 NOISE_SHARE = 0.4
@@ -31,10 +32,17 @@ class Rules:
 
     def noise_of(self, link: Link, path: Path, dtype: torch.dtype) -> Error:
         """For the output at `path`, or for all of a call's outputs if it has no such one."""
-        table, found = self.noise.get(dtype, {}), []
-        for record in link.all_records:
+        table = self.noise.get(dtype, {})
+
+        def noise(record: Record) -> Error:
             paths = [x.path for x in record.outputs]
-            found += [
-                table.get((record.key, x), Error()) for x in ([path] if path in paths else paths)
-            ]
-        return largest(found).times(NOISE_SHARE)
+            return largest(
+                table.get((record.key, x), Error()) for x in paths if x == path or path not in paths
+            )
+
+        found = largest(map(noise, link.all_records))
+        if link.folded and table:
+            # The norm was measured on an input that was rounded once. Its layer's error is larger.
+            once = RMS_ERROR * precision_of(dtype).eps
+            found = largest([found, noise(link.folded).times(noise(link.records[0]).whole / once)])
+        return found.times(NOISE_SHARE)
