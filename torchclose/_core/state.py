@@ -127,7 +127,9 @@ class State:
 
     def _save_object(self, value: Any) -> None:
         numpy_random = sys.modules.get("numpy.random")
-        if isinstance(value, (torch.Generator, getattr(numpy_random, "RandomState", ()))):
+        if isinstance(value, torch.Generator) or (
+            numpy_random and isinstance(value, numpy_random.RandomState)
+        ):
             self.on_restore(value.set_state, value.get_state())
         elif numpy_random and isinstance(value, numpy_random.Generator):
             self.on_restore(setattr, value.bit_generator, "state", value.bit_generator.state)
