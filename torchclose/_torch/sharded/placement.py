@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..._core.indexing import Index
 from ..._core.tolerance import Tolerance
+from ..private import required
 from .layout import NOT_SHARDED, Layout
 from .transfer import shard_under
 
@@ -78,7 +79,7 @@ def _common_mesh(tensors: dict[str, torch.Tensor]) -> DeviceMesh:
 
 def _describe(mesh: DeviceMesh) -> str:
     # The ranks are a tensor, which would have no values while torch.compile traces.
-    with torch.utils._python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+    with required("torch.utils._python_dispatch._disable_current_modes", "a DTensor")():
         return f"{mesh.device_type} ranks {mesh.mesh.tolist()}"
 
 

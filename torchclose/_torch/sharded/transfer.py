@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from ..._core.dtypes import is_float8
+from ..private import required
 
 _collectives = torch.ops._c10d_functional
 
@@ -28,7 +28,8 @@ _REDUCED_AS = {
 
 def _groups(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
     """By their names: torch.compile traces with a stand-in for the mesh that has no groups."""
-    return [_resolve_process_group(name) for name in mesh._dim_group_names]
+    resolve = required("torch._C._distributed_c10d._resolve_process_group", "a DTensor")
+    return [resolve(name) for name in mesh._dim_group_names]
 
 
 def _sendable(tensor: torch.Tensor, mesh: DeviceMesh, group: dist.ProcessGroup) -> torch.Tensor:
