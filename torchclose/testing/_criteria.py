@@ -9,6 +9,7 @@ import torch
 
 from .._core import accuracy
 from .._core.comparison import Comparison, read_statistics, round_up
+from .._core.devices import device_for, has_kernel
 from .._core.precision import WORST_ERROR, precision_of
 from .._core.tolerance import Tolerance
 from .._torch import host
@@ -64,6 +65,8 @@ def measure(check: Check) -> Measurement:
     if tolerance.atol_tensor is not None and criteria.max_mismatch_fraction:
         # Only a negative or NaN atol keeps a value from being close to itself.
         found.atol_is_valid = host.allclose(expected, expected, tolerance._replace(equal_nan=True))
+    if not has_kernel(device := device_for(actual, expected)):
+        host.warn_of_copies(device)
     measure_accuracy = functools.partial(
         accuracy.measure,
         mask=mask,

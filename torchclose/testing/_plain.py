@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.accuracy import accuracy_of
 from .._core.arrays import as_tensor, is_plain_array
+from .._core.devices import has_kernel
 from .._core.operators import allclose
 from .._torch import adapter
 from ._objections import Places, against_baseline
@@ -87,6 +88,7 @@ def passes_baseline(actual: Any, expected: Any, baseline: Any, equal_nan: bool) 
             and actual.itemsize <= expected.itemsize
             and actual.shape == expected.shape == baseline.shape
             and actual.device == expected.device == baseline.device
+            and has_kernel(actual.device)
         ):
             return False
         found = accuracy_of(actual, expected, baseline, equal_nan=equal_nan)
