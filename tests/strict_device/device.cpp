@@ -215,8 +215,7 @@ void start(int64_t address_of_report) {
   Names names = with_cpu_kernel("aten");
   // Their generic kernels would ask a third-party device for operators that the CPU lacks.
   names.insert({"aten::copy_", "aten::convolution", "aten::convolution_backward"});
-  static const torch::Library* const for_good = serve("aten", names).release();
-  (void)for_good;
+  static const std::unique_ptr<torch::Library> library = serve("aten", names);
 }
 
 void set_mode(bool with_kernels, bool with_float64) {
