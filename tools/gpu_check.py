@@ -80,7 +80,8 @@ def collection(rehearse: bool) -> Stage:
 
 def files_to_run(listing: str) -> list[str]:
     if SANITIZED in collected(listing) and "timeout: sending" not in listing:
-        return [*collected(listing), *uncollected(listing)]
+        broken = [file for file, module in uncollected(listing).items() if module not in OPTIONAL]
+        return collected(listing) + broken
     return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/**/test_*.py"))
 
 

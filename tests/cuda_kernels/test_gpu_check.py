@@ -32,16 +32,16 @@ def suite(tmp_path, monkeypatch):
 def test_every_file_with_a_gpu_test_is_run_and_judged(suite, is_slow):
     if is_slow:
         (suite / "conftest.py").write_text("import time; time.sleep(60)")
-    listing = gpu_check.run(gpu_check.collection(rehearse=False), 1 if is_slow else 60).output
+    collection = gpu_check.run(gpu_check.collection(rehearse=False), 1 if is_slow else 60)
     (suite / "conftest.py").unlink(missing_ok=True)
-    stages = gpu_check.checks(False, gpu_check.files_to_run(listing))
+    stages = gpu_check.checks(False, gpu_check.files_to_run(collection.output))
     outcomes = [gpu_check.run(stage, 60) for stage in stages if stage.name.startswith("test_")]
     assert {outcome.name: outcome.passed for outcome in outcomes} == {
         "test_gpu_sanitized": True,
         "test_new": True,
-        "test_optional": True,
         "test_broken": False,
         "test_failing": False,
-        **({"test_unmarked": True} if is_slow else {}),
+        **({"test_unmarked": True, "test_optional": True} if is_slow else {}),
     }
-    assert "Not run, for want of gguf: test_optional" in gpu_check.summary(outcomes, False)
+    summary = gpu_check.summary([collection, *outcomes], rehearse=False)
+    assert "Not run, for want of gguf: test_optional" in summary
