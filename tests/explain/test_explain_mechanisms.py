@@ -162,6 +162,13 @@ def test_a_place_ends_where_its_errors_do():
     assert explain(actual, torch.ones(1000)).regions == ((slice(997, 1000),),)
 
 
+def test_a_row_stays_whole_where_luck_spares_its_ends():
+    expected = torch.ones(32, 32)
+    actual = expected.clone()
+    actual[20, 3:31] += torch.tensor([float(x) for x in "1101110011101001110101101101"])
+    assert explain(actual, expected).regions == ((slice(20, 21), slice(0, 32)),)
+
+
 def test_no_atol_is_offered_for_a_named_bug():
     expected = product()
     for actual in (expected + torch.randn(256) / 10, expected * 1.05, expected.clamp(max=3.5)):

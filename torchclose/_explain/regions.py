@@ -1,5 +1,6 @@
 """Finds where mismatches crowd, by dividing a box along one dimension at a time."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -67,16 +68,18 @@ class _PlaceSearch:
         return Patch(profile.box, self._hits(profile, None)[0], profile.compared)
 
     def trimmed(self, part: Patch) -> Patch:
-        """Without slices at its ends that have no hit, such as masked ones."""
+        """Without ends that have no hit, such as masked ones, unless luck could spare them."""
         size, box = volume(part.box), part.box
         if part.hits == size or size > thresholds.PROBED:
             return part
         profile = self._profile(box)
         for dim in profile.dims:
             bins = [i for i, hits in enumerate(self._hits(profile, dim)) if hits]
-            box = along(
-                box, dim, _slice(box[dim], range(bins[0], bins[-1] + 1), profile.widths[dim])
-            )
+            kept, totals = range(bins[0], bins[-1] + 1), profile.population(dim)
+            inside = sum_over(totals, kept)
+            luck = len(totals) * (1 - part.hits / inside) ** (part.compared - inside)
+            if inside == part.compared or luck < math.exp(-thresholds.LEAST_GAIN):
+                box = along(box, dim, _slice(box[dim], kept, profile.widths[dim]))
         return self.measure(box)
 
     def _divide(self, profile: Profile, dim: int) -> Division | None:
