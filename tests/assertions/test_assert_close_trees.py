@@ -2,34 +2,10 @@
 
 from unittest import mock
 
-import pytest
 import torch
 from support.outcomes import message
 
-from torchclose.testing import _message, assert_close
-
-
-def host_reads(call):
-    """How often a value comes back from a tensor's device; on a GPU each is a sync."""
-    lists, tolist = [], torch.Tensor.tolist
-    with (
-        mock.patch.object(torch.Tensor, "tolist", lambda x: lists.append(x) or tolist(x)),
-        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
-    ):
-        call()
-    scalars = [event for event in profile.events() if event.name == "aten::_local_scalar_dense"]
-    return len(lists) + len(scalars)
-
-
-@pytest.mark.parametrize(
-    "name", ["", "mask", "baseline", "max_relative_l2", "max_mismatch_fraction"]
-)
-def test_a_passing_tree_is_read_back_once(name):
-    tree = {f"layer{i}": [torch.rand(i + 1, 3), i] for i in range(40)}
-    values = {"mask": torch.ones(3, dtype=torch.bool), "baseline": tree}
-    options = {name: values.get(name, 0.01)} if name else {}
-    assert host_reads(lambda: assert_close(tree, tree, **options)) == 1
-    assert host_reads(lambda: [assert_close(x, x) for x, _ in tree.values()]) == 40
+from torchclose.testing import _message
 
 
 def test_ten_thousand_failures_fit_on_a_screen():

@@ -54,13 +54,19 @@ def test_a_pass_waits_once(strict, call):
 
 
 @only_with_kernels
-@pytest.mark.parametrize("name", ["", "mask", "baseline", "max_relative_l2"])
+@pytest.mark.parametrize(
+    "name", ["", "mask", "baseline", "max_relative_l2", "max_mismatch_fraction"]
+)
 def test_a_passing_tree_waits_once(strict, name):
-    tree = {f"layer{i}": torch.rand(i + 1, 3).to("strict") for i in range(40)}
+    tree = {f"layer{i}": [torch.rand(i + 1, 3).to("strict"), i] for i in range(40)}
     values = {"mask": torch.ones(3, dtype=torch.bool, device="strict"), "baseline": tree}
     with traffic() as counts:
         assert_close(tree, tree, **({name: values.get(name, 0.01)} if name else {}))
     assert counts.waits == 1, str(counts)
+    with traffic() as counts:
+        for leaf, _ in tree.values():
+            assert_close(leaf, leaf)
+    assert counts.waits == 40
 
 
 @only_with_kernels

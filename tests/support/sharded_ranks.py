@@ -177,13 +177,15 @@ def one_wrong_replica(meshes):
 
 
 def messages(meshes):
-    a, b = (x + 100 for x in pair(9, 5))  # no atol is suggested that would pass zeros
-    a[0, 0] = 100
+    shifted, b = (x + 100 for x in pair(9, 5))  # no atol is suggested that would pass zeros
+    stray = b.clone()
+    shifted[0, 0] = stray[0, 0] = 99
     for mesh in meshes:
-        x, y = (spread(t, mesh, [Shard(0), Shard(1)][: mesh.ndim]) for t in (a, b))
-        text = message({"step": 1, "w": x}, {"step": 1, "w": y})
-        assert message({"step": 1, "w": a}, {"step": 1, "w": b}).startswith(text)
-        assert "Would pass" in text
+        for a, line in [(shifted, "What: actual is expected plus 0.25"), (stray, "Would pass")]:
+            x, y = (spread(t, mesh, [Shard(0), Shard(1)][: mesh.ndim]) for t in (a, b))
+            text = message({"step": 1, "w": x}, {"step": 1, "w": y})
+            assert message({"step": 1, "w": a}, {"step": 1, "w": b}).startswith(text)
+            assert line in text
 
 
 def fsdp(meshes):

@@ -41,7 +41,7 @@ def _is_module(state: Any) -> bool:
     return all(is_node(fields.get(name), DICT) for name in _MODULE_FIELDS)
 
 
-class _Naming:
+class _KeyWalk:
     def __init__(self, pickled: Pickled, path: Path, key: str) -> None:
         self.contents, self._path = Contents([]), path
         self._allowance = pickled.size + _MAX_REPEATS
@@ -136,4 +136,4 @@ class _Naming:
 
 
 def contents_of(pickled: Pickled, path: Path, key: str = "") -> Contents:
-    return _Naming(pickled, path, key).contents
+    return _KeyWalk(pickled, path, key).contents

@@ -47,7 +47,7 @@ class _Chunk(NamedTuple):
     transforms: list[str]
 
 
-class _Item(NamedTuple):
+class _SavedEntry(NamedTuple):
     shape: tuple[int, ...] | None  # None for what is not a tensor
     chunks: list[_Chunk]
 
@@ -56,13 +56,13 @@ def _sizes(value: Any) -> tuple[int, ...]:
     return tuple(map(int, value or ()))
 
 
-def _items(path: Path) -> dict[str, _Item]:
+def _items(path: Path) -> dict[str, _SavedEntry]:
     with called_damaged("index of a distributed checkpoint"):
         metadata = fields_of(unpickle(io.BytesIO(path.read_bytes())).root)
         items, shapes = {}, {}
         for key, item in fields_of(metadata["state_dict_metadata"]).items():
             fields = fields_of(item)
-            items[key] = _Item(_sizes(fields["size"]) if "size" in fields else None, [])
+            items[key] = _SavedEntry(_sizes(fields["size"]) if "size" in fields else None, [])
             for box in map(fields_of, fields.get("chunks", ())):
                 shapes[key, _sizes(box["offsets"])] = _sizes(box["sizes"])
         for pair in metadata["storage_data"].items:
@@ -131,14 +131,14 @@ def _check_shard(chunk: _Chunk) -> None:
         raise ValueError(f"its shard {chunk.path.name} is missing or truncated")
 
 
-def _merged_items(paths: list[Path]) -> dict[str, _Item]:
-    merged: dict[str, _Item] = {}
+def _merged_items(paths: list[Path]) -> dict[str, _SavedEntry]:
+    merged: dict[str, _SavedEntry] = {}
     for path in paths:
         with blamed_on(path):
             for key, (shape, chunks) in _items(path).items():
                 for chunk in chunks:
                     _check_shard(chunk)
-                if merged.setdefault(key, _Item(shape, [])).shape != shape:
+                if merged.setdefault(key, _SavedEntry(shape, [])).shape != shape:
                     raise Trouble(path, f"{key} has another shape than in the earlier ranks")
                 merged[key].chunks.extend(chunks)
     return merged
@@ -150,7 +150,7 @@ def _digest(chunk: _Chunk) -> bytes:
     ).digest()
 
 
-def _contents(key: str, item: _Item, path: Path) -> Iterator[Contents]:
+def _contents(key: str, item: _SavedEntry, path: Path) -> Iterator[Contents]:
     """Each rank may have saved its own copy of a chunk. A copy that differs gets its own key."""
     copies = defaultdict(list)
     for chunk in item.chunks:
