@@ -26,10 +26,11 @@ constexpr int kLines = kFields * kAccuracyRuns;
 using Table = double[kLines][kThreads + 1];
 
 __device__ __forceinline__ void post(Table& table, int run, const Totals& totals) {
-  table[run * kFields][threadIdx.x] = totals.count;
+  const int first = run * kFields;
+  table[first][threadIdx.x] = totals.count;
 #pragma unroll
   for (int q = 0; q < kQuantities; ++q) {
-    table[run * kFields + 1 + q][threadIdx.x] = totals.sums[q];
+    table[first + 1 + q][threadIdx.x] = totals.sums[q];
   }
 }
 

@@ -211,7 +211,8 @@ std::unique_ptr<torch::Library> serve(const std::string& space, const Names& nam
 void start(int64_t address_of_report) {
   report = c10::bit_cast<decltype(report)>(address_of_report);
   c10::SetAllocator(kType, &memory);
-  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  static Hooks* const hooks = new Hooks;  // PyTorch may ask it until the process ends
+  at::RegisterPrivateUse1HooksInterface(hooks);
   Names names = with_cpu_kernel("aten");
   // Their generic kernels would ask a third-party device for operators that the CPU lacks.
   names.insert({"aten::copy_", "aten::convolution", "aten::convolution_backward"});
