@@ -10,7 +10,8 @@ def test_every_public_name_is_there():
     names = {}
     exec("from torchclose import *", names)
     assert set(torchclose.__all__) == names.keys() - {"__builtins__"}
-    assert {name for name in dir(torchclose) if name[0] != "_"} == set(torchclose.__all__)
+    # pytest adds names such as "@pytest_ar" to the modules of an installed plugin.
+    assert {name for name in dir(torchclose) if name[0].isalpha()} == set(torchclose.__all__)
     assert not hasattr(torchclose, "allclos")
 
 
