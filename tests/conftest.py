@@ -36,6 +36,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # For xdist's workers and other children, whose spinning threads would halve each other's speed.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if config.option.strict_device:
         strict_device.start()
 
