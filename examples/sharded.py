@@ -22,4 +22,5 @@ actual[1000, 7] += 1  # lands in the last rank's shard
 
 found = torchclose.compare(*(distribute_tensor(x, mesh, [Shard(0)]) for x in (actual, expected)))
 print(f"rank {dist.get_rank()}: {found.mismatches} mismatch at {found.worst_index}\n", end="")
+dist.barrier()  # Gloo aborts if Python exits while it still frees a collective's tensors
 dist.destroy_process_group()
