@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from torchclose._weights.layouts import Layout, Rotary, layout_between
 from torchclose._weights.sketches import outline_of
 from torchclose._weights.twins import find_twins
 
@@ -53,6 +54,47 @@ def test_tied_weights_pair_with_each_other_and_constant_ones_with_nothing():
     side |= {"scalar": torch.tensor(2.0), "empty": torch.ones(0, 3)}
     tied = ("embed",), ("head",)
     assert twins(side, side) == [(x, y, None, False) for x in tied for y in tied]
+
+
+def interleaved(weight, head, span=None):
+    half = (span or head) // 2
+    within = [row + side for row in range(half) for side in (0, half)] + [*range(2 * half, head)]
+    return weight[[start + row for start in range(0, len(weight), head) for row in within]]
+
+
+@pytest.mark.parametrize(("head", "span"), [(8, 8), (48, 48), (32, 8), (96, 48)])
+@pytest.mark.parametrize("shape", [(96, 96), (192, 40), (96,)])
+def test_a_permutation_for_rope_is_recognized(head, span, shape):
+    b = randn(0, *shape)
+    a, rotary = interleaved(b, head, span), Rotary(head, span, True)
+    assert layout_between(a.bfloat16(), b) == Layout((), rotary)
+    assert layout_between(b, a.bfloat16()) == Layout((), rotary.inverse)
+    turned = layout_between(a.t(), b)
+    assert turned.apply(b).equal(a.t()) and turned.undo(a.t()).equal(b)
+    [found] = find_twins({"a": outline_of(a.half())}, {"b": outline_of(b)})
+    assert (found.dim, found.rotaries) == (None, (rotary,))
+
+
+def test_what_has_no_layout():
+    b = randn(0, 32, 32)
+    for a in b.half(), randn(1, 32, 32), b.flip(0), b[:8], interleaved(b.T, 8).T:
+        assert not layout_between(a, b)
+    assert not layout_between(b + b.T, b + b.T)
+
+
+def test_the_dimensions_of_a_convolution():
+    b = randn(0, 8, 8, 3, 3)
+    layout = layout_between(b.permute(2, 3, 1, 0), b)
+    assert layout == Layout((2, 3, 1, 0)) and layout.undo(b.permute(2, 3, 1, 0)).equal(b)
+
+
+def test_permuted_pieces_of_a_fused_weight():
+    q, k, v = randn(0, 64, 48), randn(1, 32, 48), randn(2, 32, 48)
+    fused = {"w": outline_of(torch.cat([interleaved(q, 16), interleaved(k, 16), v]))}
+    pieces = {"q": outline_of(q), "k": outline_of(k), "v": outline_of(v)}
+    for sides, interleaves in ((fused, pieces), True), ((pieces, fused), False):
+        [found] = find_twins(*sides)
+        assert found.rotaries == (*[Rotary(16, 16, interleaves)] * 2, None)
 
 
 def test_the_places_of_an_outline_never_change():

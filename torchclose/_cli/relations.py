@@ -72,7 +72,7 @@ def _joined(
                 for x in pieces
             ]
             held.clear()
-        if pieces and all(pairs):
+        if pieces and all(pairs) and not any(piece.rotary for piece in pieces):
             yield key, pieces, list(filter(None, pairs))
 
 

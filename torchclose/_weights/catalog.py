@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from .keys import NUMBER, Key, likeness
+from .keys import Key, likeness
 from .sketches import Excerpt, Shape
 
-_CANDIDATES = 16  # with as many equally near, content does not tell
+_CANDIDATES = 16  # with as many equal constants, content does not tell
 _SURELY_NEAREST = 0.3  # of the reach
 TIE = 1.5  # times the least distance
 
-_FEW = 256  # samples, which are all measured
+_FEW = 1024  # samples, which are all measured: more than a layer has experts
 
 _Label = tuple[object, ...]
 
@@ -26,7 +26,7 @@ class Near(NamedTuple):
 
 def _labels(key: Key, shape: Shape) -> list[_Label]:
     """Where to look, narrowest first: a new name mostly keeps the number of its layer."""
-    numbers = tuple(NUMBER.findall(key.name))
+    numbers = key.indices
     return [(key.part, shape, kept) for kept in dict.fromkeys((numbers, numbers[:1], None))]
 
 
@@ -62,12 +62,12 @@ class _Shelf:
     def ties(self, sample: Excerpt, reach: float, taken: Container[object]) -> list[Near]:
         numbers, rows = self._candidates(sample)
         distances = torch.linalg.vector_norm(rows - sample.values, dim=1)
-        least, at = distances.topk(min(_CANDIDATES, len(rows)), largest=False)
-        found = zip(least.tolist(), at.tolist(), strict=True)
-        near = [Near(distance, *self._owners[numbers[i]]) for distance, i in found]
-        free = [x for x in near if x.distance <= reach and x.key not in taken]
-        if not free or (len(rows) > _CANDIDATES and near[-1].distance <= TIE * free[0].distance):
+        within = (distances <= reach).nonzero()[:, 0]
+        if len(within) > _CANDIDATES and sample.is_constant:
             return []
+        found = zip(distances[within].tolist(), within.tolist(), strict=True)
+        near = (Near(distance, *self._owners[numbers[at]]) for distance, at in found)
+        free = sorted((x for x in near if x.key not in taken), key=lambda x: x.distance)
         return [x for x in free if x.distance <= TIE * free[0].distance]
 
 
@@ -107,8 +107,17 @@ class Catalog:
     def nearest(
         self, key: Key, *samples: Excerpt | None, taken: Container[object] = ()
     ) -> Near | None:
-        """The likeness of the names breaks a tie."""
-        ties = self.ties(key, *samples, taken=taken)
-        if len(ties) == 1:
-            return ties[0]
-        return max(ties, key=lambda near: likeness(key, near.key), default=None)
+        return likeliest(key, self.ties(key, *samples, taken=taken))
+
+
+def likeliest(key: Key, ties: list[Near]) -> Near | None:
+    """The names break a tie, and then the lowest numbers: similar experts keep their order."""
+    if len(ties) == 1:
+        return ties[0]
+    family, indices = key.family, key.indices
+
+    def rank(near: Near) -> tuple[float, bool, tuple[int, ...]]:
+        own = near.key.indices
+        return -likeness(family, near.key.family), own != indices, own
+
+    return min(ties, key=rank, default=None)

@@ -1,4 +1,4 @@
-"""Recognizes a tensor as several others, concatenated or stacked."""
+"""Recognizes a tensor as several others, concatenated or stacked, and perhaps permuted."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .catalog import Catalog, Near
 from .keys import Key
+from .layouts import Rotary, nearest_rotary
 from .sketches import Excerpt, Outline, Shape, across, squeezed
 
 
@@ -17,6 +18,7 @@ class Piece(NamedTuple):
     shape: Shape  # its own
     is_transposed: bool
     distance: float  # of the samples, relative to their size
+    rotary: Rotary | None = None  # what makes the whole's slices from its own
 
 
 class Faces(NamedTuple):
@@ -24,12 +26,13 @@ class Faces(NamedTuple):
 
     shape: Shape
     samples: list[Excerpt]
+    ends: list[Excerpt]
 
 
 def faces_of(outline: Outline) -> Faces:
     """A tensor is recognized in a stack if its outline was taken with a first dimension of 1."""
-    cuts = [outline.cut(dim, 0, len(lines)) for dim, lines in enumerate(outline.lines)]
-    return Faces(outline.shape, cuts)
+    spans = [(dim, 0, len(lines)) for dim, lines in enumerate(outline.lines)]
+    return Faces(outline.shape, [outline.cut(*x) for x in spans], [outline.ends(*x) for x in spans])
 
 
 def relative(distance: float, sample: Excerpt) -> float:
@@ -52,12 +55,16 @@ def _lengths_by_slice(shapes: set[Shape]) -> dict[Shape, list[int]]:
 
 
 def may_be_joined(wholes: Mapping[Key, Shape], pieces: Mapping[Key, Shape]) -> list[Key]:
-    """The wholes of which some of these pieces could be a part, by their shapes alone."""
+    """The wholes of which some of these pieces could be a part or all, by their shapes alone."""
     lengths = _lengths_by_slice(set(pieces.values()))
     return [
         key
         for key, shape in wholes.items()
-        if any(lengths.get(across(shape, dim), [size])[-1] < size for dim, size in enumerate(shape))
+        if any(
+            length <= size
+            for dim, size in enumerate(shape)
+            for length in lengths.get(across(shape, dim), ())
+        )
     ]
 
 
@@ -65,9 +72,10 @@ class Stock:
     """The tensors of one side, as the possible pieces of those of the other. Each is used once."""
 
     def __init__(self, all_faces: Mapping[Key, Faces]) -> None:
-        self._shapes = {key: faces.shape for key, faces in all_faces.items()}
+        self._faces = all_faces
         self._catalog = Catalog({key: faces.samples for key, faces in all_faces.items()})
-        self._lengths = _lengths_by_slice(set(self._shapes.values()))
+        self._by_ends = Catalog({key: faces.ends for key, faces in all_faces.items()})
+        self._lengths = _lengths_by_slice({faces.shape for faces in all_faces.values()})
         self._taken: set[Key] = set()
         self._constant = defaultdict[tuple[int, Shape, float], list[Near]](list)
         for key, faces in reversed(list(all_faces.items())):
@@ -86,17 +94,28 @@ class Stock:
             equal.pop()
         return equal[-1] if equal else None
 
-    def _piece_at(self, key: Key, whole: Outline, dim: int, start: int) -> Piece | None:
+    def _matches(
+        self, key: Key, whole: Outline, dim: int, start: int
+    ) -> Iterator[tuple[int, Near, Rotary | None]]:
+        """With their lengths. Those that fit as they are come first."""
         size = whole.shape[dim]
-        for length in self._lengths.get(across(whole.shape, dim), ()):
-            if length == size or start + length > size:
-                continue
-            sample = whole.cut(dim, start, length)
-            if near := self._nearest(key, sample):
-                shape = self._shapes[near.key]
-                is_turned = is_transposed(whole.shape, dim, shape, near.variant)
-                distance = relative(near.distance, sample)
-                return Piece(near.key, dim, start, length, shape, is_turned, distance)
+        lengths = [x for x in self._lengths.get(across(whole.shape, dim), ()) if start + x <= size]
+        for length in lengths:
+            if length < size and (near := self._nearest(key, whole.cut(dim, start, length))):
+                yield length, near, None
+        for length in lengths:
+            for near in self._by_ends.ties(key, whole.ends(dim, start, length), taken=self._taken):
+                sample = self._faces[near.key].samples[near.variant]
+                distance, rotary = nearest_rotary(whole.lines[dim][start : start + length], sample)
+                if rotary and distance <= sample.reach():
+                    yield length, near._replace(distance=distance), rotary
+
+    def _piece_at(self, key: Key, whole: Outline, dim: int, start: int) -> Piece | None:
+        for length, near, rotary in self._matches(key, whole, dim, start):
+            shape = self._faces[near.key].shape
+            is_turned = is_transposed(whole.shape, dim, shape, near.variant)
+            distance = relative(near.distance, whole.cut(dim, start, length))
+            return Piece(near.key, dim, start, length, shape, is_turned, distance, rotary)
         return None
 
     def _along(self, key: Key, whole: Outline, dim: int) -> Iterator[Piece]:
@@ -108,7 +127,10 @@ class Stock:
             start += piece.length
 
     def take(self, key: Key, whole: Outline) -> list[Piece]:
-        """The pieces in their order, or none unless they make up all of it."""
+        """The pieces in their order, or none unless they make up all of it.
+
+        There is only one if the whole is that piece with its rows permuted.
+        """
         for dim in range(len(whole.lines)):
             pieces = list(self._along(key, whole, dim))
             if sum(piece.length for piece in pieces) == whole.shape[dim]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from .catalog import TIE, Catalog
+from .catalog import TIE, Catalog, likeliest
 from .keys import NUMBER, Key, Rule, likeness, stripped
 from .rules import find_rules
 from .sketches import Sketch
@@ -22,16 +22,24 @@ class Renames(NamedTuple):
 
 def _by_content(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
     catalog = Catalog({key: (x.stored, x.reordered) for key, x in b.items()})
-    owners, waiting = dict[Key, Key](), list(a)
+    owners, waiting = dict[Key, Key](), sorted(a, key=lambda key: key.indices)
     for _ in range(_ROUNDS):
         claims = defaultdict(list)
         for key in waiting:
-            if near := catalog.nearest(key, *a[key][1:], taken=owners):
-                claims[near.key].append((near.distance, key))
+            _, stored, reordered, transposed = a[key]
+            ties = catalog.ties(key, stored, reordered, *transposed, taken=owners)
+            if (near := likeliest(key, ties)) is None:
+                continue
+            if not stored.is_constant and sum(x.key.family == near.key.family for x in ties) > 1:
+                # At once, or all experts that are alike would claim the first.
+                owners[near.key] = key
+            claims[near.key].append((near.distance, key))
         for goal, rivals in claims.items():
+            if goal in owners:
+                continue
             limit = TIE * min(rivals)[0]
-            ties = [key for distance, key in rivals if distance <= limit]
-            owners[goal] = ties[0] if len(ties) == 1 else max(ties, key=lambda x: likeness(x, goal))
+            tied = [key for distance, key in rivals if distance <= limit]
+            owners[goal] = tied[0] if len(tied) == 1 else max(tied, key=lambda x: likeness(x, goal))
         waiting = [key for goal in claims for _, key in claims[goal] if owners[goal] != key]
     return {key: goal for goal, key in owners.items()}
 

@@ -5,6 +5,7 @@ counterpart: to know that two tensors are close, compare all of their elements.
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ import torch
 
 from .._core.devices import HOST
 
-_SAMPLES = 64
+SAMPLES = 64
 _LINES = 8
+_MOST_TRANSPOSED = 5  # dimensions, as in a Conv3d
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Shape = tuple[int, ...]
@@ -38,12 +40,12 @@ class Excerpt(NamedTuple):
 
 
 class Sketch(NamedTuple):
-    """Enough to recognize a whole tensor, in under a kilobyte."""
+    """Enough to recognize a whole tensor."""
 
     shape: Shape
     stored: Excerpt
     reordered: Excerpt | None  # with the rows in another order, which a counterpart may have
-    transposed: Excerpt | None
+    transposed: tuple[Excerpt, ...]  # with the dimensions in each other order
 
     def mark(self) -> tuple[object, ...]:
         """The same for equal tensors."""
@@ -63,6 +65,11 @@ class Outline(NamedTuple):
         values = sample_of(self.lines[dim][start : start + length]).values
         return Excerpt((length, *across(self.shape, dim)), values)
 
+    def ends(self, dim: int, start: int, length: int) -> Excerpt:
+        """The first and the last slice of a cut, which no permutation for RoPE moves."""
+        values = self.lines[dim][[start, start + length - 1]].flatten()
+        return Excerpt((length, *across(self.shape, dim)), values)
+
 
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1) or (1,)
@@ -73,8 +80,13 @@ def across(shape: Shape, dim: int) -> Shape:
     return squeezed(shape[:dim] + shape[dim + 1 :])
 
 
+def dimension_orders(count: int) -> list[tuple[int, ...]]:
+    """All but the present one."""
+    return list(itertools.permutations(range(count)))[1:] if count <= _MOST_TRANSPOSED else []
+
+
 @functools.lru_cache(maxsize=256)
-def _places(shape: Shape, count: int) -> tuple[torch.Tensor, ...]:
+def places(shape: Shape, count: int) -> tuple[torch.Tensor, ...]:
     """Saved outlines rely on these places, so no library's generator chooses them."""
     numel = math.prod(shape)
     flat = list(range(min(numel, count)))
@@ -87,7 +99,7 @@ def _places(shape: Shape, count: int) -> tuple[torch.Tensor, ...]:
     )
 
 
-def _picked(tensor: torch.Tensor, index: tuple[torch.Tensor | slice, ...]) -> torch.Tensor:
+def picked(tensor: torch.Tensor, index: tuple[torch.Tensor | slice, ...]) -> torch.Tensor:
     real = tensor.detach().real.resolve_neg()
     bits = real.view(INTEGERS[real.element_size()])  # not every dtype can be indexed
     return bits[index].to(HOST).view(real.dtype).float().nan_to_num(0, 0, 0).clamp(-1e18, 1e18)
@@ -96,18 +108,18 @@ def _picked(tensor: torch.Tensor, index: tuple[torch.Tensor | slice, ...]) -> to
 def sample_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Excerpt:
     """`rows` is an order in which to take the first dimension."""
     shape = squeezed(tuple(tensor.shape))
-    first, *others = _places(shape, _SAMPLES)
+    first, *others = places(shape, SAMPLES)
     index = first if rows is None else rows[first], *others
-    return Excerpt(shape, _picked(tensor.view(shape), index))
+    return Excerpt(shape, picked(tensor.view(shape), index))
 
 
 def sketch_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Sketch:
-    stored = sample_of(tensor)
+    plain = tensor.squeeze()
     return Sketch(
         tuple(tensor.shape),
-        stored,
+        sample_of(tensor),
         None if rows is None else sample_of(tensor, rows),
-        sample_of(tensor.squeeze().T) if len(stored.shape) == 2 else None,
+        tuple(sample_of(plain.permute(order)) for order in dimension_orders(plain.dim())),
     )
 
 
@@ -116,6 +128,6 @@ def outline_of(tensor: torch.Tensor) -> Outline:
     shape, lines = tuple(tensor.shape), []
     for dim in range(tensor.dim() if tensor.numel() else 0):
         slices = tensor.movedim(dim, 0).view(shape[dim], *across(shape, dim))
-        places = _places(across(shape, dim), _LINES)
-        lines.append(_picked(slices, (slice(None), *places)).contiguous())
+        index = places(across(shape, dim), _LINES)
+        lines.append(picked(slices, (slice(None), *index)).contiguous())
     return Outline(shape, tuple(lines))

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from .catalog import Catalog
 from .keys import Key
+from .layouts import Rotary
 from .pieces import Faces, Stock, faces_of, is_transposed, relative
 from .sketches import Outline
+
+_MOST_TIES = 16  # with more weights equally near, content does not tell
 
 
 class Twins(NamedTuple):
@@ -17,6 +20,7 @@ class Twins(NamedTuple):
     dim: int | None  # of the fused weight, along which the pieces lie
     is_transposed: bool
     distance: float  # relative, on the samples, of the farthest piece
+    rotaries: tuple[Rotary | None, ...] = (None,)  # for each piece, what makes a's rows from b's
 
 
 def _longest(faces: Faces) -> int:
@@ -33,7 +37,8 @@ def _whole(a: dict[Key, Faces], b: dict[Key, Faces]) -> Iterator[Twins]:
     catalog = Catalog({key: faces.samples for key, faces in b.items()})
     for key, faces in a.items():
         dim, found = _longest(faces), dict[Key, Twins]()
-        for distance, other, other_dim in catalog.ties(key, faces.samples[dim]):
+        ties = catalog.ties(key, faces.samples[dim])
+        for distance, other, other_dim in ties if len(ties) < _MOST_TIES else ():
             is_turned = is_transposed(faces.shape, dim, b[other].shape, other_dim)
             distance = relative(distance, faces.samples[dim])
             twins = Twins((key.label,), (other.label,), None, is_turned, distance)
@@ -49,9 +54,10 @@ def _fused(wholes: Mapping[str, Outline], pieces: dict[Key, Faces]) -> Iterator[
             yield Twins(
                 (name,),
                 tuple(piece.key.label for piece in found),
-                found[0].dim,
+                found[0].dim if len(found) > 1 else None,
                 any(piece.is_transposed for piece in found),
                 max(piece.distance for piece in found),
+                tuple(piece.rotary for piece in found),
             )
 
 
@@ -63,5 +69,8 @@ def find_twins(a: Mapping[str, Outline], b: Mapping[str, Outline]) -> list[Twins
     in_a = {key: faces for key, faces in in_a.items() if key.label not in paired_a}
     in_b = {key: faces for key, faces in in_b.items() if key.label not in paired_b}
     found += _fused({key.label: a[key.label] for key in in_a}, in_b)
-    split = _fused({key.label: b[key.label] for key in in_b}, in_a)
-    return found + [twins._replace(a=twins.b, b=twins.a) for twins in split]
+    for twins in _fused({key.label: b[key.label] for key in in_b}, in_a):
+        if twins.dim is not None:  # a whole weight has been found from the other side
+            rotaries = tuple(x and x.inverse for x in twins.rotaries)
+            found.append(twins._replace(a=twins.b, b=twins.a, rotaries=rotaries))
+    return found
