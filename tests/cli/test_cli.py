@@ -1,13 +1,18 @@
 """The report of torchclose diff, its flags, and torchclose info."""
 
+import errno
 import json
 import math
+import os
+from unittest import mock
 from unittest.mock import ANY
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from support.checkpoints import assert_trouble, diff_fixture, suggested, weights  # noqa: F401
 
+import torchclose
 from torchclose._cli.main import main
 
 
@@ -168,12 +173,31 @@ def test_an_entry_without_a_verdict_neither_passes_nor_ends_the_report(diff, oth
 
 def test_a_picture_that_cannot_be_saved(diff, tmp_path):
     pair = {"w": torch.ones(2)}, {"w": torch.zeros(2)}
-    assert_trouble(diff(*pair, "--plot", tmp_path / "no/p.png"), "no/p.png", "folder")
+    assert_trouble(diff(*pair, "--plot", tmp_path / "no/p.png"), "no/p.png", "No such file")
     assert_trouble(diff(*pair, "--plot", tmp_path / "p.docx"), "p.docx", ".png")
-    (tmp_path / "full.png").symlink_to("/dev/full")
-    status, out, err = diff(*pair, "--plot", tmp_path / "full.png")
+    (tmp_path / "device.png").symlink_to(os.devnull)
+    assert_trouble(diff(*pair, "--plot", tmp_path / "device.png"), "device.png", "regular file")
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        status, out, err = diff(*pair, "--plot", tmp_path / "full.png")
     assert status == 2 and out.endswith("different: 1 of 1 tensor\n")
     assert err.endswith("full.png: cannot save the picture: No space left on device\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["png", "PDF", "svg", "svgz", "eps", "jpg", "tiff", "webp"])
+def test_a_picture_replaces_only_one_of_ours(diff, tmp_path, suffix):
+    pair, path = ({"w": torch.ones(2)}, {"w": torch.zeros(2)}), tmp_path / f"p.{suffix}"
+    assert [diff(*pair, "--plot", path)[::2] for _ in range(2)] == [(1, "")] * 2
+    Figure(figsize=(1, 1)).savefig(path)
+    theirs = path.read_bytes()
+    assert_trouble(diff(*pair, "--plot", path), path.name, "not replaced")
+    assert path.read_bytes() == theirs
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"torchclose {torchclose.__version__}\n"
 
 
 def test_info(capsys):

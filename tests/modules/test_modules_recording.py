@@ -204,11 +204,23 @@ def test_failed_write_leaves_the_old_file_and_no_other(path, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    path.write_text("old")
+    record(mlp(), path, -X)
+    old = path.read_bytes()
     monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
         record(mlp(), path, X)
-    assert [x.read_text() for x in path.parent.iterdir()] == ["old"]
+    assert [x.read_bytes() for x in path.parent.iterdir()] == [old]
+
+
+def test_only_a_recording_is_replaced(path):
+    save_file((model := mlp()).state_dict(), path, {"format": "pt"})
+    weights = path.read_bytes()
+    with pytest.raises(FileExistsError, match=r"a recording.*reference\.safetensors"):
+        record(pure(pytest.fail), path, X)
+    assert path.read_bytes() == weights
+    path.write_bytes((ROOT / "tests/data/recording-1.safetensors").read_bytes()[:-9])
+    record(model, path, X)
+    assert compare_modules(model, path, X)
 
 
 def test_bad_path_costs_no_run(path):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from .. import __version__
 from .._core.devices import HOST
 from .._core.text import printable, strict_json
 from .entries import one_line, shortened
@@ -52,6 +53,7 @@ def _device(text: str) -> torch.device:
 def _parser() -> argparse.ArgumentParser:
     # Abbreviations would break as soon as a flag is added.
     parser = argparse.ArgumentParser(prog="torchclose", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"torchclose {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print what a bug report needs")
     diff = commands.add_parser(
@@ -131,14 +133,14 @@ def _diff(options: argparse.Namespace) -> int:
     from .diff import Naming, diff
     from .document import as_document
     from .pairs import Flags
-    from .picture import check_destination, save_picture
+    from .picture import picture_destination, save_picture
     from .report import as_lines
 
     gc.freeze()  # or the collector would walk all of torch at exit, a tenth of a typical run
     for rule in options.rename:
         _check_rule(*rule)
-    if options.plot:
-        check_destination(options.plot)
+    # Before the comparison, which can take minutes.
+    picture = picture_destination(options.plot) if options.plot else None
     flags = Flags(
         options.rtol,
         options.atol,
@@ -160,9 +162,9 @@ def _diff(options: argparse.Namespace) -> int:
         key, cause = result.not_compared[0]
         _complain(f"cannot compare {shortened(key) or 'the array'}: {cause}")
         return TROUBLE
-    if options.plot:
+    if picture:
         if worst := next((pair for pair in result.pairs if pair.comparison is not None), None):
-            save_picture(worst, flags, options.plot)
+            save_picture(worst, flags, picture)
         else:
             _complain("no picture was saved, since no mismatch was measured")
     return DIFFERENT if result.different else CLOSE

@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core.disk import Destination
 from .._core.state import State, restoring
 from .arguments import check_model, checked_inputs, checked_path
 from .inputs import Inputs
 from .live import run_reference
 from .progress import shown_progress
-from .recording import write_recording
+from .recording import is_recording, write_recording
 from .runner import Runner
-from .tensor_file import AtomicFile
 from .verdict import check_output
 
 
 def _record(state: State, model: nn.Module, path: Path, inputs: Inputs) -> None:
-    file = AtomicFile(state, path)  # first, so that a bad path costs no run
+    destination = Destination(path, "a recording", is_recording)  # first, so that a bad path costs no run
     reference = run_reference(Runner(state, model, inputs, shown_progress(state, "record")))
     check_output("model", reference.own_output)
-    write_recording(file, reference, inputs)
+    write_recording(destination, reference, inputs)
 
 
 def record(
@@ -40,7 +40,7 @@ def record(
 
     Args:
         model: The reference.
-        path: The file to write. One that exists is replaced.
+        path: The file to write. Only an earlier recording or an empty file is replaced.
         args: The model's positional arguments, or one tensor. The comparison needs the same ones.
         kwargs: Its keyword arguments.
 
@@ -50,7 +50,7 @@ def record(
     Raises:
         TypeError: An argument has the wrong type.
         ValueError: The model has no weights yet, or returns no tensor.
-        OSError: The file cannot be written.
+        OSError: The file cannot be written, or is of another kind.
 
     Example:
         >>> import copy, tempfile, torch, torchclose

@@ -1,13 +1,15 @@
 """A reference in a file. docs/porting.md describes the format, which every release must read."""
 
 import json
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
+from .._core.disk import Destination
 from .._core.precision import precision_of
 from .._core.state import State
 from .._core.text import printable
@@ -16,7 +18,7 @@ from .error import Error
 from .inputs import Inputs
 from .recorded_inputs import Described, check_inputs, described
 from .runs import Module, Noise, OwnWeight, Record, ReferenceRun, Run, Slot
-from .tensor_file import AtomicFile, TensorFile, Unusable, checksum
+from .tensor_file import MAX_HEADER, TensorFile, Unusable, checksum, write_tensors
 
 FORMAT = "torchclose.recording"
 FORMAT_VERSION = 1
@@ -107,7 +109,14 @@ class _RecordingWriter:
         return {**manifest, "crc32": {name: checksum(x) for name, x in self.tensors.items()}}
 
 
-def write_recording(file: AtomicFile, reference: ReferenceRun, inputs: Inputs) -> None:
+def is_recording(file: BinaryIO) -> bool:
+    """Also one that is damaged or of another version, since the cure is to record it again."""
+    length = int.from_bytes(file.read(8), "little")
+    header = file.read(length) if length <= MAX_HEADER else b""
+    return re.search(rf'"format": ?"{re.escape(FORMAT)}"'.encode(), header) is not None
+
+
+def write_recording(destination: Destination, reference: ReferenceRun, inputs: Inputs) -> None:
     writer = _RecordingWriter(reference)
     manifest = json.dumps(
         writer.manifest(described(inputs)), separators=(",", ":"), allow_nan=False
@@ -118,7 +127,7 @@ def write_recording(file: AtomicFile, reference: ReferenceRun, inputs: Inputs) -
         "manifest": manifest,
         "manifest_crc32": str(zlib.crc32(manifest.encode())),
     }
-    file.write(writer.tensors, metadata)
+    destination.write(lambda draft: write_tensors(draft, writer.tensors, metadata))
 
 
 def _manifest(file: TensorFile) -> str:

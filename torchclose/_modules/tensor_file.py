@@ -5,11 +5,9 @@ also map the whole file into memory, and crash if the file were cut short meanwh
 """
 
 import ctypes
-import errno
 import json
 import math
 import os
-import secrets
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +19,7 @@ from .._core.devices import HOST
 from .._core.state import State
 from .._core.text import printable
 
-_MAX_HEADER = 100_000_000  # the format's own limit
+MAX_HEADER = 100_000_000  # the format's own limit
 _CHUNK = 1 << 20
 _CODES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
@@ -46,51 +44,30 @@ def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(_memory(copy))
 
 
-class AtomicFile:
-    """Is written beside `path`, and takes its place only when it is complete."""
-
-    def __init__(self, state: State, path: Path) -> None:
-        self._path = path.resolve()  # a link stays one
-        if self._path.exists() and not self._path.is_file():
-            raise OSError(
-                errno.EINVAL, "torchclose: expected `path` to be a regular file", str(path)
-            )
-        self._draft = self._path.with_name(f".torchclose-{secrets.token_hex(8)}.tmp")
-        try:
-            state.on_restore(self._discard)
-            self._draft.touch(exist_ok=False)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from None
-
-    def _discard(self) -> None:
-        if os.path.exists(self._draft):
-            self._draft.unlink()
-
-    def write(self, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
-        """A tensor of a dtype that not every reader of the format knows is stored as its bytes."""
-        ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # keeps all aligned
-        header, end = dict[str, Any](__metadata__=metadata), 0
-        for name, tensor in ordered:
-            header[name] = {
-                "dtype": _CODES.get(tensor.dtype, "U8"),
-                "shape": list(tensor.shape) if tensor.dtype in _CODES else [tensor.nbytes],
-                "data_offsets": [end, end := end + tensor.nbytes],
-            }
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        if len(text) > _MAX_HEADER:
-            raise ValueError(
-                f"torchclose: expected a run whose description fits in {_MAX_HEADER:,} bytes, but "
-                f"it needs {len(text):,}. Record fewer calls of modules."
-            )
-        with self._draft.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for _, tensor in ordered:
-                copy = _on_host(tensor)
-                file.write(_memory(copy))
-            file.flush()
-            os.fsync(file.fileno())
-        self._draft.replace(self._path)
+def write_tensors(
+    path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]
+) -> None:
+    """A tensor of a dtype that not every reader of the format knows is stored as its bytes."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # keeps all aligned
+    header, end = dict[str, Any](__metadata__=metadata), 0
+    for name, tensor in ordered:
+        header[name] = {
+            "dtype": _CODES.get(tensor.dtype, "U8"),
+            "shape": list(tensor.shape) if tensor.dtype in _CODES else [tensor.nbytes],
+            "data_offsets": [end, end := end + tensor.nbytes],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        raise ValueError(
+            f"torchclose: expected a run whose description fits in {MAX_HEADER:,} bytes, but "
+            f"it needs {len(text):,}. Record fewer calls of modules."
+        )
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in ordered:
+            copy = _on_host(tensor)
+            file.write(_memory(copy))
 
 
 class Unusable(ValueError):
@@ -112,7 +89,7 @@ class TensorFile:
         state.on_restore(self._file.close)
         self._size = os.fstat(self._file.fileno()).st_size
         length = int.from_bytes(self._file.read(8), "little")
-        if self._file.peek(1)[:1] != b"{" or length > _MAX_HEADER:
+        if self._file.peek(1)[:1] != b"{" or length > MAX_HEADER:
             raise Unusable(path, "is no safetensors file, or is damaged")
         self._start = 8 + length
         if self._start > self._size:
