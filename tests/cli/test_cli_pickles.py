@@ -193,6 +193,14 @@ def test_chunks_are_put_together(diff, tmp_path):
     assert_trouble(diff(folder, {"w": whole}), ".distcp", ".metadata")
 
 
+def test_a_shard_may_have_chunks_of_one_size(diff, tmp_path):
+    """A recent zipfile would find the first chunk's directory where it looks for the second's."""
+    layers = {f"layer{i}": torch.full((8, 8), float(i)) for i in range(3)}
+    SAVERS["distributed"](layers, tmp_path / "a")
+    torch.save(layers, tmp_path / "b")
+    assert diff(tmp_path / "a", tmp_path / "b")[:2] == (0, "close: all 3 tensors\n")
+
+
 def test_a_distributed_checkpoint_has_values_and_may_have_stale_shards(diff, tmp_path):
     for name, step in (("a", 1), ("b", 2)):
         SAVERS["distributed"]({"model": weights(), "step": step}, tmp_path / name)

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import io
 import math
-import mmap
 import re
 import zipfile
 from collections import defaultdict
@@ -85,19 +84,34 @@ def shards_listed_in(path: Path) -> list[Path]:
     return sorted({chunk.path for item in _items(path).values() for chunk in item.chunks})
 
 
+class _ChunkFile(io.RawIOBase):
+    """A chunk as a file of its own. zipfile would take the archive before it for a damaged part."""
+
+    def __init__(self, chunk: _Chunk) -> None:
+        self._bytes = mapped(chunk.path, chunk.start, chunk.end - chunk.start).numpy().data
+        self._at = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: len(self._bytes)}[whence]
+        self._at = max(0, origin + offset)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._bytes[self._at : self._at + len(buffer)]
+        buffer[: len(part)] = part
+        self._at += len(part)
+        return len(part)
+
+
 def _read_chunk(chunk: _Chunk, key: str) -> Contents:
-    # A zip archive is found from its end, whatever comes before it.
-    with (
-        chunk.path.open("rb") as file,
-        mmap.mmap(file.fileno(), chunk.end, access=mmap.ACCESS_READ) as start,
-    ):
-        try:
-            listing = zipfile.ZipFile(start)  # type: ignore[call-overload]
-        except zipfile.BadZipFile:
-            cause = (
-                "is damaged, or was saved with SerializationFormat.SAFETENSORS, which is not read"
-            )
-            raise ValueError(f"{key} in {chunk.path.name} {cause}") from None
+    try:
+        listing = zipfile.ZipFile(_ChunkFile(chunk))
+    except zipfile.BadZipFile:
+        cause = "is damaged, or was saved with SerializationFormat.SAFETENSORS, which is not read"
+        raise ValueError(f"{key} in {chunk.path.name} {cause}") from None
+    listing.close()  # or each chunk would keep its shard open
+    for record in listing.infolist():
+        record.header_offset += chunk.start
     return read_torch(chunk.path, listing, key)
 
 
