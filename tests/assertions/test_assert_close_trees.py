@@ -2,10 +2,11 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from support.outcomes import message
 
-from torchclose.testing import _message
+from torchclose.testing import _message, assert_close
 
 
 def test_ten_thousand_failures_fit_on_a_screen():
@@ -29,3 +30,23 @@ def test_dims_name_the_leaves_of_that_rank():
 
     assert "channel\\x1b" in where("matrix")
     assert "16:48" in where("vector") and "channel" not in where("vector")
+
+
+def nested(leaf, depth):
+    for level in range(depth):
+        leaf = {"rest": leaf} if level % 2 else [leaf]
+    return leaf
+
+
+def test_a_tree_is_compared_up_to_the_stated_depth():
+    assert_close(nested(torch.ones(2), 500), nested(torch.ones(2), 500))
+    assert "2 / 2" in message(nested(torch.ones(2), 500), nested(torch.zeros(2), 500))
+
+
+@pytest.mark.parametrize("depth", [501, 1500, None])
+def test_a_deeper_tree_is_refused(depth):
+    tree = nested(torch.ones(2), depth or 1)
+    if depth is None:
+        tree.append(tree)
+    with pytest.raises(ValueError, match="nested at most 500 deep"):
+        assert_close(tree, tree)

@@ -16,6 +16,9 @@ from ._request import Keywords
 
 __tracebackhide__ = True
 
+# PyTorch's pairing takes a frame for each level, and Python allows 1000 unless told otherwise.
+MAX_DEPTH = 500
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -35,11 +38,24 @@ class Failure:
         return prepare(self.item)[self.position]
 
 
+def _pairs(actual: Any, expected: Any, extended: bool, request: Keywords) -> list[Any]:
+    try:
+        pairs = list(adapter.pairs(actual, expected, extended, **request.pytorch_options()))
+        if all(len(pair.id) <= MAX_DEPTH for pair in pairs):
+            return pairs
+    except RecursionError:
+        pass
+    raise ValueError(
+        f"torchclose: expected `actual` and `expected` nested at most {MAX_DEPTH} deep and within "
+        "Python's recursion limit, but got a deeper tree, or one that holds itself"
+    )
+
+
 def walk(actual: Any, expected: Any, request: Keywords) -> list[Item]:
     """Pairs the leaves of two trees. Raises Rejection if their structures differ."""
     extended = not request.judges_as_pytorch()
     items = []
-    for pair in adapter.pairs(actual, expected, extended, **request.pytorch_options()):
+    for pair in _pairs(actual, expected, extended, request):
         has_values = extended and isinstance(pair, adapter.TensorPair | adapter.NumberPair)
         companions = Companions.of(request, actual, pair.id) if has_values else NO_COMPANIONS
         items.append(Item(pair, request, companions))
