@@ -61,7 +61,13 @@ def test_other_files_are_refused_before_the_work(path, old, mode, error):
 
 def test_paths_that_cannot_be_written_are_refused_before_the_work(path):
     os.mkfifo(path)
-    for bad in (path, path / "below", path.parent, path.parent / "no/file", path.parent / ("x" * 999)):
+    for bad in (
+        path,
+        path / "below",
+        path.parent,
+        path.parent / "no/file",
+        path.parent / ("x" * 999),
+    ):
         with pytest.raises(OSError) as raised:
             destination(bad)
         assert raised.value.filename == str(bad)

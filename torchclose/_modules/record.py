@@ -20,7 +20,9 @@ from .verdict import check_output
 
 
 def _record(state: State, model: nn.Module, path: Path, inputs: Inputs) -> None:
-    destination = Destination(path, "a recording", is_recording)  # first, so that a bad path costs no run
+    destination = Destination(
+        path, "a recording", is_recording
+    )  # first, so that a bad path costs no run
     reference = run_reference(Runner(state, model, inputs, shown_progress(state, "record")))
     check_output("model", reference.own_output)
     write_recording(destination, reference, inputs)
