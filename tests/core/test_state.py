@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchclose._core.state import restoring
+from torchclose._running.state import restoring
 
 
 def facts(model, inputs):

@@ -11,6 +11,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def error_line(error: BaseException) -> str:
+    """The type and the start of the message."""
+    return printable(f"{type(error).__name__}: {error}".splitlines()[0][:300].removesuffix(": "))
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 

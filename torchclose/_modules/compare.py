@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.state import State, restoring
+from .._running.state import State, restoring
 from .._torch.compiled import is_compiled
 from .arguments import check_model, checked_inputs, checked_limit, checked_mask, checked_path
 from .backward import check_backward

@@ -10,8 +10,8 @@ from .._core.accuracy import accuracy_of
 from .._core.comparison import Comparison, compare_under
 from .._core.devices import has_float64
 from .._core.dtypes import both_integer, is_float8, wide_dtype
+from .._core.memory import same_bits
 from .._core.precision import precision_of
-from .._core.state import same_bits
 from .._core.tolerance import Tolerance
 
 # However coarse the dtype or sensitive the layer, 8 roundings are an error of at most a half.

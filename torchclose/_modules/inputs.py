@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._core.devices import device_for
 from .._core.dtypes import is_integer
-from .._core.state import has_plain_memory
+from .._core.memory import has_plain_memory
 from .._core.trees import Walk
 from .error import cast, onto
 

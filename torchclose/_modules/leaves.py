@@ -14,8 +14,8 @@ from torch import nn
 from .._core import trees
 from .._core.arrays import as_tensor, is_array
 from .._core.devices import HOST
+from .._core.memory import has_plain_memory
 from .._core.sharding import is_sharded
-from .._core.state import has_plain_memory
 
 # A longer list among a module's arguments is taken for the cache of all layers.
 _MAX_ITEMS = 8

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.state import has_plain_memory, write
+from .._core.memory import has_plain_memory, write
 from .error import cast
 from .leaves import TensorLeaf
 

@@ -4,7 +4,7 @@ import sys
 import threading
 from dataclasses import dataclass
 
-from .._core.state import State
+from .._running.state import State
 
 _DELAY, _INTERVAL = 1.0, 0.2  # seconds
 _ERASE = "\r\x1b[K"

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._core.disk import Destination
-from .._core.state import State, restoring
+from .._running.state import State, restoring
 from .arguments import check_model, checked_inputs, checked_path
 from .inputs import Inputs
 from .live import run_reference

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.state import has_plain_memory
+from .._core.memory import has_plain_memory
 from .error import is_same
 from .leaves import TensorLeaf, own_weights
 from .names import named_modules

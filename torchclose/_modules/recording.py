@@ -11,8 +11,8 @@ import torch
 
 from .._core.disk import Destination
 from .._core.precision import precision_of
-from .._core.state import State
 from .._core.text import printable
+from .._running.state import State
 from .._weights.sketches import Outline
 from .error import Error
 from .inputs import Inputs

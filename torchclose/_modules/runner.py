@@ -8,7 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from .._core.state import State, restoring
+from .._running.arguments import CallArguments
+from .._running.state import State, restoring
+from .._running.subject import Subject
 from .._torch.compiled import run_uncompiled
 from .inputs import Arguments, Inputs
 from .leaves import TensorLeaf, model_leaves
@@ -64,19 +66,23 @@ class Runner:
         self.model, self._progress = model, progress
         self._arguments = Arguments(model, inputs)
         self._on_host: set[int] = set()
-        self._saved = State()
-        state.on_restore(self._saved.restore)
-        self._saved.save_tree(model, "the model")
-        self._saved.save_generators(self._arguments.devices)
+        self._subject = Subject(state, model, CallArguments({}), parameters=False)
+        self._generators = State()
+        state.on_restore(self._generators.restore)
+        self._generators.save_generators(self._arguments.devices)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        return self._subject.watched(lambda: self.model(*args, **kwargs), None)
 
     def _start(self, state: State) -> Inputs:
-        state.on_restore(self._saved.rewind)
+        state.on_restore(self._generators.rewind)
+        state.on_restore(self._subject.rewind)
         torch.set_grad_enabled(False)
         return self._arguments.copied(self._on_host)
 
     def _run_alone(self, state: State) -> list[TensorLeaf]:
         args, kwargs = self._start(state)
-        leaves = model_leaves(self.model(*args, **kwargs))
+        leaves = model_leaves(self._call(args, kwargs))
         # The output may lie in buffers that are about to be restored.
         return [x._replace(tensor=x.tensor.detach().clone()) for x in leaves]
 
@@ -96,7 +102,7 @@ class Runner:
         inputs = self._start(state)
         state.on_restore(tracer.close)
         # Compiled code and nn.Transformer's fast path do not call modules one by one.
-        run_uncompiled(state)
+        run_uncompiled(state.on_restore)
         torch.backends.mha.set_fastpath_enabled(False)
         hooks.attach(self.model)
         if backward:
@@ -104,7 +110,7 @@ class Runner:
             inputs = backward.prepared(inputs)
         root = named_modules(self.model)[""]
         args, kwargs = hooks.before("", root, *inputs)
-        hooks.after(root, args, self.model(*args, **kwargs))
+        hooks.after(root, args, self._call(args, kwargs))
         hooks.thread = None  # checkpointing calls modules again
         if backward:
             backward.run(self.model)

@@ -13,8 +13,8 @@ from torch import nn
 
 from .._core.devices import HOST
 from .._core.dtypes import is_integer, wide_dtype
+from .._core.memory import has_plain_memory
 from .._core.precision import precision_of
-from .._core.state import has_plain_memory
 from .error import Error, cast, coarsest, computes, largest, operands
 from .leaves import Path, TensorLeaf, own_weights, paired
 from .runs import Key, Run

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from .._core.devices import HOST
-from .._core.state import State
 from .._core.text import printable
+from .._running.state import State
 
 MAX_HEADER = 100_000_000  # the format's own limit
 _CHUNK = 1 << 20

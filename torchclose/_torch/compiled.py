@@ -1,15 +1,21 @@
-"""Finds the compiled parts of a model, and runs them uncompiled."""
+"""Finds compiled code, and decides whether it runs compiled."""
 
 import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._core.state import State
-from .private import required
+from .private import optional, required
 
 # The attribute under which torch.compile's wrapper keeps the module.
 WRAPPED = "_orig_mod"
+_FEATURE = "checking a function after torch.compile"
+
+# Takes a step that undoes a change, and the arguments of that step.
+OnRestore = Callable[..., None]
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -21,11 +27,70 @@ def is_compiled(model: nn.Module) -> bool:
     )
 
 
-def run_uncompiled(state: State) -> None:
-    """Until `state` is restored."""
-    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes seconds
-        return
-    frames = "torch._dynamo.eval_frame"
-    set_stance = required(f"{frames}._set_stance", "compare_modules after torch.compile")
-    state.on_restore(set_stance, vars(sys.modules[frames])["_stance"])
-    torch.compiler.set_stance("force_eager")
+def _is_in_use() -> bool:
+    """Without the compiler nothing is compiled, and its import takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def run_uncompiled(on_restore: OnRestore) -> None:
+    """Compiled functions run as written, so that their operators and modules show."""
+    if _is_in_use():
+        stance: Any = torch.compiler.set_stance("force_eager")
+        on_restore(stance.__exit__, None, None, None)
+
+
+def _compiled_versions() -> dict[CodeType, int]:
+    if not _is_in_use():
+        return {}
+    seen = required("torch._dynamo.convert_frame.input_codes", _FEATURE).seen
+    versions = required("torch._dynamo.eval_frame._debug_get_cache_entry_list", _FEATURE)
+    return {code: len(versions(code)) for weak in seen if (code := weak())}
+
+
+def _forget(code: CodeType) -> None:
+    required("torch._dynamo.eval_frame.remove_from_cache", _FEATURE)(code)
+
+
+class Recompilations:
+    """Keeps compiled code from falling back to eager, during a check or because of it.
+
+    Dynamo compiles a function again for new strides, and after eight versions runs it eagerly.
+    """
+
+    def __init__(self, on_restore: OnRestore) -> None:
+        self._on_restore, self._before = on_restore, _compiled_versions()
+        self._is_unlimited = False
+        on_restore(self.forget_new)
+
+    def allow(self) -> None:
+        """Call it before each call, which may be the one that imports the compiler."""
+        if self._is_unlimited or not _is_in_use():
+            return
+        self._is_unlimited = True
+        config = required("torch._dynamo.config", _FEATURE)
+        for code, versions in self._before.items():
+            if versions >= config.recompile_limit:  # Dynamo may have given it up already
+                _forget(code)
+                self._before[code] = 0
+        settings = {
+            "recompile_limit": sys.maxsize,
+            "accumulated_recompile_limit": sys.maxsize,
+            "fail_on_recompile_limit_hit": True,  # a function may have a limit of its own
+            "suppress_errors": False,
+        }
+        for name, value in settings.items():
+            self._on_restore(setattr, config, name, getattr(config, name))
+            setattr(config, name, value)
+
+    def forget_new(self) -> None:
+        """A function that has gained versions loses all, and starts afresh at its next call."""
+        for code, versions in _compiled_versions().items():
+            if versions > self._before.get(code, 0):
+                _forget(code)
+                self._before[code] = 0
+
+
+def is_recompile_limit(error: BaseException) -> bool:
+    return _is_in_use() and isinstance(
+        error, optional("torch._dynamo.exc.FailOnRecompileLimitHit") or ()
+    )

@@ -2,20 +2,16 @@
 
 import functools
 import operator
-import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
-from .._core.state import State, restoring
-from .._core.trees import Walk
 from .context import has_own_operators, uncompiled
-from .private import required
+from .private import MissingInTorch, required
 
 __tracebackhide__ = True
 
-_R = TypeVar("_R")
 _FEATURE = "watching the operators that a function runs"
 
 # Takes an operator, its arguments and its keywords, and gives its result.
@@ -63,27 +59,32 @@ def _push(handler: Handler) -> None:
     required("torch._C._push_on_torch_dispatch_stack", _FEATURE)(_mode_class()(handler))
 
 
-def intercepted(handler: Handler | None, work: Callable[[], _R], eager: bool = False) -> _R:
-    """Calls `work`. With `eager`, compiled functions run as written, so their operators show."""
+def can_intercept() -> bool:
+    try:
+        _mode_class(), _depth()
+    except MissingInTorch:
+        return False
+    return True
 
-    def run(state: State, handler: Handler) -> _R:
-        if eager and "torch._dynamo" in sys.modules:
-            frames = required("torch._dynamo.eval_frame", _FEATURE)
-            set_stance = required("torch._dynamo.eval_frame._set_stance", _FEATURE)
-            state.on_restore(set_stance, frames._stance)
-            torch.compiler.set_stance("force_eager")
-        state.on_restore(_unwind, _depth())
-        _push(handler)
-        return work()
 
-    return restoring(run, handler) if handler else work()
+def intercepted(handler: Handler, work: Callable[[], Any]) -> Any:
+    """Calls `work`, whose operators all go to `handler`, those of a backward pass too."""
+    depth = _depth()
+    try:
+        try:
+            _push(handler)
+            return work()
+        finally:
+            _unwind(depth)
+    finally:
+        _unwind(depth)  # what an interrupt kept the first call from doing
 
 
 def run_from_inside(handler: Handler, func: Any, args: Any, kwargs: Any) -> Any:
     """Runs an operator for a handler, which also gets those that a custom operator runs in turn."""
     if not hasattr(func, "redispatch") or func.namespace in ("aten", "prim", "prims", "profiler"):
         return func(*args, **kwargs)
-    tensors = [leaf.value for leaf in Walk([args, kwargs]).tensors()]
+    tensors = tensors_in(*args, *kwargs.values())
     if not tensors or any(map(has_own_operators, tensors)):
         return func(*args, **kwargs)
     keys = functools.reduce(
@@ -91,15 +92,47 @@ def run_from_inside(handler: Handler, func: Any, args: Any, kwargs: Any) -> Any:
     )
     python = required("torch._C.DispatchKey.Python", _FEATURE)
     below = required("torch._C._dispatch_keyset_full_after", _FEATURE)(python)
-    # A backward has a thread of its own, in which `restoring` would wait for its turn for ever.
-    depth = _depth()
-    try:
-        _push(handler)
-        return func.redispatch(keys & below, *args, **kwargs)
-    finally:
-        _unwind(depth)
+    return intercepted(handler, lambda: func.redispatch(keys & below, *args, **kwargs))
 
 
-def was_written(tensor: torch.Tensor) -> bool:
-    """Whether an operator has written to this fresh tensor, be it the values that it had."""
-    return bool(required("torch.Tensor._version", _FEATURE).__get__(tensor))
+def run_plainly(func: Any, args: Any, kwargs: Any) -> Any:
+    """The handler that changes nothing."""
+    return func(*args, **kwargs)
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """An operator's arguments and results nest only in lists and tuples."""
+    if type(value) in (list, tuple):
+        return type(value)([mapped(change, item) for item in value])
+    return change(value)
+
+
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    """Of an operator's arguments or results."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(*value)
+    return found
+
+
+@functools.cache
+def _written_arguments(func: Any) -> Iterable[tuple[int, str]]:
+    schema = getattr(func, "_schema", None)  # a higher-order operator has none
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments if schema else ())
+        if (argument.alias_info and argument.alias_info.is_write)
+        # The schemas of the batch norms do not say that these are written.
+        or argument.name in ("running_mean", "running_var")
+    ]
+
+
+def written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors whose values an operator may change."""
+    places = _written_arguments(func)
+    if not places or torch.Tag.inplace_view in func.tags:
+        return []
+    return tensors_in(*(args[at] if at < len(args) else kwargs.get(name) for at, name in places))

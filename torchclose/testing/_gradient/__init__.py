@@ -3,8 +3,7 @@ from typing import Any
 
 import torch
 
-from ..._core.state import State, restoring
-from .._calls import with_gradients
+from ..._running.state import State, restoring, with_gradients
 from . import messages
 from .bisection import check_by_bisection
 from .differences import Differences, random_shares
@@ -12,7 +11,7 @@ from .function import Function
 from .inputs import Input, Inputs
 from .reference import Reference, choose_reference
 from .rows import Rows
-from .subject import Analytic, Subject, UserChoices
+from .subject import Analytic, InputCheck, UserChoices
 from .verdict import check_every_element
 
 __tracebackhide__ = True
@@ -118,7 +117,7 @@ def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
     for entry in checked:
         bisects = fast_mode and entry.shape.numel() > _FEW_ELEMENTS
         differences = Differences(function, reference, entry, settings.numeric_eps)
-        subject = Subject(entry, settings, analytic, differences)
+        subject = InputCheck(entry, settings, analytic, differences)
         try:
             (check_by_bisection if bisects else check_every_element)(subject)
         except messages.CannotTell as refusal:

@@ -8,7 +8,7 @@ import torch
 from . import messages
 from .differences import Slopes, random_shares
 from .rows import Numeric, Rows
-from .subject import Analytic, Subject
+from .subject import Analytic, InputCheck
 from .verdict import Judgement, largest
 
 __tracebackhide__ = True
@@ -20,7 +20,7 @@ _SEARCHES = 3
 class _Bisection:
     """Compares sums over elements as sharply as rounding allows: rtol would hide one in many."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: InputCheck) -> None:
         self._subject = subject
         wide = subject.analytic.wide.get(subject.entry)
         self._gradient = subject.given if wide is None else wide
@@ -59,12 +59,14 @@ class _Bisection:
         return float(terms.norm()) / math.sqrt(max(int(terms.count_nonzero()), 1))
 
 
-def _enforce(subject: Subject, element: int, slopes: Slopes) -> None:
+def _enforce(subject: InputCheck, element: int, slopes: Slopes) -> None:
     column = Numeric(*(part[:, None] for part in subject.in_rows(element, slopes)))
     Judgement(subject, slice(element, element + 1), column).enforce(whole=False)
 
 
-def _check_element(subject: Subject, element: int, is_suspect: bool) -> list[messages.CannotTell]:
+def _check_element(
+    subject: InputCheck, element: int, is_suspect: bool
+) -> list[messages.CannotTell]:
     """A refusal is returned, so that the search can go on to an element that is wrong."""
     slopes, refusals = subject.differences.refined(slice(element, element + 1), 1.0), []
     try:
@@ -77,12 +79,12 @@ def _check_element(subject: Subject, element: int, is_suspect: bool) -> list[mes
         rows = Rows(subject.function, slopes.value, 1, among=moved, ratio=4)
         analytic = Analytic(subject.function, subject.reference, rows)
         with suppress(messages.CannotTell):
-            closer = Subject(subject.entry, subject.settings, analytic, subject.differences)
+            closer = InputCheck(subject.entry, subject.settings, analytic, subject.differences)
             _enforce(closer, element, slopes)
     return refusals
 
 
-def _check_against_wide(subject: Subject, wide: torch.Tensor) -> None:
+def _check_against_wide(subject: InputCheck, wide: torch.Tensor) -> None:
     """The search has checked the backward in more precision. This is the step to the user's."""
     size, exact = wide.abs(), torch.zeros_like(wide)
     size[0] = size[0].maximum(wide[1:].norm(dim=0))
@@ -91,7 +93,7 @@ def _check_against_wide(subject: Subject, wide: torch.Tensor) -> None:
     verdict.enforce(whole=largest(wide) > subject.negligible, against=against)
 
 
-def check_by_bisection(subject: Subject) -> None:
+def check_by_bisection(subject: InputCheck) -> None:
     subject.differences.measure_noise(subject.rows.sloped(subject.given))
     # A fault of the whole gradient shows best in its largest element, or in one that is NaN.
     refusals = _check_element(subject, int(subject.given[0].abs().argmax()), is_suspect=False)

@@ -2,29 +2,25 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..._core.devices import device_for, device_with_float64
 from ..._core.dtypes import is_integer
 from ..._core.indexing import unravel
-from ..._core.precision import Precision, computing_precision, precision_of
-from ..._core.state import State
-from ..._torch.modes import Handler, intercepted
-from ..._torch.precision import Widened, dtypes_into, nodes_under, record_draws
+from ..._core.memory import strided
+from ..._core.precision import computing_precision, precision_of
+from ..._running.arguments import CallArguments, leaf_name, outputs_of
+from ..._running.state import State
+from ..._running.subject import Subject
+from ..._running.wider import Widened, Widening, record_draws
+from ..._torch.graph import convolves, dtypes_into, nodes_under
+from ..._torch.modes import Handler
 from ..._torch.stored import values_at
-from .._calls import convolves, leaf_name, modules_of, outputs_of, strided
 from .inputs import Input, Inputs, as_real
 
 __tracebackhide__ = True
-
-
-class Widening(NamedTuple):
-    dtype: torch.dtype
-    # Kernels outside PyTorch's dispatcher need wide arguments, and checks of dtypes narrow ones.
-    of_arguments: bool
-    grid: tuple[Precision, float] | None = None
 
 
 def _same(value: Any) -> Any:
@@ -41,12 +37,11 @@ class Function:
     """Each call starts from the same inputs, buffers and random numbers, which `state` holds."""
 
     def __init__(self, state: State, fn: Callable[..., Any], inputs: Inputs) -> None:
-        self._state, self._fn, self.inputs = state, fn, inputs
-        inputs.save(state)
-        state.save_tree(modules_of(fn))
-        # Autocast would keep its cast of a weight from before a step.
-        state.on_restore(torch.clear_autocast_cache)
-        state.rewind()
+        self._fn, self.inputs = fn, inputs
+        self._state = State()
+        state.on_restore(self._state.restore)
+        inputs.save(self._state)
+        self._subject = Subject(state, fn, CallArguments({}))
         outputs = self._call(None, _same)
         if not outputs:
             raise ValueError(
@@ -63,15 +58,19 @@ class Function:
         self.device = device_with_float64(self.own_device)
         self.centre = torch.cat([self.flat(x) for x in self._outputs.values()])
         nodes = nodes_under(outputs.values())
-        state.rewind()
+        self._rewind()
         self.points = {entry: self.flat(entry.memory) for entry in inputs.checked}
         # What two calls share is the user's, and not ours to free. Compiled code may forbid
         # keeping a graph, so it is kept only then.
-        self.shared_nodes = nodes & nodes_under(self._call(None, _same).values())
+        self.shared_nodes = set(nodes).intersection(nodes_under(self._call(None, _same).values()))
         self._keeps_graph = any(node.next_functions for node in self.shared_nodes)
         self.precision = precision_of(*{x.dtype for x in tensors} | dtypes_into(nodes))
         # What rounding to expect, which TF32 makes coarser.
         self.rounding = computing_precision(self.precision.dtype, self.own_device, convolves(nodes))
+
+    def _rewind(self) -> None:
+        self._subject.rewind()
+        self._state.rewind()
 
     def flat(self, tensor: torch.Tensor) -> torch.Tensor:
         return as_real(tensor.detach()).to(self.device).to(torch.float64, copy=True).reshape(-1)
@@ -84,18 +83,18 @@ class Function:
             inexact = (leaf for leaf in leaves if not is_integer(leaf.value.dtype))
             return {leaf_name("output", x.path): strided(x.value) for x in inexact}
 
-        return intercepted(handler, run, eager=True)
+        return self._subject.watched(run, handler, eager=True)
 
     @cached_property
     def _draws(self) -> list[torch.Tensor]:
         draws: list[torch.Tensor] = []
-        self._state.rewind()
+        self._rewind()
         self._call(partial(record_draws, draws), _same)
         return draws
 
     def _start(self, widening: Widening | None) -> Widened | None:
         mode = Widened(widening.dtype, self._draws, widening.grid) if widening else None
-        self._state.rewind()
+        self._rewind()
         return mode
 
     def _run(self, widening: Widening | None, mode: Widened | None) -> list[torch.Tensor]:
@@ -140,7 +139,7 @@ class Function:
             mode.keeps_casts = True
         roots, incoming = zip(*used, strict=True)
         backward = partial(torch.autograd.grad, retain_graph=self._keeps_graph, allow_unused=True)
-        found = intercepted(mode, lambda: backward(roots, of, incoming), eager=True)
+        found = self._subject.watched(lambda: backward(roots, of, incoming), mode, eager=True)
         return [
             None if x is None else self.flat(values_at(mode.widen(x) if mode else x, tensor))
             for x, tensor in zip(found, of, strict=True)

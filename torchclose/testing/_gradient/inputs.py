@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from ..._core.dtypes import is_integer
-from ..._core.state import State, has_plain_memory, write
+from ..._core.memory import has_plain_memory, overlaps_itself, share_memory, write
 from ..._core.trees import Path, Walk, path_name, replaced
-from ..._torch.precision import feeds, nodes_under
+from ..._running.arguments import Alias, leaf_name, whole_walk
+from ..._running.state import State
+from ..._torch.graph import feeds, nodes_under
 from ..._torch.stored import COMPRESSED, stored_values
-from .._calls import Alias, leaf_name, overlaps_itself, share_memory, whole_walk
 
 __tracebackhide__ = True
 

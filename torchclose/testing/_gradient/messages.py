@@ -3,14 +3,14 @@
 import torch
 
 from ..._core.indexing import unravel
+from ..._core.memory import share_memory
 from ..._core.tolerance import Tolerance
 from ..._core.trees import path_name
-from ..._torch.precision import feeds
-from .._calls import share_memory
+from ..._torch.graph import feeds
 from .._check import EVERY_ELEMENT, Check
 from .._message import text_of_mismatch
 from .inputs import Input
-from .subject import Subject
+from .subject import InputCheck
 
 __tracebackhide__ = True
 
@@ -56,13 +56,13 @@ def refusal(entry: Input, cause: str, place: str = "") -> CannotTell:
     )
 
 
-def cannot_tell(subject: Subject, cause: str, element: int | None = None) -> CannotTell:
+def cannot_tell(subject: InputCheck, cause: str, element: int | None = None) -> CannotTell:
     shape = subject.entry.shape
     place = f" at index {unravel(element, shape)}" if shape and element is not None else ""
     return refusal(subject.entry, "\n".join([cause, *_circumstances(subject)]), place)
 
 
-def _circumstances(subject: Subject) -> list[str]:
+def _circumstances(subject: InputCheck) -> list[str]:
     function, reference, lines = subject.function, subject.reference, []
     if subject.settings.numeric_eps is not None:
         lines.append(
@@ -82,7 +82,7 @@ def _circumstances(subject: Subject) -> list[str]:
     return lines
 
 
-def _suspects(subject: Subject) -> list[str]:
+def _suspects(subject: InputCheck) -> list[str]:
     entry, lines = subject.entry, []
     if not subject.function.has_graph:
         lines.append("No output requires grad: is `fn` under no_grad or inference mode?")
@@ -100,7 +100,7 @@ def _suspects(subject: Subject) -> list[str]:
 
 
 def wrong(
-    subject: Subject,
+    subject: InputCheck,
     elements: slice,
     numeric: torch.Tensor,
     where: torch.Tensor,

@@ -1,14 +1,14 @@
 """The most precise way to run `fn` that still gives its results."""
 
-import itertools
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from ..._core.devices import has_float64
 from ..._core.precision import Precision, precision_of
-from ..._core.text import printable
-from .function import Function, Widening
+from ..._running.wider import Widening, widest
+from .function import Function
 
 __tracebackhide__ = True
 
@@ -55,7 +55,7 @@ def _rounding_between(function: Function, widening: Widening, centre: torch.Tens
     raise RuntimeError("its results change by more than rounding")
 
 
-def _widened(function: Function, widening: Widening, obstacle: str) -> Reference:
+def _widened(function: Function, widening: Widening) -> Reference:
     if widening.dtype == torch.float64 and not has_float64(function.own_device):
         raise RuntimeError("the device has no float64")
     centre, precision = function.values(widening), precision_of(widening.dtype)
@@ -64,17 +64,10 @@ def _widened(function: Function, widening: Widening, obstacle: str) -> Reference
     if _distance(centre, function.values(widening, spoils=True)) > slack:
         raise RuntimeError("it reads an input outside PyTorch's operators")
     rounding = _rounding_between(function, widening, centre)
-    obstacle = "" if widening.dtype == torch.float64 else obstacle
-    return Reference(widening, precision, centre, rounding, obstacle)
+    return Reference(widening, precision, centre, rounding, "")
 
 
 def choose_reference(function: Function) -> Reference:
-    obstacle, own = "", function.precision
-    wider = [x for x in (torch.float64, torch.float32) if x.itemsize > own.dtype.itemsize]
-    for dtype, of_arguments in itertools.product(wider, (True, False)):
-        try:
-            return _widened(function, Widening(dtype, of_arguments), obstacle)
-        except Exception as error:  # A kernel may refuse a dtype in any way.
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            obstacle = obstacle or printable(reason[:200])
-    return Reference(None, own, function.centre, function.rounding, obstacle)
+    found, obstacle = widest(function.precision.dtype, partial(_widened, function))
+    found = found or Reference(None, function.precision, function.centre, function.rounding, "")
+    return found._replace(obstacle=obstacle)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..._running.wider import Widening
 from .differences import Differences, Slopes
-from .function import Function, Widening
+from .function import Function
 from .inputs import Input
 from .reference import Reference, roundings
 from .rows import Numeric, Rows
@@ -77,7 +78,7 @@ class Analytic:
         return scatter
 
 
-class Subject:
+class InputCheck:
     def __init__(
         self, entry: Input, settings: UserChoices, analytic: Analytic, differences: Differences
     ) -> None:

@@ -7,7 +7,7 @@ import torch
 from ..._core.precision import precision_of
 from . import messages
 from .rows import GAIN, Numeric
-from .subject import Subject
+from .subject import InputCheck
 
 __tracebackhide__ = True
 
@@ -33,7 +33,7 @@ class _Rounding(NamedTuple):
 class Judgement:
     """On the `elements` of an input, whose slopes are the columns of `numeric`."""
 
-    def __init__(self, subject: Subject, elements: slice, numeric: Numeric) -> None:
+    def __init__(self, subject: InputCheck, elements: slice, numeric: Numeric) -> None:
         self._subject, self._elements, self._numeric = subject, elements, numeric
         self._given = subject.given[:, elements]
         self._error = (self._given - numeric.value).abs().nan_to_num(torch.inf, torch.inf)
@@ -163,7 +163,7 @@ class Judgement:
         return messages.ROUNDING if self._resolves(0.0) else messages.NOISE
 
 
-def check_every_element(subject: Subject) -> None:
+def check_every_element(subject: InputCheck) -> None:
     """The default check, which steps each element in turn."""
     differences = subject.differences
     table = subject.given.new_empty(len(Numeric._fields), *subject.given.shape)

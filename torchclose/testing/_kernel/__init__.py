@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..._core.state import State, restoring
-from .._calls import modules_of, with_gradients
+from ..._running.state import State, restoring, with_gradients
+from ..._running.surroundings import Surroundings
 from .._request import Keywords
 from .calling import Caller, Raised
 from .expectation import Complaint
@@ -115,7 +115,9 @@ def check_kernel(
     device_errors: list[Exception] = []
 
     def run_checks(state: State) -> None:
-        state.save_tree([arguments, modules_of(kernel), modules_of(reference)], parameters=True)
+        state.save_tree(arguments, parameters=True)
+        for function in kernel, reference:
+            Surroundings(function).save(state, parameters=True)
         state.on_restore(torch.clear_autocast_cache)
         trial = Trial(Caller(state, arguments, writable), kernel, reference, skipped, factor or 0)
         lines = sections["accuracy"] = []

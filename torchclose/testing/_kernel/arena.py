@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core.dtypes import is_integer
-from ..._core.state import has_plain_memory
+from ..._core.memory import has_plain_memory, span
 from ..._core.text import counted
 from ..._torch.modes import run_from_inside
-from .._calls import span
 
 __tracebackhide__ = True
 

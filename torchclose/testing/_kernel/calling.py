@@ -9,11 +9,14 @@ import torch
 
 from ..._core.arrays import as_tensor, is_array
 from ..._core.dtypes import is_integer
-from ..._core.state import State, has_plain_memory, same_bits
+from ..._core.memory import has_plain_memory, same_bits, strided
 from ..._core.trees import Path, replaced
-from ..._torch.modes import Handler, intercepted, was_written
-from ..._torch.precision import Widened
-from .._calls import Alias, is_several, leaf_name, outputs_of, strided, whole_walk
+from ..._running.arguments import Alias, is_several, leaf_name, outputs_of, whole_walk
+from ..._running.state import State, restoring
+from ..._running.watch import storage_of
+from ..._running.wider import Widened
+from ..._torch.compiled import run_uncompiled
+from ..._torch.modes import Handler, intercepted, run_plainly, written_by
 
 __tracebackhide__ = True
 
@@ -132,8 +135,19 @@ class Caller:
             tensor = _values(tensor.detach())
             return (widened.widen(tensor) if widened else tensor).clone()  # type: ignore[no-any-return]
 
+        written: set[int] = set()
+
+        def noting(func: Any, args: Any, kwargs: Any) -> Any:
+            written.update(map(storage_of, written_by(func, args, kwargs)))
+            return (handler or run_plainly)(func, args, kwargs)
+
         def watched(work: Callable[[], Any], in_backward: bool) -> Any:
-            return intercepted(handler, lambda: _watched(work, in_backward), eager=bool(widened))
+            def run(state: State) -> Any:
+                if widened:
+                    run_uncompiled(state.on_restore)
+                return intercepted(noting, lambda: _watched(work, in_backward))
+
+            return restoring(run)
 
         result = watched(lambda: function(*args, **kwargs), False)
         leaves = outputs_of(result, name).leaves
@@ -165,7 +179,7 @@ class Caller:
             if pairs and not self.writable:  # the caller still holds what the forward returned
                 sources |= {slot: run.results[slot] for slot in roots}
             run.changed = [slot for slot, x in sources.items() if not _is_unchanged(now[slot], x)]
-            run.written = [slot for slot in self.writable if was_written(passed[slot])]
+            run.written = [slot for slot in self.writable if storage_of(passed[slot]) in written]
         return run
 
     def _argument(self, slot: TensorSlot, copy: torch.Tensor) -> torch.Tensor:

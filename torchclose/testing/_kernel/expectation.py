@@ -12,10 +12,10 @@ import torch
 from ..._core.accuracy import accuracy_of
 from ..._core.devices import device_for, device_with_float64
 from ..._core.dtypes import is_float8, is_integer, wide_dtype
+from ..._core.memory import same_bits
 from ..._core.precision import precision_of
-from ..._core.state import same_bits
+from ..._running.wider import Widened, record_draws
 from ..._torch.modes import Handler
-from ..._torch.precision import Widened, record_draws
 from .. import _message, _pipeline
 from .._request import Keywords
 from .calling import KernelRun, Placer, Raised, Tensors, TensorSlot

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from ..._core.dtypes import is_integer
-from ..._core.state import same_bits
+from ..._core.memory import same_bits
 from .arena import NAN, ZEROS, is_guardable
 from .calling import KernelRun, Raised, TensorSlot
 from .expectation import Complaint, Expectation

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core.dtypes import is_integer
+from ..._core.memory import same_bits
 from ..._core.precision import precision_of
-from ..._core.state import same_bits
 from ..._core.text import printable
 from ..._torch.modes import Handler
 from .arena import ZEROS, Arena, is_guardable

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ..._core.dtypes import is_integer, wide_dtype
-from ..._core.state import has_plain_memory, same_bits
+from ..._core.memory import has_plain_memory, same_bits
 from .calling import KernelRun, Raised, Tensors, TensorSlot
 from .expectation import Complaint, arithmetic, largest, same_values
 from .trial import Trial, Variation, error_line, is_of_the_device

@@ -1,21 +1,24 @@
-"""Runs PyTorch code in more precision than it asks for, and finds out what it does ask for."""
+"""The same call in more precision than it asks for."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from .._core.devices import device_with_float64
 from .._core.dtypes import is_integer
 from .._core.precision import Precision
-from .private import missing, required
-from .stored import stored_values, with_values
+from .._core.text import error_line
+from .._torch.modes import mapped
+from .._torch.private import required
+from .._torch.stored import stored_values, with_values
 
 __tracebackhide__ = True
 
 aten = torch.ops.aten
-_FEATURE = "the gradient check"
+_R = TypeVar("_R")
 
 # What these draw from one seed depends on the dtype.
 _DRAWS = {
@@ -25,30 +28,28 @@ _DRAWS = {
 }
 
 
-def nodes_under(outputs: Iterable[torch.Tensor]) -> set[Any]:
-    pending = [output.grad_fn for output in outputs if output.grad_fn]
-    seen = set(pending)
-    while pending:
-        following = {edge for edge, _ in pending.pop().next_functions if edge} - seen
-        seen |= following
-        pending += following
-    return seen
+class Widening(NamedTuple):
+    """One way to run a function in more precision."""
+
+    dtype: torch.dtype
+    # Code outside PyTorch's dispatcher needs wide arguments, and a check of dtypes narrow ones.
+    of_arguments: bool
+    grid: tuple[Precision, float] | None = None
 
 
-def feeds(tensor: torch.Tensor, nodes: Iterable[Any]) -> bool:
-    """Whether any of these nodes of a graph passes a gradient to the tensor."""
-    edges = (edge for node in nodes for edge, _ in node.next_functions if edge)
-    return any(x is tensor.grad_fn or getattr(x, "variable", None) is tensor for x in edges)
+def widest(own: torch.dtype, attempt: Callable[[Widening], _R]) -> tuple[_R | None, str]:
+    """What `attempt` gives for the first widening beyond `own` that it takes without raising.
 
-
-def dtypes_into(nodes: Iterable[Any]) -> set[torch.dtype]:
-    """Of the gradients that these nodes of a graph take."""
-    try:
-        entries = [entry for node in nodes for entry in node._input_metadata]
-    except AttributeError:
-        raise missing("Node._input_metadata", _FEATURE) from None
-    # An output that is not differentiable has an entry with no shape, which reads as float32.
-    return {entry.dtype for entry in entries if entry.is_nested_tensor or entry.shape}
+    The text is the first error, and so the reason why the result is not from float64.
+    """
+    obstacle = ""
+    wider = [x for x in (torch.float64, torch.float32) if x.itemsize > own.itemsize]
+    for dtype, of_arguments in itertools.product(wider, (True, False)):
+        try:
+            return attempt(Widening(dtype, of_arguments)), obstacle * (dtype != torch.float64)
+        except Exception as error:  # a function may refuse a dtype in any way
+            obstacle = obstacle or error_line(error)
+    return None, obstacle
 
 
 def record_draws(draws: list[torch.Tensor], func: Any, args: Any, kwargs: Any) -> Any:
@@ -57,13 +58,6 @@ def record_draws(draws: list[torch.Tensor], func: Any, args: Any, kwargs: Any) -
     if func.overloadpacket in _DRAWS:
         draws.append((result[-1] if isinstance(result, tuple) else result).clone())
     return result
-
-
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """An operator's arguments and results nest only in lists and tuples."""
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(change, item) for item in value)
-    return change(value)
 
 
 def _round_in_place(tensor: torch.Tensor, precision: Precision, factor: float) -> None:
@@ -118,7 +112,9 @@ class Widened:
         _, copy = self._copies[id(storage), real]
         wide.set_(copy, value.storage_offset(), value.shape, value.stride())
         wide = wide.conj() if value.is_conj() else wide
-        return required("torch._neg_view", _FEATURE)(wide) if value.is_neg() else wide
+        return (
+            required("torch._neg_view", "widening a negated view")(wide) if value.is_neg() else wide
+        )
 
     def _keep(self, narrow: torch.Tensor, wide: torch.Tensor) -> None:
         storage = narrow.untyped_storage()
@@ -146,13 +142,13 @@ class Widened:
             func.is_view and args[0].layout == torch.strided
         ):
             return func(*args, **kwargs)
-        wide_args = _mapped(self.widen, args)
-        result = func(*wide_args, **{key: _mapped(self.widen, x) for key, x in kwargs.items()})
+        wide_args = mapped(self.widen, args)
+        result = func(*wide_args, **{key: mapped(self.widen, x) for key, x in kwargs.items()})
         if func.is_view:
             return result
         if func.overloadpacket in _DRAWS:
             result = self._replayed(func, wide_args, result)
-        result = _mapped(lambda value: self._rounded(self.widen(value)), result)
+        result = mapped(lambda value: self._rounded(self.widen(value)), result)
         is_cast = func.name() == "aten::_to_copy"
         cast = kwargs.get("dtype") if self.keeps_casts and is_cast else None
         if cast and self._is_narrow(cast):

@@ -1,6 +1,7 @@
 """Saves what a user's code may change as we run it, and puts that back whatever happens."""
 
 import contextlib
+import os
 import random
 import sys
 import threading
@@ -12,8 +13,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from .arrays import is_plain_array
-from .trees import Walk, slots_of
+from .._core.arrays import is_plain_array
+from .._core.memory import has_plain_memory, same_bits, write
+from .._core.trees import Walk, slots_of
+from . import flags
 
 __tracebackhide__ = True
 
@@ -21,18 +24,17 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 # Generators, flags and a model's hooks belong to the process, so threads take turns.
-_TURN = threading.RLock()
+_turn = threading.RLock()
 
-_BACKEND_FLAGS = (
-    *((torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
-    (torch.backends.mkldnn, "enabled"),
-)
-_FLAGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-)
+
+def _renew_turn() -> None:
+    """A forked child does not have the thread whose turn it was."""
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_turn)
+
 _UNSET = object()
 
 
@@ -75,13 +77,7 @@ class State:
         setattr(owner, name, value)
 
     def save_flags(self) -> None:
-        for read, write in _FLAGS:
-            self.on_restore(_restore_flag, read, write, read())
-        for owner, name in _BACKEND_FLAGS:
-            self.on_restore(_restore_attribute, owner, name, getattr(owner, name))
-        backends: Any = torch.backends
-        for owner in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
-            self.on_restore(_restore_attribute, owner, "fp32_precision", owner.fp32_precision)
+        self.on_restore(flags.restore, flags.read())
 
     def save_generators(self, devices: Iterable[torch.device] = ()) -> None:
         """Python's, NumPy's, the host's, those of `devices`, and of every GPU once one is used."""
@@ -108,10 +104,7 @@ class State:
             if isinstance(value, torch.Tensor):
                 self.save_tensor(value, parameters or not isinstance(value, nn.Parameter))
             else:
-                self._save_object(value)
-            # The one kind of parameter that PyTorch's own layers change as they run.
-            if isinstance(value, nn.Embedding | nn.EmbeddingBag) and value.max_norm is not None:
-                self.save_tensor(value.weight)
+                self.save_object(value)
 
     def save_tensor(self, tensor: torch.Tensor, values: bool = True) -> None:
         """Its memory, shape and dtype, what autograd keeps on it, and its values if asked."""
@@ -125,7 +118,8 @@ class State:
             memory = tensor.data
             self.on_restore(_restore_tensor, tensor, memory, memory.clone() if values else None)
 
-    def _save_object(self, value: Any) -> None:
+    def save_object(self, value: Any) -> None:
+        """Which items and attributes it has, or where a generator stands."""
         numpy_random = sys.modules.get("numpy.random")
         if isinstance(value, torch.Generator) or (
             numpy_random and isinstance(value, numpy_random.RandomState)
@@ -157,7 +151,7 @@ def restoring(
     It is no context manager, because an interrupt can skip all of an `__exit__`.
     """
     state = State()
-    with _TURN:
+    with _turn:
         try:
             try:
                 return work(state, *args, **kwargs)
@@ -167,32 +161,18 @@ def restoring(
             state.restore()  # what an interrupt kept the first call from doing
 
 
-def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in one strided storage."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    is_special = is_wrapper or nn.parameter.is_lazy(tensor) or tensor.is_nested
-    return not (is_special or tensor.is_quantized or tensor.is_meta) and (
-        tensor.layout == torch.strided
-    )
+def with_gradients(work: Callable[[State], None]) -> None:
+    """As `restoring`, with autograd on."""
 
+    def run(state: State) -> None:
+        state.save_flags()
+        # An interrupt may keep that context from ending, so it is entered only where needed.
+        is_inferring = torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if is_inferring else contextlib.nullcontext():
+            torch.set_grad_enabled(True)
+            restoring(work)
 
-def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Unseen by autograd, which may have saved the tensor, and allowed for inference tensors."""
-    # Only where it must, since an interrupt can keep the mode from ending.
-    with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
-        tensor.data.copy_(values.data)
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.resolve_conj().resolve_neg()
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor.view(
-        {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
-    )
-
-
-def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.dtype == b.dtype and torch.equal(_bits(a.data), _bits(b.data))
+    restoring(run)
 
 
 def _restore_tensor(
@@ -205,18 +185,11 @@ def _restore_tensor(
         tensor.data = memory
     # Memory that was not changed may be read-only.
     if values is not None and not same_bits(memory, values):
-        once = tuple(slice(None if step else 1) for step in memory.stride())  # if it is expanded
-        write(memory[once], values[once])
-
-
-def _restore_flag(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
-    if read() != value:
-        write(value)
+        write(memory, values)
 
 
 def _restore_attribute(owner: Any, name: str, value: Any) -> None:
-    now = getattr(owner, name)
-    if now is not value and not (isinstance(now, str) and now == value):
+    if getattr(owner, name) is not value:
         setattr(owner, name, value)
 
 

@@ -1,0 +1,1 @@
+"""All that calls a user's code: on copies, watched, in more precision or with noise."""

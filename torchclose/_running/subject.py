@@ -1,0 +1,180 @@
+"""A user's function that is called many times, each time from the same start."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from .._core.memory import has_plain_memory, same_bits, strided
+from .._core.trees import Path, Walk
+from .._torch.compiled import run_uncompiled
+from .._torch.graph import leaves_under
+from .._torch.modes import Handler, can_intercept, intercepted, run_plainly
+from .arguments import Alias, CallArguments
+from .state import State, restoring
+from .surroundings import Surroundings
+from .watch import Watch, storage_of
+
+__tracebackhide__ = True
+
+_R = TypeVar("_R")
+
+
+class Subject:
+    """Whatever a call changes comes back at `rewind`, and at the latest when `state` is restored.
+
+    That covers the arguments, the function's surroundings, every tensor that an operator touches,
+    the flags and the generators. With `parameters=False`, a parameter is copied only when an
+    operator is about to write to it, since a model may fill most of the memory.
+
+    A typical use:
+
+        subject.rewind()
+        call = subject.call(subject.arguments.copies(lambda path, data: data.clone()))
+        call.result, call.changed_arguments(), call.gradients(outputs, incoming, leaves)
+    """
+
+    def __init__(
+        self,
+        state: State,
+        function: Callable[..., Any],
+        arguments: CallArguments,
+        parameters: bool = True,
+    ) -> None:
+        self.function, self.arguments, self._parameters = function, arguments, parameters
+        self._surroundings = Surroundings(function)
+        self._start, self._since_start = State(), State()
+        state.on_restore(self._start.restore)
+        state.on_restore(self._since_start.restore)
+        self._start.save_tree(arguments.tree, arguments.name, parameters)
+        self._surroundings.save(self._start, parameters)
+        # Autocast would keep its cast of a weight that has changed since.
+        self._start.on_restore(torch.clear_autocast_cache)
+        # The tensors that the function's code names, as they are before any call.
+        self.named = self._surroundings.tensors()
+        self._start.save_generators(x.device for x in self.named.values())
+        self.watch = self._new_watch()
+
+    def _new_watch(self) -> Watch:
+        saved = [*self.named.values(), *self.arguments.tensors.values()]
+        saved = [x for x in saved if self._parameters or not isinstance(x, torch.nn.Parameter)]
+        return Watch(self._since_start, filter(storage_of, saved), self._parameters)
+
+    def rewind(self) -> None:
+        """Undoes all calls so far. `watch` then starts a new account."""
+        self._since_start.restore()
+        self._start.rewind()
+        self.watch = self._new_watch()
+
+    def named_now(self) -> dict[Path, torch.Tensor]:
+        return self._surroundings.tensors()
+
+    def watched(self, work: Callable[[], _R], handler: Handler | None, eager: bool = False) -> _R:
+        """Runs some of the user's code. With `eager`, compiled functions show their operators."""
+
+        def run(state: State) -> _R:
+            if eager:
+                run_uncompiled(state.on_restore)
+            if not (handler or can_intercept()):
+                return work()
+            self.watch.inner = handler or run_plainly
+            return intercepted(self.watch, work)  # type: ignore[no-any-return]
+
+        return restoring(run)
+
+    def call(
+        self,
+        tensors: Mapping[Path, torch.Tensor],
+        handler: Handler | None = None,
+        eager: bool = False,
+    ) -> "SubjectCall":
+        """With `tensors` in the place of those among the arguments."""
+        return SubjectCall(self, tensors, handler, eager)
+
+
+class SubjectCall:
+    """One forward pass. What it left in the arguments must be read before the next `rewind`.
+
+    Attributes:
+        passed: What the function got for each of `tensors`. One that requires grad is an alias of
+            it, so that the function may work in place on a leaf.
+        tree: The arguments by position and keyword, as the function left them.
+        result: What the function returned.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        tensors: Mapping[Path, torch.Tensor],
+        handler: Handler | None,
+        eager: bool,
+    ) -> None:
+        self._subject, self._handler, self._eager = subject, handler, eager
+        self.passed = {path: self._passed(path, x) for path, x in tensors.items()}
+        self.tree = subject.arguments.with_tensors(self.passed)
+        subject.watch.note_given(self.passed.values())
+        args = [x for key, x in self.tree.items() if isinstance(key, int)]
+        kwargs = {key: x for key, x in self.tree.items() if isinstance(key, str)}
+        self.result = subject.watched(lambda: subject.function(*args, **kwargs), handler, eager)
+
+    def _passed(self, path: Path, tensor: torch.Tensor) -> torch.Tensor:
+        if not has_plain_memory(tensor):
+            return tensor
+        passed: torch.Tensor = Alias.apply(tensor, lambda data: data)  # type: ignore[no-untyped-call]
+        vars(passed).update(vars(self._subject.arguments.tensors[path]))
+        return passed
+
+    def arguments_now(self) -> dict[Path, Any]:
+        """Every leaf of the arguments, those that the call put there too."""
+        return {x.path: x.value for x in Walk(self.tree, self._subject.arguments.name).leaves}
+
+    def changed_arguments(self, before: Mapping[Path, torch.Tensor]) -> set[Path]:
+        """The leaves that the call added, removed, replaced or changed.
+
+        `before` has the values that the tensors had when they were passed.
+        """
+        arguments, now = self._subject.arguments, self.arguments_now()
+        paths = {id(x): path for path, x in arguments.tensors.items()}
+        changed = now.keys() ^ {leaf.path for leaf in arguments.leaves}
+        for path, given, _ in (x for x in arguments.leaves if x.path in now):
+            if id(given) not in paths:
+                is_same = now[path] is given or _is_same_number(now[path], given)
+            elif now[path] is not self.passed[paths[id(given)]]:
+                is_same = False
+            else:  # a tensor that is given twice has changed once
+                is_same = path not in before or has_same_values(now[path], before[path])
+            changed |= set() if is_same else {path}
+        return changed
+
+    def other_leaves(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What gets a gradient from these outputs, and is no argument: parameters, mostly."""
+        own = {id(leaf) for leaf in leaves_under(self.passed.values())}
+        return [leaf for leaf in leaves_under(outputs) if id(leaf) not in own]
+
+    def gradients(
+        self,
+        outputs: Sequence[torch.Tensor],
+        incoming: Sequence[torch.Tensor],
+        leaves: Sequence[torch.Tensor],
+    ) -> Sequence[torch.Tensor | None]:
+        """Autograd's, which leave each `.grad` alone. An unused leaf gets None."""
+        subject = self._subject
+        subject.watch.note_given(incoming)
+        # The history of a tensor from outside is the user's, and not ours to free. Compiled code
+        # may forbid keeping a graph, so it is kept only then.
+        outside = *subject.named.values(), *subject.watch.outside
+        keeps = any(x.grad_fn is not None for x in outside if storage_of(x) in subject.watch.used)
+        return subject.watched(
+            lambda: torch.autograd.grad(outputs, leaves, incoming, keeps, allow_unused=True),
+            self._handler,
+            self._eager,
+        )
+
+
+def _is_same_number(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and isinstance(a, int | float | str) and bool(a == b)
+
+
+def has_same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """To the bit, in any layout."""
+    return same_bits(strided(a.detach()), strided(b.detach()))

@@ -1,0 +1,201 @@
+"""What a function holds without being given it: its module, its closure, its globals.
+
+Watching a call's operators finds the tensors that they touch. But code outside the dispatcher
+writes unseen, as does `self.cache = ...`, and a message needs names. So the names in the
+function's code are followed too.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Container, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._core.trees import Attribute, Leaf, Path, Walk, items_of
+from .._torch.compiled import WRAPPED
+from .state import State
+
+_LIBRARIES = {"torch", "torchclose", "triton", "numpy", *sys.stdlib_module_names}
+_CODE = (FunctionType, MethodType, ModuleType, type)
+
+
+def _is_end_of_walk(value: Any) -> bool:
+    """An object such as a test case leads to most of the process, so it is followed by name."""
+    return isinstance(value, nn.Module) or items_of(value) is None
+
+
+def _is_lazy(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and nn.parameter.is_lazy(value)
+
+
+class _Holder:
+    """Variables of one owner: the attributes of an object, a cell of a closure, or a global.
+
+    They come back only if they hold a tensor, before a call or after it. A counter or a log that
+    the user keeps of the calls is theirs, as is a compiler's cache.
+    """
+
+    def __init__(self, path: Path, owner: Any, names: Container[str]) -> None:
+        self.path, self._owner, self._names = path, owner, names
+
+    def _read(self) -> dict[str, Any]:
+        if isinstance(self._owner, CellType):
+            with contextlib.suppress(ValueError):  # the cell is empty
+                return {"": self._owner.cell_contents}
+            return {}
+        variables = self._owner if isinstance(self._owner, dict) else vars(self._owner)
+        return {name: x for name, x in list(variables.items()) if name in self._names}
+
+    def _write(self, values: dict[str, Any]) -> None:
+        owner, now = self._owner, self._read()
+        for name in now.keys() - values.keys():
+            owner.pop(name) if isinstance(owner, dict) else delattr(owner, name or "cell_contents")
+        for name, value in values.items():
+            if isinstance(owner, dict):
+                owner[name] = value
+            elif name not in now or now[name] is not value:
+                setattr(owner, name or "cell_contents", value)
+
+    def _walk(self) -> Walk:
+        try:
+            return Walk({Attribute(k): x for k, x in self._read().items()}, "", _is_end_of_walk)
+        except ValueError:  # beyond the walk's limits, only the operators are watched
+            return Walk({})
+
+    def leaves(self) -> list[Leaf]:
+        """Tensors, modules, and what else lies in the variables' containers."""
+        return [x._replace(path=(*self.path, *x.path)) for x in self._walk().leaves]
+
+    def holds_only_code(self) -> bool:
+        """Most globals are functions and classes, and need not be looked at after each call."""
+        values = self._read().values()
+        is_variable = isinstance(self._owner, dict | CellType) and bool(values)
+        return is_variable and all(isinstance(x, _CODE) for x in values)
+
+    def save(self, state: State, parameters: bool) -> None:
+        walk, structure = self._walk(), State()
+        structure.on_restore(self._write, self._read())
+        for value in walk.met.values():
+            if isinstance(value, nn.Module):
+                # A lazy module cannot be made lazy again.
+                if not any(map(_is_lazy, [*value.parameters(), *value.buffers()])):
+                    state.save_tree(value, "the model", parameters)
+            elif isinstance(value, torch.Tensor):
+                state.save_tensor(value, parameters or not isinstance(value, nn.Parameter))
+            elif isinstance(value, torch.Generator):
+                state.save_object(value)
+            elif not _is_end_of_walk(value):
+                structure.save_object(value)
+        had_tensors = bool(walk.tensors())
+
+        def restore() -> None:
+            if had_tensors or self._walk().tensors():
+                structure.rewind()
+
+        state.on_restore(restore)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _is_of_a_library(value: Any) -> bool:
+    name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+    return str(name).partition(".")[0] in _LIBRARIES
+
+
+class _Search:
+    """Follows a function into the others of its file, and into the attributes that they name."""
+
+    def __init__(self, function: Callable[..., Any], names: set[str]) -> None:
+        self.holders: list[_Holder] = []
+        self.names = set(names)
+        self._followed = frozenset(names)
+        self._seen: set[object] = set()
+        self._file: str | None = None
+        self._hold((), {"": function}, "")
+
+    def _hold(self, path: Path, owner: Any, name: str | None = None) -> None:
+        """One variable of a dict, or all that are followed."""
+        holder = _Holder(path, owner, self._followed if name is None else (name,))
+        self.holders.append(holder)
+        for leaf in holder.leaves():
+            if id(leaf.value) not in self._seen and not isinstance(leaf.value, torch.Tensor):
+                self._seen.add(id(leaf.value))
+                self._visit(leaf.value, leaf.path)
+
+    def _visit(self, value: Any, path: Path) -> None:
+        if isinstance(value, functools.partial):
+            self._hold(path, {"": value.func}, "")
+            self._hold(path, {"args": value.args, "keywords": value.keywords}, None)
+        elif isinstance(value, MethodType):
+            self._hold(path, {"": value.__func__}, "")
+            self._hold(path, {"": value.__self__}, "")
+        elif isinstance(value, staticmethod | classmethod):
+            self._visit(value.__func__, path)
+        elif isinstance(value, FunctionType):
+            self._enter(value, path)
+        elif isinstance(value, nn.Module):
+            for kind in dict.fromkeys(map(type, value.modules())):
+                self._hold(path, {"": inspect.getattr_static(kind, "forward")}, "")
+        elif isinstance(value, type | ModuleType):
+            if not _is_of_a_library(value):
+                self._hold(path, value)
+        elif type(getattr(value, "__dict__", None)) is dict:
+            self._hold(path, value)
+            self._hold(path, {"": type(value)}, "")
+
+    def _enter(self, function: FunctionType, path: Path) -> None:
+        code = function.__code__
+        if wrapped := vars(function).get("__wrapped__"):  # by torch.compile, or any decorator
+            self._hold(path, {"": wrapped}, "")
+        if _is_of_a_library(function) or wrapped or self._file not in (None, code.co_filename):
+            return
+        self._file = code.co_filename
+        names = list(dict.fromkeys(_names_in(code)))
+        self.names.update(names)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._seen:
+                self._seen.add(id(cell))
+                self._hold((Attribute(name),), cell)
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.default is not parameter.empty:
+                self._hold((), {name: parameter.default}, name)
+        for name in names:
+            if name in function.__globals__ and (code.co_filename, name) not in self._seen:
+                self._seen.add((code.co_filename, name))
+                self._hold((), function.__globals__, name)
+
+
+class Surroundings:
+    """The modules, tensors and containers that a function can reach by the names in its code."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        names = {"__call__", "forward", "backward", "args", "keywords"}
+        # The methods that one search finds use further names.
+        while not (search := _Search(function, names)).names <= names:
+            names = search.names
+        self._holders = [x for x in search.holders if not x.holds_only_code()]
+
+    def save(self, state: State, parameters: bool) -> None:
+        """The values of parameters are copied only on request."""
+        for holder in self._holders:
+            holder.save(state, parameters)
+
+    def tensors(self) -> dict[Path, torch.Tensor]:
+        """As they are now, by paths such as `self.norm.running_mean`. One may have several."""
+        found = {}
+        for root, value, _ in (leaf for holder in self._holders for leaf in holder.leaves()):
+            if isinstance(value, torch.Tensor | nn.Module):
+                for path, tensor, _ in Walk(value, "the model").tensors():
+                    steps = tuple(x for x in (*root, *path) if x not in ("", WRAPPED))
+                    found[steps] = tensor
+        return {path: x for path, x in found.items() if not _is_lazy(x)}
