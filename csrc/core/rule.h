@@ -131,6 +131,13 @@ TORCHCLOSE_RARE Rescaled rescale(Value a, Value b, Tolerance tolerance) {
   using Wide = std::conditional_t<std::is_same_v<Value, float>, double, Value>;
   Gap<double> gap = measure<Wide>(a, b, tolerance.symmetric);
   int exponent = 0;
+  if constexpr (std::is_same_v<Value, float>) {
+    // Under an rtol that float cannot hold, atol still passes all that it does under any other.
+    const auto atol = static_cast<float>(tolerance.atol);
+    if (static_cast<float>(tolerance.rtol) == kInfinity<float> && atol < kInfinity<float>) {
+      tolerance.atol = atol;
+    }
+  }
   if constexpr (!std::is_same_v<Value, Integer>) {
     if (!is_ordinary(gap, gap.scale)) {
       const double scale = gap.scale;

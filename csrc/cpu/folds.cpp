@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -25,6 +27,12 @@ Tiling tiling_for(const Problem& problem, int64_t widest, Passes passes) {
   const int64_t most = smaller(kMaxTileBytes / widest, has_atols ? Atols::kCapacity : INT64_MAX);
   const bool streams = passes == Passes::kOne && is_read_in_place(problem);
   return {problem, streams ? most : smaller(kTileBytes / widest, most), most};
+}
+
+// It is too large for a small stack, and to allocate it for each call would slow the small ones.
+Reader& reader_for(const Problem& problem, const Kernels& kernels) {
+  thread_local const auto of_thread = std::make_unique<std::optional<Reader>>();
+  return of_thread->emplace(problem, kernels);
 }
 
 // Shares a problem's tiles out in chunks, whose bounds do not depend on the number of threads.
@@ -52,7 +60,7 @@ class Walk {
     const auto work = [&] {
       const KeepSubnormals guard;
       Visitor visitor = prototype;
-      Reader reader(problem_, kernels);
+      Reader& reader = reader_for(problem_, kernels);
       const auto first_tile = [&](int64_t chunk) {
         return tiles / chunks_ * chunk + smaller(chunk, tiles % chunks_);
       };

@@ -236,3 +236,22 @@ def test_nothing_heavy_is_imported():
             print(*(x for x in set(sys.modules) - before if not x.startswith("torchclose")))
     """).split()
     assert len(imported) < 10, imported
+
+
+@pytest.mark.slow
+def test_a_thread_may_have_a_small_stack():
+    printed = run_python("""
+        import threading, torch, torchclose
+        from torchclose.testing import assert_close
+
+        def work():
+            a = torch.rand(512, 512, dtype=torch.float64)
+            b = a.T.contiguous().T
+            print(bool(torchclose.allclose(a, b)), bool(torchclose.isclose(a, b).all()))
+            print(bool(torchclose.compare(a, b)), bool(torchclose.explain(a, 2 * b)))
+            print(assert_close(a, b, max_relative_l2=0.1))
+
+        threading.stack_size(128 * 1024)
+        threading.Thread(target=work).start()
+    """)
+    assert printed.split() == ["True", "True", "True", "False", "None"]

@@ -64,6 +64,24 @@ def test_cases(backend, copies):
             assert backend.allclose(*pair, tolerance) == close, (case["name"], i)
 
 
+@pytest.mark.parametrize("rtol", [1.0, 3e38, 3.5e38, 1e39, math.inf])
+@pytest.mark.parametrize("atol", [1e-3, 0.7, 1000.1, 1e-45])  # float32 rounds 0.7 down
+def test_at_a_huge_rtol_a_pair_has_one_verdict(backend, rtol, atol):
+    edge = torch.tensor(atol)
+    beyond = edge.nextafter(torch.tensor(math.inf))
+    for x, y, close in ((edge, 0, True), (edge, 1e-45, True), (beyond, 0, False)):
+        for length in (1, 15, 16, 300):
+            a, b = x.repeat(length), torch.full((length,), float(y))
+            for tolerance in (
+                Tolerance(rtol, atol),
+                Tolerance(rtol, 0, atol_tensor=torch.full((length,), atol, dtype=torch.float64)),
+            ):
+                assert backend.allclose(a, b, tolerance) == close
+                assert backend.isclose(a, b, tolerance).tolist() == [close] * length
+                found = backend.compare(a, b, tolerance)
+                assert (found.close, found.tolerance_used <= 1) == (close, close)
+
+
 def check_against_reference(backend, a, b, tolerance):
     mask = backend.isclose(a, b, tolerance)
     assert mask.shape == torch.broadcast_tensors(a, b)[0].shape

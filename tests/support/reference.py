@@ -99,6 +99,9 @@ def measure(a, b, kind, tolerance):
         bound = _bound(scale, tolerance, lambda x: rounded(x, kind))
         if math.inf not in (bound, rounded(error, kind), rounded(tolerance.rtol, kind)):
             return rounded(error, kind), scale, bound, True
+        atol = rounded(tolerance.atol, kind)
+        if kind == torch.float32 and rounded(tolerance.rtol, kind) == math.inf != atol:
+            tolerance = tolerance._replace(atol=atol)
     return error, scale, _bound(scale, tolerance), False
 
 

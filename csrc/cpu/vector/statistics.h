@@ -104,7 +104,7 @@ void add_to_record(const Batch& batch, const Tolerance& tolerance, const Lattice
       batch.columns < kScanStep<Row> || batch.has_rare_atol || is_rare_tolerance(tolerance.rtol);
   const std::optional<Scan> scanned =
       is_rare ? std::nullopt : checked_scan<Row>(batch, tolerance, lattice, record, plan);
-  // An infinite rtol times 0 leaves atol, and the rule does not round it then.
+  // An infinite rtol times 0 leaves atol in the rule, and a NaN in the scan.
   if (!scanned ||
       (tolerance.rtol == kInfinity<double> &&
        greatest_ratios<Row>(batch, tolerance, Record::empty()).relative == kInfinity<T>)) {
