@@ -87,6 +87,17 @@ def test_an_adapter_that_does_not_load_is_replaced(start, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_emptied_or_truncated_cache_is_built_again(start, tmp_path):
+    output(start())
+    (operators,) = tmp_path.glob(f"torchclose/adapters/*/{OPERATORS}")
+    os.truncate(operators, operators.stat().st_size // 2)
+    assert output(start()).endswith("takes about a minute.\ntensor(False)\n")
+    for file in operators.parent.iterdir():
+        file.unlink()
+    assert output(start()).endswith("takes about a minute.\ntensor(False)\n")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "advice"),
     [

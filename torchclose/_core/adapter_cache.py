@@ -6,10 +6,13 @@ import os
 import shutil
 import sys
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .compiler import BINDING, KERNELS, Builder, Torch, digest
+from .compiler import BINDING, KERNELS, OPERATORS, Builder, Torch, digest
+
+_CHECKSUM = "checksum"
 
 
 def adapter_for(torch: Torch, built: Path, with_cuda: bool) -> Path:
@@ -18,7 +21,7 @@ def adapter_for(torch: Torch, built: Path, with_cuda: bool) -> Path:
     key = digest(torch, built, with_cuda, BINDING, *map(Path.read_bytes, sources))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
     folder = cache / "torchclose" / "adapters" / f"torch{torch.version}-{key}"
-    if folder.exists():
+    if _is_whole(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     # The system releases this kind of lock when its holder dies.
@@ -27,9 +30,22 @@ def adapter_for(torch: Torch, built: Path, with_cuda: bool) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-        if not folder.exists():
+        if not _is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
             _build(torch, built, with_cuda, folder)
     return folder
+
+
+def _checksum(folder: Path) -> bytes:
+    return str([zlib.crc32((folder / x).read_bytes()) for x in (OPERATORS, BINDING)]).encode()
+
+
+def _is_whole(folder: Path) -> bool:
+    """Trying to load it would not tell: a library that is cut short can crash the loader."""
+    try:
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:
+        return False
 
 
 def _build(torch: Torch, built: Path, with_cuda: bool, folder: Path) -> None:
@@ -47,9 +63,10 @@ def _build(torch: Torch, built: Path, with_cuda: bool, folder: Path) -> None:
         )
         result, search = Path(scratch, "adapter"), [str(built), str(torch.folder / "lib")]
         builder.link_adapter([x.result() for x in objects], torch, built / KERNELS, result, search)
+        (result / _CHECKSUM).write_bytes(_checksum(result))
         # In one step, so that no process ever sees half an adapter.
         try:
             result.rename(folder)
         except OSError:
-            if not folder.exists():
+            if not _is_whole(folder):
                 raise
