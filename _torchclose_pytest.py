@@ -2,23 +2,34 @@
 
 A conftest.py may set variables that torch reads on import. So even with a flag, the plugin proper
 starts only once the suite itself has imported torch.
+
+Every run of pytest imports this file, so until it sees a flag it uses nothing that an old pytest or
+pluggy lacks, such as `wrapper=True`.
 """
 
+from __future__ import annotations
+
+import importlib.util
+import json
+import runpy
 import sys
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import pytest
 
 from _torchclose_imports import after_import
 
 if TYPE_CHECKING:
+    from torchclose._core.disk import Destination
     from torchclose._plugin.findings import Findings
     from torchclose._plugin.session import Session
 
 _NAME = "torchclose-session"
 # Under this name, findings are an attribute of a test's report and an item of a worker's output.
 _FINDINGS = "torchclose_findings"
+_OLDEST_PYTEST = 7
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,16 +51,37 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def _is_audit_report(file: BinaryIO) -> bool:
+    try:
+        is_object = file.read(1) == b"{"  # so that a file of weights is not read
+        return is_object and {"format_version", "sites"} <= json.loads(b"{" + file.read()).keys()
+    except (ValueError, RecursionError):
+        return False
+
+
+def _report_destination(path: Path) -> Destination:
+    package: Any = importlib.util.find_spec("torchclose")
+    disk = runpy.run_path(str(Path(package.origin).parent / "_core" / "disk.py"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        found: Destination = disk["Destination"](path, "an earlier report", _is_audit_report)
+    except OSError as error:
+        raise pytest.UsageError(_cannot_write(error)) from None
+    return found
+
+
+def _cannot_write(error: OSError) -> str:
+    return f"--torchclose-audit-json=FILE cannot write its report: {error}"
+
+
 class _Hooks:
     """Findings travel with the reports, which outlive a forked test or a worker that crashes."""
 
     def __init__(self, config: pytest.Config, take_over: bool, audit: bool, path: Any) -> None:
         self._config, self._take_over, self._audit = config, take_over, audit
-        self._json_path = None if path is None else config.invocation_params.dir / path
-        if self._json_path and self._json_path.is_dir():
-            raise pytest.UsageError(
-                f"expected --torchclose-audit-json to name a file, but got the folder {path!r}"
-            )
+        self._destination = None
+        if path is not None:
+            self._destination = _report_destination(config.invocation_params.dir / path)
         self._session: Session | None = None
         self._findings: Findings | None = None
         self._may_start = True
@@ -85,27 +117,25 @@ class _Hooks:
             self._unsent |= self._session.take_findings()
         return dict(self._unsent)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
         self._begin(collector)
-        report = yield
-        if self._session:
+        outcome = yield
+        if self._session and not outcome.excinfo:
+            report = outcome.get_result()
             self._session.reported(report, getattr(report, "call", None))
             self._session.end()
-        return report
 
     def pytest_collection_finish(self) -> None:
         after_import("numpy.testing", self._start)  # for a suite that has no use for torch
         self._batches()  # so that forked tests do not each find them anew
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
         self._begin(item)
-        try:
-            return (yield)
-        finally:
-            if self._session:
-                self._session.end()
+        yield
+        if self._session:
+            self._session.end()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self) -> None:
@@ -113,15 +143,17 @@ class _Hooks:
             self._session.drop_tensors()  # before any fixture looks for leaks
 
     # Outermost, so that xfail and soft assertions have had their say.
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        report = yield
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        outcome = yield
+        if outcome.excinfo:
+            return
+        report = outcome.get_result()
         if self._session:
             self._session.reported(report, call)
             if call.when == "teardown":
                 self._session.end()
         setattr(report, _FINDINGS, self._batches())
-        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if str(report.when) not in ("setup", "call", "teardown"):  # xdist and forked say "???"
@@ -134,7 +166,7 @@ class _Hooks:
     def pytest_testnodedown(self, node: Any) -> None:
         self._received |= getattr(node, "workeroutput", {}).get(_FINDINGS, {})
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[_FINDINGS] = self._batches()
             return
@@ -143,8 +175,12 @@ class _Hooks:
         from torchclose._plugin.findings import Findings
 
         self._findings = Findings.total(self._received.values(), self._crashed)
-        if self._json_path:
-            self._findings.write(self._json_path)
+        if self._destination:
+            try:
+                self._destination.write(self._findings.write)
+            except OSError as error:  # pytest's own report is still to come
+                print(f"\nERROR: {_cannot_write(error)}", file=sys.stderr)
+                session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._findings:
@@ -158,6 +194,11 @@ def _register(config: pytest.Config, options: object) -> None:
     take_over, json_path = flags["torchclose"], flags["torchclose_audit_json"]
     audit = flags["torchclose_audit"] or json_path is not None
     if (take_over or audit) and not config.pluginmanager.has_plugin(_NAME):
+        if getattr(pytest, "version_tuple", (0,))[0] < _OLDEST_PYTEST:
+            raise pytest.UsageError(
+                f"torchclose's flags need pytest {_OLDEST_PYTEST} or newer, but this is "
+                f"{pytest.__version__}"
+            )
         config.pluginmanager.register(_Hooks(config, take_over, audit, json_path), _NAME)
 
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support.process import run_python
 from support.suites import SUITE, names_in, run_suite
 
 pytestmark = pytest.mark.slow
@@ -33,6 +34,45 @@ def test_without_flags_nothing_is_imported(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1)
     assert "took over" not in result.stdout.str()
+
+
+def test_an_old_pluggy_can_load_the_plugin():
+    run_python("""
+        import pytest
+        new = pytest.hookimpl
+        def as_in_pluggy_1_0(hookwrapper=False, optionalhook=False, tryfirst=False, trylast=False):
+            return new(None, hookwrapper, optionalhook, tryfirst, trylast)
+        pytest.hookimpl = as_in_pluggy_1_0
+        del pytest.Config, pytest.Parser, pytest.CallInfo  # as in pytest 6
+        import _torchclose_pytest
+    """)
+
+
+@pytest.mark.parametrize("path", ["test_it.py", "test_it.py/report", "other.json", "."])
+def test_a_bad_path_for_the_report_is_refused_before_the_run(pytester, path):
+    files = (
+        pytester.makepyfile(test_it="def test_it(): pass"),
+        pytester.makefile(".json", other="{}"),
+    )
+    result = pytester.runpytest_subprocess("--torchclose-audit-json", path)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert len(result.stderr.str().strip().splitlines()) == 1 and not result.stdout.str()
+    assert [x.read_text() for x in files] == ["def test_it(): pass", "{}"]
+
+
+def test_a_full_disk_loses_neither_the_run_nor_the_earlier_report(pytester):
+    report = pytester.makefile(".json", audit='{"format_version": 1, "sites": []}')
+    pytester.makepyfile("""
+        import os
+        def full(_):
+            raise OSError(28, "No space left on device")
+        def test_it():
+            os.fsync = full
+    """)
+    result = pytester.runpytest_subprocess("--torchclose-audit-json=audit.json")
+    result.assert_outcomes(passed=1)
+    assert result.ret and result.stderr.str().strip().endswith(f"on device: '{report}'")
+    assert report.read_text() == '{"format_version": 1, "sites": []}'
 
 
 @pytest.mark.parametrize("test", names_in("passes.py") + names_in("taken_over.py"))

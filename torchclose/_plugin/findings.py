@@ -63,7 +63,6 @@ class Findings:
             "crashed_tests": self.crashed_tests,
             "sites": [site.as_json() for site in self.sites()],
         }
-        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(strict_json(report) + "\n")
 
 
