@@ -261,32 +261,45 @@ def plain_noise(seed):
 
 
 def only_rounding(seed):
-    """A right result of a common operator in a narrow dtype, and the same in float64."""
+    """A right result of a common operator in a narrow dtype, and the same in float64.
+
+    Each step is computed in float64 and then rounded. PyTorch's own narrow kernels differ between
+    processors, and some approximate.
+    """
     pick, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     shape = (*[pick.randint(2, 4)] * pick.randint(0, 2), pick.randint(2, 96), pick.randint(8, 128))
     dtype = pick.choice([torch.bfloat16, torch.float16, torch.float32])
-    x = torch.randn(shape, generator=generator) * pick.choice([0.1, 1, 4])
+    x = torch.randn(shape, generator=generator, dtype=torch.float64) * pick.choice([0.1, 1, 4])
     if pick.random() < 0.3:
         x[..., 1] *= 30
-    weight = torch.randn(shape[-1], 64, generator=generator).to(dtype) / 8
+
+    def rounded(x):
+        return x.to(dtype).double()
+
+    weight = rounded(torch.randn(shape[-1], 64, generator=generator, dtype=torch.float64) / 8)
     future = torch.ones(shape[-2], shape[-2]).triu(1).bool()
     functions = torch.nn.functional
+
+    def attention(x, step):
+        scores = (x @ x.mT / 8 / shape[-1] ** 0.5).masked_fill(future, -torch.inf)
+        return step(scores.softmax(-1)) @ x
+
     operator = pick.choice(
         [
-            lambda x: x @ weight.to(x.dtype),
-            lambda x: (x @ weight.to(x.dtype)).relu(),
-            lambda x: (x @ x.mT / 64).masked_fill(future, -9999),
-            lambda x: x.softmax(-1),
-            lambda x: x.log_softmax(-1),
-            lambda x: x.cumsum(-1),
-            lambda x: x.square().sum(-1),
-            lambda x: x * x.sigmoid(),
-            functions.gelu,
-            lambda x: functions.layer_norm(x, shape[-1:]),
-            lambda x: functions.scaled_dot_product_attention(x, x / 8, x, is_causal=True),
+            lambda x, step: x @ weight,
+            lambda x, step: (x @ weight).relu(),
+            lambda x, step: (step(x @ x.mT) / 64).masked_fill(future, -9999),
+            lambda x, step: x.softmax(-1),
+            lambda x, step: x.log_softmax(-1),
+            lambda x, step: x.cumsum(-1),
+            lambda x, step: step(x.square()).sum(-1),
+            lambda x, step: x * step(x.sigmoid()),
+            lambda x, step: functions.gelu(x),
+            lambda x, step: functions.layer_norm(x, shape[-1:]),
+            attention,
         ]
     )
-    return operator(x.to(dtype)), operator(x.to(dtype).double())
+    return operator(rounded(x), rounded).to(dtype), operator(rounded(x), lambda x: x)
 
 
 class CountedCalls(TorchDispatchMode):
