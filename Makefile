@@ -18,7 +18,7 @@ export PATH := $(if $(findstring /,$(PYTHON)),$(dir $(PYTHON)):)$(PATH)
 CXX_FILES = $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
 .PHONY: demo build test test-quick test-large test-sweep bench gpu-check lint tidy clean
-.PHONY: requirements auditwheel wheel wheel-check source-check test-devices
+.PHONY: requirements auditwheel wheel wheel-check source-check python-check test-devices
 
 demo: build
 	$(PYTHON) examples/attention.py
@@ -73,6 +73,9 @@ wheel-check: auditwheel requirements
 
 source-check: requirements
 	$(PYTHON) tools/wheel_check.py source $(WHEEL_CHECK)
+
+python-check: build
+	$(PYTHON) tools/python_check.py $(PYTHON_CHECK)
 
 auditwheel: $(ENVIRONMENT)
 	$(PYTHON) -m pip install --quiet 'auditwheel>=6.2'

@@ -15,7 +15,7 @@ from ._torch import pytree as _pytree  # noqa: F401
 from ._torch import subclasses as _subclasses  # noqa: F401
 from ._torch import vmap as _vmap  # noqa: F401
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The rest is imported at its first use. Each name here, and its module.
 _LATER = {

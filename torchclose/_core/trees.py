@@ -143,6 +143,8 @@ class Walk:
             return False
         if isinstance(value, Set):
             return all(isinstance(item, _ATOMS) for item in value)
+        if isinstance(value, functools.partial):  # which is a routine from Python 3.14 on
+            return id(value) in self._tensorless
         is_plain = isinstance(value, _ATOMS) or type(value) is object or inspect.isroutine(value)
         is_plain |= str(type(value).__module__).startswith("numpy.random")
         return is_tensor_like(value) or is_plain or id(value) in self._tensorless
