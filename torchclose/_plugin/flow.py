@@ -12,17 +12,16 @@ from typing import NamedTuple
 
 import torch
 
-from .source import callee, reads, source_of
+from .source import COLLECTS, callee, reads, source_of
 from .stack import CallPlace, Stack
 from .value import Truth, key_in, key_of
 
 # For each function that an exception passed through, by file and name: the lines it was at.
 Trail = dict[tuple[str, str], set[int]]
 
-_COMPARISONS = ("allclose", "equal", "isclose", "compare")
+COMPARISONS = ("allclose", "equal", "isclose", "compare")
 _KEEPS_TRUTH = {"bool", "all", "any", "sum", "item", "cpu", "close", "stack", "tensor", "min"}
 _KEEPS_ITEMS = ("list", "tuple", "set", "sorted", "reversed")
-_COLLECTS = ("append", "add", "extend")
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 _ASSERTS = re.compile("assert|check|expect|require|verify|ensure|true", re.IGNORECASE)
 _ASSERTS_EQUALITY = re.compile(r"assert(\w*Equal|Is|IsNot)")
@@ -70,7 +69,7 @@ class Flow:
         calls = []
         if depth < len(self._stack):
             place = self._stack[depth]
-            names = (self._stack[depth - 1].function,) if depth else _COMPARISONS
+            names = (self._stack[depth - 1].function,) if depth else COMPARISONS
             calls = source_of(place.file).calls(place, names)
         # What a test function returns is dropped.
         is_of_a_test = depth == len(self._stack) and self._stack[-1].function.startswith("test")
@@ -163,7 +162,7 @@ class Flow:
             self._follow(call, depth, item.under(None).under(None))
         elif name in _KEEPS_TRUTH or (name == "len" and value.truth):
             self._follow(call, depth, value.whole())
-        elif name in _COLLECTS and isinstance(call.func, ast.Attribute):
+        elif name in COLLECTS and isinstance(call.func, ast.Attribute):
             self.is_collected = True
             self._store(call.func.value, call, depth, value.under(None))
         elif isinstance(parent, ast.Expr | ast.Return | ast.Lambda) and _ASSERTS.search(name):
@@ -194,7 +193,7 @@ class Flow:
         block, other = (choice.body, choice.orelse) if taken else (choice.orelse, choice.body)
         self.ends_a_loop |= any(isinstance(x, ast.Break) for x in other)
         if other and isinstance(other[-1], ast.Return | ast.Continue):
-            block = block + source_of(self._stack[depth].file).siblings(choice)[1]
+            block = block + source_of(self._stack[depth].file).following(choice)
         for failure in _failures(block):
             self._assertion(failure, depth, Truth(False))
         for statement in block:
@@ -202,7 +201,7 @@ class Flow:
                 case ast.Raise():
                     self._sink(statement, depth)
                 case ast.Expr(value=ast.Call(func=ast.Attribute() as method)) if (
-                    method.attr in _COLLECTS
+                    method.attr in COLLECTS
                 ):
                     self.is_collected = True
                     self._store(method.value, statement, depth, _TRUTHY)

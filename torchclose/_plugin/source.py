@@ -1,21 +1,29 @@
 """Finds a call in the suite's source, and what surrounds it."""
 
 import ast
+import bisect
 import functools
 import linecache
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TypeGuard, TypeVar
 
 from .stack import CallPlace
 
+COLLECTS = ("append", "add", "extend")
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Module
+
+_Node = TypeVar("_Node", ast.expr, ast.stmt)
+_Position = tuple[int, int]  # a line and a column
 
 
 class SourceFile:
     def __init__(self, file: str) -> None:
         self.parent: dict[ast.AST, ast.AST] = {}
         self._calls: dict[int, list[ast.Call]] = defaultdict(list)
+        self._blocks: dict[ast.stmt, list[ast.stmt]] = {}
+        self._scopes: dict[ast.AST, _Scope] = {}
         try:
             with warnings.catch_warnings():  # the suite has had them when it was compiled
                 warnings.simplefilter("ignore")
@@ -25,6 +33,8 @@ class SourceFile:
         self.is_known = bool(tree.body)
         for node in ast.walk(tree):
             self.parent.update(dict.fromkeys(ast.iter_child_nodes(node), node))
+            for block in _blocks_of(node):
+                self._blocks.update(dict.fromkeys(block, block))
             if isinstance(node, ast.Call):
                 # Some versions of pytest move the calls in an assert to its first line.
                 statement = self.statement(node)
@@ -42,45 +52,40 @@ class SourceFile:
     def statement(self, node: ast.AST) -> ast.stmt:
         return next(each for each in self.ancestors(node) if isinstance(each, ast.stmt))
 
-    def siblings(self, statement: ast.stmt) -> tuple[list[ast.stmt], list[ast.stmt]]:
-        """Those before it in its block, and those after it."""
-        fields = (value for _, value in ast.iter_fields(self.parent[statement]))
-        block = next(x for x in fields if isinstance(x, list) and statement in x)
-        at = block.index(statement)
-        return block[:at], block[at + 1 :]
+    def following(self, statement: ast.stmt) -> list[ast.stmt]:
+        """Those after it in its block."""
+        block = self._blocks[statement]
+        return block[block.index(statement) + 1 :]
+
+    def _scope_of(self, node: ast.AST) -> "_Scope":
+        scope = next(x for x in self.ancestors(node) if isinstance(x, _SCOPES))
+        if scope not in self._scopes:
+            self._scopes[scope] = _Scope(scope, self)
+        return self._scopes[scope]
 
     def later_reads(self, statement: ast.stmt, variable: str) -> Iterator[ast.expr]:
         """Those that see what the statement stored."""
-        scope = next(x for x in self.ancestors(statement) if isinstance(x, _SCOPES))
-        for read in reads(scope, variable):
-            between = (
-                sibling
-                for each in self.ancestors(read)
-                if isinstance(each, ast.stmt)
-                for sibling in self.siblings(each)[0]
-                if sibling.lineno > statement.lineno
-            )
-            is_later = (read.lineno, read.col_offset) > (statement.lineno, statement.col_offset)
-            if is_later and not any(_overwrites(x, variable) for x in between):
+        scope, position = self._scope_of(statement), _start(statement)
+        while read := _first_after(scope.reads[variable], position):
+            position = _start(read)
+            for around in (x for x in self.ancestors(read) if isinstance(x, ast.stmt)):
+                block = self._blocks[around]
+                overwrite = _first_after(scope.overwrites[block[0], variable], _end(statement))
+                if overwrite and _start(overwrite) < _start(around):
+                    position = _end(block[-1])  # it hides the value from the rest of its block
+                    break
+            else:
                 yield read
 
     def is_local(self, store: ast.AST, variable: str) -> bool:
         """Whether `later_reads` finds all who can see a value that was stored there."""
-        around = list(self.ancestors(store))
-        scope = next(x for x in around if isinstance(x, _SCOPES))
-        if isinstance(scope, ast.Module):
-            return False
-        nodes, root = list(ast.walk(scope)), variable.partition(".")[0].partition("[")[0]
-        is_bound = any(
-            isinstance(x, ast.Name) and x.id == root and isinstance(x.ctx, ast.Store) for x in nodes
-        )
-        is_shared = any(isinstance(x, ast.Global | ast.Nonlocal) and root in x.names for x in nodes)
+        scope = self._scope_of(store)
         # An earlier line of a loop, or of an inner function, runs later too.
-        rerun: list[ast.AST] = [x for x in around if isinstance(x, ast.For | ast.While)]
-        rerun += [x for x in nodes[1:] if isinstance(x, ast.FunctionDef | ast.Lambda)]
+        loops = [x for x in self.ancestors(store) if isinstance(x, ast.For | ast.While)]
+        rerun = [_first_after(scope.reads[variable], _start(loop)) for loop in loops]
+        rerun += scope.inner_reads[variable][:1]
         line = self.statement(store).lineno
-        is_read_above = any(read.lineno < line for x in rerun for read in reads(x, variable))
-        return is_bound and root == variable and not (is_shared or is_read_above)
+        return variable in scope.locals and not any(x and x.lineno < line for x in rerun)
 
     def calls(self, place: CallPlace, names: tuple[str, ...]) -> list[ast.Call]:
         """The call at that place. If its columns are lost, those on its line with these names."""
@@ -92,21 +97,74 @@ class SourceFile:
         return exact or [x for x in named if x.lineno <= place.line] or named
 
 
+class _Scope:
+    """A function's uses of each variable, in the order of the source, so that none is searched."""
+
+    def __init__(self, scope: ast.AST, source: SourceFile) -> None:
+        self.reads: dict[str, list[ast.expr]] = defaultdict(list)
+        self.inner_reads: dict[str, list[ast.expr]] = defaultdict(list)  # in inner functions
+        # By the first statement of their block, and the variable.
+        self.overwrites: dict[tuple[ast.stmt, str], list[ast.stmt]] = defaultdict(list)
+        nodes = list(ast.walk(scope))
+        for read in sorted(filter(_is_read, nodes), key=_start):
+            if not _only_adds(read, source):
+                self.reads[variable := ast.unparse(read)].append(read)
+                functions = ast.Lambda | _SCOPES
+                if next(x for x in source.ancestors(read) if isinstance(x, functions)) is not scope:
+                    self.inner_reads[variable].append(read)
+        for block in (block for node in nodes for block in _blocks_of(node)):
+            for statement in block:
+                for variable in _overwritten(statement):
+                    self.overwrites[block[0], variable].append(statement)
+        bound = {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        shared = {
+            name for x in nodes if isinstance(x, ast.Global | ast.Nonlocal) for name in x.names
+        }
+        self.locals = set() if isinstance(scope, ast.Module) else bound - shared
+
+
+def _start(node: ast.expr | ast.stmt) -> _Position:
+    return node.lineno, node.col_offset
+
+
+def _end(node: ast.stmt) -> _Position:
+    return node.end_lineno or node.lineno, node.end_col_offset or 0
+
+
+def _first_after(nodes: list[_Node], position: _Position) -> _Node | None:
+    at = bisect.bisect_right(nodes, position, key=_start)
+    return nodes[at] if at < len(nodes) else None
+
+
+def _blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
+    fields = (value for _, value in ast.iter_fields(node))
+    return [x for x in fields if isinstance(x, list) and x and isinstance(x[0], ast.stmt)]
+
+
+def _is_read(node: ast.AST) -> TypeGuard[ast.expr]:
+    return isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
+
+
+def _only_adds(read: ast.expr, source: SourceFile) -> bool:
+    """As in `oks.append(x)` or `ok = ok and x`, which leave a False where it is."""
+    match source.parent[read], source.parent.get(source.parent[read]):
+        case ast.Attribute(attr=method), ast.Call():
+            return method in COLLECTS
+        case ast.BoolOp() | ast.BinOp(op=ast.BitAnd()), ast.Assign(targets=[target]):
+            return ast.unparse(target) == ast.unparse(read)
+    return False
+
+
 def reads(tree: ast.AST, variable: str) -> Iterator[ast.expr]:
-    for node in ast.walk(tree):
-        is_variable = isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
-        if is_variable and ast.unparse(node) == variable:
-            yield node  # type: ignore[misc]
+    return (x for x in ast.walk(tree) if _is_read(x) and ast.unparse(x) == variable)
 
 
-def _overwrites(statement: ast.stmt, variable: str) -> bool:
-    if not isinstance(statement, ast.Assign) or any(reads(statement.value, variable)):
-        return False
-    return any(
-        isinstance(getattr(node, "ctx", None), ast.Store) and ast.unparse(node) == variable
-        for target in statement.targets
-        for node in ast.walk(target)
-    )
+def _overwritten(statement: ast.stmt) -> list[str]:
+    if not isinstance(statement, ast.Assign):
+        return []
+    nodes = (node for target in statement.targets for node in ast.walk(target))
+    stored = [ast.unparse(x) for x in nodes if isinstance(getattr(x, "ctx", None), ast.Store)]
+    return [variable for variable in stored if not any(reads(statement.value, variable))]
 
 
 def callee(call: ast.Call) -> str:

@@ -1,9 +1,8 @@
 """Who made a comparison: the suite's own frames, without those of PyTorch, pytest and ours."""
 
 import enum
-import itertools
+import functools
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -45,18 +44,24 @@ class CallPlace:
     line: int
     function: str
     role: _Role
-    code: CodeType
+    code: int  # its id
     offset: int
 
     def span(self) -> Span | None:
-        spans: Iterable[Span] = getattr(self.code, "co_positions", tuple)()  # not in Python 3.10
-        return next(itertools.islice(spans, max(self.offset, 0) // 2, None), None)
+        spans = _spans_of(self.code)
+        return spans[max(self.offset, 0) // 2] if spans else None
 
 
 # The innermost first.
 Stack = tuple[CallPlace, ...]
 
 _places: dict[tuple[str, str, int, int], CallPlace] = {}
+_codes: dict[int, CodeType] = {}  # by id, since the hash of a function's code reads all of it
+
+
+@functools.lru_cache(maxsize=32)
+def _spans_of(code: int) -> list[Span]:
+    return list(getattr(_codes[code], "co_positions", tuple)())  # not in Python 3.10
 
 
 def is_installed(file: str) -> bool:
@@ -90,8 +95,9 @@ def _place(frame: FrameType) -> CallPlace:
     code, line = frame.f_code, frame.f_lineno or 0
     key = code.co_filename, code.co_name, line, frame.f_lasti
     if key not in _places:
+        _codes[id(code)] = code
         _places[key] = CallPlace(
-            key[0], line, function_of(frame), _role(frame), code, frame.f_lasti
+            key[0], line, function_of(frame), _role(frame), id(code), frame.f_lasti
         )
     return _places[key]
 
