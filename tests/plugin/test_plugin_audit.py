@@ -21,7 +21,7 @@ def audit(folder, *arguments):
     printed, reports = run_suite(folder, "--torchclose-audit-json=a/b.json", *arguments)
     assert [name for name, failure in reports.items() if failure] == ["test_fails"], printed
     report = json.loads((folder / "a/b.json").read_text())
-    assert report["format_version"] == 1
+    assert report["format_version"] == 2
     sites = (site for site in report["sites"] if site["file"] != "passes.py")
     return printed, {NAMES[site["file"], site["line"]]: site for site in sites}, report
 
@@ -54,7 +54,6 @@ def test_a_site_through_wrappers(sites):
         "tolerance_used": 0.5,
         "required_atol": 0.5,
         "nonfinite_mismatches": 0,
-        "zeros_would_pass": False,
         "warnings": {},
         "functions": ["torch.testing.assert_close"],
         "closest_test": "audited.py::test_wrapped[0.5]",
@@ -92,7 +91,7 @@ def test_warnings(sites):
     )
     found = having(sites, "warnings")
     zeros = {"zeros_would_pass", "fraction", "other_rule", "other_rule_again"}
-    assert having(sites, "zeros_would_pass").keys() == zeros
+    assert {name for name in found if "zeros_would_pass" in found[name]} == zeros
     assert found.keys() == warned.keys() | zeros
     assert all(found[name] == {warned[name]: "audited.py::test_vacuous"} for name in warned)
 

@@ -33,6 +33,19 @@ def test_each_comparison_gets_its_fate(tmp_path):
         assert finding in printed
 
 
+def test_what_would_pass_in_place_of_the_result(tmp_path):
+    _, reports = run_suite(tmp_path, "--torchclose-audit-json=audit.json", "stand_ins.py")
+    assert not any(reports.values())
+    sites = json.loads((tmp_path / "audit.json").read_text())["sites"]
+    assert {site["line"]: list(site["warnings"]) for site in sites if site["warnings"]} == {
+        number: [found[1]]
+        for number, line in enumerate((SUITE / "stand_ins.py").read_text().splitlines(), 1)
+        if (found := re.search(r"# warning: (\w+)", line))
+    }
+    of_zeros = [x for x in sites if x["closest_test"].endswith("test_a_result_of_zeros")]
+    assert {x["suggested_tolerance"] for x in of_zeros} == {None}
+
+
 def test_torch_is_the_suites_to_import_and_a_crash_loses_only_its_own_test(pytester):
     pytester.makeconftest("""
         import sys
@@ -57,6 +70,7 @@ def test_torch_is_the_suites_to_import_and_a_crash_loses_only_its_own_test(pytes
     result = pytester.runpytest_subprocess(*flags)
     result.assert_outcomes(passed=1, failed=1)
     report = json.loads((pytester.path / "audit.json").read_text())
-    assert [(x["line"], x["zeros_would_pass"]) for x in report["sites"]] == [(6, True), (7, False)]
+    warned = {x["line"]: list(x["warnings"]) for x in report["sites"]}
+    assert warned == {6: ["zeros_would_pass"], 7: []}
     assert report["crashed_tests"] == ["test_it.py::test_crash"]
     assert "The audit is incomplete" in result.stdout.str()

@@ -11,6 +11,7 @@ import pytest
 
 from .findings import Findings
 from .flow import flow_of
+from .intent import reference_in, tests_for_nan
 from .measure import measure
 from .operands import AssertCall
 from .sites import Site
@@ -34,10 +35,12 @@ class Audit:
             function = inspect.unwrap(node.function)
             self._names |= {node.originalname, getattr(function, "__name__", "")}
 
-    def is_a_check(self, stack: Stack) -> bool:
+    def is_a_check(self, stack: Stack, passed: bool) -> bool:
         """The code under test compares too, to take a shortcut or to check its arguments."""
         place, flow = stack[0], flow_of(stack)
         if flow.ends_a_loop and not flow.is_asserted:  # it passes narrowly by design
+            return False
+        if passed and tests_for_nan(place, is_in_helper=place.function not in self._names):
             return False
         path = place.file.removeprefix(self._root).split(os.sep)[-3:]
         return (
@@ -62,7 +65,7 @@ class Audit:
     ) -> Site:
         place = self._places.get(stack) or self._places.setdefault(stack, self._place_of(stack))
         site = Site(place.file.removeprefix(self._root), place.line, calls=1, functions={function})
-        measure(site, compared, passed, self._test)
+        measure(site, compared, passed, self._test, reference_in(stack))
         used = site.tolerance_used
         if not passed and (site.nonfinite_mismatches or not used):
             used = math.inf

@@ -9,7 +9,7 @@ from pathlib import Path
 from .._core.text import strict_json
 from .sites import Site
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 @dataclass

@@ -122,7 +122,7 @@ class Ledger:
             if not passed and (flow := flow_of(stack)).sinks:
                 snapshot = _snapshot(compared) if self._explains else None
                 self._suspects[stack] = Miss(function, stack, snapshot, flow)
-            if self._audit and self._audit.is_a_check(stack):
+            if self._audit and self._audit.is_a_check(stack, passed):
                 self._measure(self._audit, stack, function, compared, passed, flow_of(stack))
 
     def asserted(
@@ -147,7 +147,7 @@ class Ledger:
         """Notes a call of an operator under vmap, whose kernel sees only pieces of the batch."""
         if self._audit and not self.busy.depth and not is_profiled():
             with contextlib.suppress(Exception):
-                if (stack := suite_stack(caller)) and self._audit.is_a_check(stack):
+                if (stack := suite_stack(caller)) and self._audit.is_a_check(stack, False):
                     self._audit.findings.not_measured += 1
 
     def _measure(

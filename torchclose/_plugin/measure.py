@@ -10,15 +10,18 @@ import torch
 from .._core import devices
 from .._core.dtypes import is_integer
 from .._core.operators import allclose
-from .._core.tolerance import Tolerance, default_tolerances
+from .._core.tolerance import default_tolerances
 from .._torch import adapter
 from .._torch.context import has_own_operators
 from ..testing import _criteria
 from ..testing._check import EVERY_ELEMENT, Check
 from ..testing._prepare import prepare
 from ..testing._readings import Readings, read, scalar
+from .intent import ReferenceSide
 from .operands import AssertCall
 from .sites import FLAKY_SHARE, MARGIN, NO_ADVICE, Site, Tolerances, loosest
+
+_COSINE = 5  # among the figures of compare; it is 0 if just one side is all zeros
 
 
 class Unmeasurable(Exception):
@@ -33,29 +36,43 @@ def _is_itself(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.data_ptr() == b.data_ptr() and view(a) == view(b)
 
 
-def _atol_range(tolerance: Tolerance) -> torch.Tensor | None:
-    """Of a tensor, the least and the greatest entry that apply."""
-    atols, mask = tolerance.atol_tensor, tolerance.mask
-    if atols is None or not atols.numel():
+def _range(values: torch.Tensor | None, mask: torch.Tensor | None) -> torch.Tensor | None:
+    """The least and the greatest of the values that the mask selects, if they are real."""
+    if values is None or not values.numel() or values.is_complex():
         return None
-    atols = atols if atols.itemsize > 1 else atols.float()
+    if values.itemsize == 1 or not values.is_floating_point():
+        values = values.float()
     if mask is None:
-        return torch.stack(atols.aminmax())
-    return torch.stack([atols.where(mask, math.inf).min(), atols.where(mask, -math.inf).max()])
+        return torch.stack(values.aminmax())
+    return torch.stack([values.where(mask, math.inf).min(), values.where(mask, -math.inf).max()])
+
+
+def _best_constant(ends: torch.Tensor, rtol: float) -> torch.Tensor:
+    """For values with this range: the middle of what passes beside both of its ends."""
+    low, high = (ends if ends.itemsize > 2 else ends.float()).unbind()
+    return (low + high + min(rtol, 1) * (low.abs() - high.abs())) / 2
+
+
+def _varies(ends: list[float] | None, dtype: torch.dtype) -> bool:
+    """By more than rounding. A constant rightly passes for the sums of a softmax's rows."""
+    rtol, _ = default_tolerances(dtype, dtype)
+    return ends is not None and ends[1] - ends[0] > 2 * rtol * max(map(abs, ends))
 
 
 class _Probe(Readings):
-    """A check once more, and again with zeros in place of actual. It keeps no operand."""
+    """A check once more, and with zeros and a constant in place of actual. It keeps no operand."""
 
-    def __init__(self, check: Check, passed: bool) -> None:
+    def __init__(self, check: Check, passed: bool, reference: ReferenceSide) -> None:
         actual, expected, tolerance = check.actual, check.expected, check.tolerance
         self.criteria, self.dtypes = check.criteria, (check.dtype, expected.dtype)
         self.given = float(tolerance.rtol), float(tolerance.atol)
         self.is_itself, self.numel = _is_itself(actual, expected), check.shape.numel()
         self.has_atol_tensor = tolerance.atol_tensor is not None
-        self.atol_range: Any = _atol_range(tolerance)
+        self.atol_range: Any = _range(tolerance.atol_tensor, tolerance.mask)
         self.counts: Any = None
-        self.measurements: list[_criteria.Measurement] = []
+        self.measurements: dict[str, _criteria.Measurement] = {}
+        # A scalar is no kernel's result.
+        self.reference = reference if any(expected.stride()) else ReferenceSide.SECOND
         is_bare = tolerance.mask is tolerance.atol_tensor is None and not tolerance.equal_nan
         if passed and is_bare and self.given == (0, 0) and check.criteria == EVERY_ELEMENT:
             return  # every figure is 0, and only zeros equal zeros
@@ -66,14 +83,38 @@ class _Probe(Readings):
         zero, nan = scalar(0.0), scalar(math.nan)
         self.is_zero: Any = allclose(zero, expected, 0, 0, mask=tolerance.mask)
         self.is_nan: Any = allclose(nan, expected, 0, 0, True, mask=tolerance.mask)
-        self.measurements = [_criteria.measure(replace(check, actual=zero))]
+        self.measurements["zeros"] = _criteria.measure(replace(check, actual=zero))
         if check.criteria != EVERY_ELEMENT:
-            self.measurements.append(_criteria.measure(check))
+            self.measurements["actual"] = _criteria.measure(check)
+        self.expected_range: Any = _range(expected, tolerance.mask) if passed else None
+        if self.expected_range is not None:
+            constant = _best_constant(self.expected_range, self.given[0])
+            self.measurements["constant"] = _criteria.measure(replace(check, actual=constant))
+        self.actual_range: Any = None
+        if passed and self.reference is ReferenceSide.FIRST:
+            self.actual_range = _range(actual, tolerance.mask)
 
-    def _verdict(self, position: int) -> _criteria.Verdict:
-        with contextlib.suppress(IndexError, ValueError):
-            return _criteria.judge(self.measurements[position])
+    def _verdict(self, name: str) -> _criteria.Verdict:
+        with contextlib.suppress(KeyError, ValueError):
+            return _criteria.judge(self.measurements[name])
         return _criteria.Verdict(elements_fail=True)
+
+    def _stand_in(self) -> tuple[str | None, bool]:
+        """The warning of what would pass as the result, and whether the result is just that."""
+        if not self.is_zero[0] and self._verdict("zeros"):
+            return "zeros_would_pass", self.figures[_COSINE] == 0
+        if _varies(self.expected_range, self.dtypes[1]):
+            return "constant_would_pass" if self._verdict("constant") else None, False
+        # Many tests give the reference first, and then the result stands in the place of expected.
+        if (
+            self.is_zero[0]
+            and self.figures[_COSINE] == 0
+            and self.reference != ReferenceSide.SECOND
+        ):
+            return "zeros_would_pass", True
+        if self.reference is ReferenceSide.FIRST and _varies(self.actual_range, self.dtypes[0]):
+            return "constant_would_pass", True
+        return None, False
 
     def _sufficient(self, used: float) -> Tolerances:
         """The check's own, scaled down, but no further than the dtype's: all machines round."""
@@ -95,27 +136,32 @@ class _Probe(Readings):
         if not self.counts:
             return numel > 0
         used, required_atol = self.figures[2:4] if self.criteria.elementwise else (0.0, 0.0)
-        as_a_whole = self._verdict(1).share_used
+        as_a_whole = self._verdict("actual").share_used
         site.required_atol = max(site.required_atol, required_atol)
         site.tolerance_used = max(site.tolerance_used, used, as_a_whole)
         site.nonfinite_mismatches += int(self.counts[2])
         if passed and numel:
-            if self._verdict(0) and not self.is_zero[0]:
-                site.warnings["zeros_would_pass"] = test
+            warning, has_passed = self._stand_in()
+            if warning:
+                site.warnings[warning] = test
             if self.is_nan[0]:
                 site.warnings["all_nan"] = test
             # Integers are often one apart under an atol of one, and as often on every run.
             is_steady = self.criteria.max_mismatch_fraction or all(map(is_integer, self.dtypes))
             site.near_limit |= used > FLAKY_SHARE and not is_steady
             site.near_limit |= as_a_whole > FLAKY_SHARE
-            site.sufficient = loosest([site.sufficient, self._sufficient(used)])
+            # The error of such a result is no guide to a tolerance.
+            sufficient = NO_ADVICE if has_passed else self._sufficient(used)
+            site.sufficient = loosest([site.sufficient, sufficient])
         return bool(numel)
 
 
-def _probes(operands: AssertCall, passed: bool) -> tuple[list[_Probe], bool]:
+def _probes(
+    operands: AssertCall, passed: bool, reference: ReferenceSide
+) -> tuple[list[_Probe], bool]:
     """Also whether the call compared anything besides them, such as two bools."""
     if check := operands.plain_check():
-        return [_Probe(check, passed)], False
+        return [_Probe(check, passed, reference)], False
     probes, others = [], False
     with contextlib.suppress(adapter.Rejection):  # a failure without figures
         for item in operands.items():
@@ -124,21 +170,24 @@ def _probes(operands: AssertCall, passed: bool) -> tuple[list[_Probe], bool]:
             if any(map(has_own_operators, tensors)):
                 raise Unmeasurable
             with contextlib.suppress(adapter.Rejection):
-                own = [_Probe(check, passed) for check in prepare(item) if not check.of_indices]
+                checks = (check for check in prepare(item) if not check.of_indices)
+                own = [_Probe(check, passed, reference) for check in checks]
                 probes += own
                 is_none = item.pair.actual is None  # as two gradients are, if no backward ran
                 others |= not own and not is_none and not any(x.is_meta for x in tensors)
     return probes, others
 
 
-def measure(site: Site, compared: list[AssertCall] | None, passed: bool, test: str) -> None:
+def measure(
+    site: Site, compared: list[AssertCall] | None, passed: bool, test: str, reference: ReferenceSide
+) -> None:
     """Fills in the figures and warnings of a new site. None is a check that has no operands."""
     if compared is None:
         site.without_figures, site.sufficient = 1, NO_ADVICE
         return
-    found = [_probes(operands, passed) for operands in compared]
+    found = [_probes(operands, passed, reference) for operands in compared]
     probes = [probe for each, _ in found for probe in each]
-    read([*probes, *(x for probe in probes for x in probe.measurements)])
+    read([*probes, *(x for probe in probes for x in probe.measurements.values())])
     has_elements = [probe.fill_in(site, passed, test) for probe in probes]
     if passed and not any(has_elements):
         if any(has_others for _, has_others in found):

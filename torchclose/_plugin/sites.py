@@ -11,6 +11,7 @@ from .._core.comparison import round_up
 WARNINGS = {
     "result_dropped": "the test never checks the result",
     "zeros_would_pass": "all zeros would pass",
+    "constant_would_pass": "a constant would pass",
     "compared_with_itself": "a tensor is compared with itself",
     "nothing_compared": "nothing is compared",
     "all_nan": "both sides are NaN everywhere",
@@ -95,7 +96,11 @@ class Site:
 
     def suggestion(self) -> Tolerances | None:
         """For a very loose site whose calls show what it needs."""
-        is_vacuous = self.warnings.keys() - {"zeros_would_pass", "shapes_broadcast"}
+        is_vacuous = self.warnings.keys() - {
+            "zeros_would_pass",
+            "constant_would_pass",
+            "shapes_broadcast",
+        }
         is_telling = self.closest and self.tolerances and not is_vacuous
         if not is_telling or self.failures or self.unclear or self.tolerance_used >= _LOOSE_SHARE:
             return None
@@ -119,7 +124,6 @@ class Site:
             "tolerance_used": self.tolerance_used,
             "required_atol": self.required_atol,
             "nonfinite_mismatches": self.nonfinite_mismatches,
-            "zeros_would_pass": "zeros_would_pass" in self.warnings,
             "warnings": {name: self.warnings[name] for name in WARNINGS if name in self.warnings},
             "functions": sorted(self.functions),
             "closest_test": test,

@@ -22,6 +22,7 @@ _KINDS: dict[str, Callable[[Site], object]] = {
     "never checked": _warned("result_dropped"),
     "unclear": lambda site: site.unclear,
     "zeros would pass": _warned("zeros_would_pass"),
+    "a constant would pass": _warned("constant_would_pass"),
     "compared with itself": _warned("compared_with_itself"),
     "nothing compared": _warned("nothing_compared"),
     "all NaN": _warned("all_nan"),
