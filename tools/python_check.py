@@ -14,7 +14,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from build_wheel import ROOT, conda_environment
+from build_wheel import CACHE, ROOT, conda_environment
 from wheel_check import packages_of_oldest_torch
 
 OLDEST, NEWEST = "3.10", "3.14"
@@ -45,10 +45,12 @@ def passes(packages: Path, version: str) -> bool:
         # The entry point of the plugin. An install would replace the checkout's build.
         describe = [sys.executable, "setup.py", "--quiet", "egg_info", "--egg-base", folder]
         subprocess.check_call(describe, cwd=ROOT)
+        # Some tests move HOME, and would each compile an adapter of their own.
+        paths = {"PYTHONPATH": f"{ROOT}{os.pathsep}{folder}", "XDG_CACHE_HOME": str(CACHE.parent)}
         done = subprocess.run(
             [python, "-m", "pytest", "-p", "no:cacheprovider", *(sys.argv[1:] or tests)],
             cwd=ROOT,
-            env={**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{folder}"},
+            env={**os.environ, **paths},
             stdout=subprocess.PIPE,
             text=True,
         )
