@@ -286,7 +286,7 @@ def test_long_sum_may_be_added_in_another_order():
 def test_router_may_break_near_ties_otherwise():
     def router(shift=0, alone=False):
         def forward(m, x):
-            values, indices = (x + m.bias).topk(2)
+            values, indices = (x.to(m.bias.dtype) + m.bias).topk(2)
             return indices if alone else (values, indices + shift)
 
         return chain(gate=Apply(forward, bias=nn.Parameter(torch.ones(()))))

@@ -143,7 +143,7 @@ def test_sparse_output_is_listed():
         ({"actual": chain(fc=nn.Linear(16, 16))}, ValueError, "none matched.*fc.*up, act, down"),
         ({"args": {"input": X}}, TypeError, "pass it as `kwargs`"),
         ({"args": (x for x in [X])}, TypeError, "`args` to be a tuple"),
-        ({"args": [(x for x in [X])]}, TypeError, "can be copied"),
+        ({"args": [(x for x in [X])]}, TypeError, "containers that can be read"),
         ({"kwargs": [X]}, TypeError, "`kwargs` to be a mapping"),
         ({"rename": "up"}, TypeError, "`rename` to be a mapping or a function"),
         ({"rename": {"upp": "up"}}, ValueError, "`actual` has no 'upp'"),

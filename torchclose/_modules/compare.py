@@ -68,10 +68,17 @@ def _compare(
     progress = shown_progress(state, "compare_modules")
     port = Runner(state, actual, inputs, progress)
     live = Runner(state, expected, inputs, progress) if isinstance(expected, nn.Module) else None
-    reference = run_reference(live) if live else open_recording(state, expected, inputs)
+    if live:
+        own_output = port.alone("running the port")
+        live.feeder.round_like(port.feeder)
+        reference = run_reference(live, live.alone("running the reference"))
+        if port.feeder.round_like(live.feeder):
+            own_output = port.alone("running the port")
+    else:
+        reference = open_recording(state, expected, inputs)
+        own_output = port.alone("running the port")
     positions = _checked_positions(mask, reference.run)
-    own_output = port.alone("running the port")
-    check_output("actual", own_output)
+    check_output("actual", own_output.returned)
     check_output("expected", reference.own_output)
 
     port.trace(survey := Surveyor(actual), "surveying the port")

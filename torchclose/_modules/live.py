@@ -8,7 +8,7 @@ from .._core.dtypes import is_integer
 from .error import is_same, largest
 from .leaves import TensorLeaf
 from .recorder import Recorder
-from .runner import Runner
+from .runner import OwnResults, Runner
 from .runs import Noise, ReferenceRun, Run, Slot
 from .sensitivity import Drift, Sensitivity
 
@@ -40,8 +40,7 @@ def _kept(leaves: list[TensorLeaf], recorder: Recorder) -> list[Slot]:
     return [traced[x.path] if is_known(x) else recorder.values([x])[0] for x in leaves]
 
 
-def run_reference(runner: Runner) -> ReferenceRun:
-    alone = runner.alone("running the reference")
+def run_reference(runner: Runner, alone: OwnResults) -> ReferenceRun:
     recorder = Recorder(runner.model)
     runner.trace(recorder, "recording the reference")
     run = recorder.run
@@ -60,4 +59,6 @@ def run_reference(runner: Runner) -> ReferenceRun:
         outputs = {output for one in found for output in one}
         return {x: largest(one[x] for one in found if x in one) for x in sorted(outputs, key=repr)}
 
-    return ReferenceRun(run, _kept(alone, recorder), noise, drift)
+    return ReferenceRun(
+        run, _kept(alone.returned, recorder), noise, drift, recorder.values(alone.written)
+    )

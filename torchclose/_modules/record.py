@@ -23,7 +23,8 @@ def _record(state: State, model: nn.Module, path: Path, inputs: Inputs) -> None:
     destination = Destination(
         path, "a recording", is_recording
     )  # first, so that a bad path costs no run
-    reference = run_reference(Runner(state, model, inputs, shown_progress(state, "record")))
+    runner = Runner(state, model, inputs, shown_progress(state, "record"))
+    reference = run_reference(runner, runner.alone("running the reference"))
     check_output("model", reference.own_output)
     write_recording(destination, reference, inputs)
 

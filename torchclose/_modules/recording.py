@@ -103,6 +103,7 @@ class _RecordingWriter:
             "modules": [self._module(*item) for item in names.items()],
             "calls": [self._call(record) for record in self._run.records],
             "output": [self._value(value) for value in self._reference.own_output],
+            "written": [self._value(value) for value in self._reference.written],
             "noise": self._noise(self._reference.noise),
             "drift": self._noise(self._reference.drift),
         }
@@ -217,7 +218,9 @@ class _RecordingReader:
             for x in manifest["inputs"]
         }
         noise, drift = (self._noise(run, manifest[kind]) for kind in ("noise", "drift"))
-        return ReferenceRun(run, [*map(self._value, manifest["output"])], noise, drift), inputs
+        returned, written = manifest["output"], manifest.get("written", ())
+        slots = [*map(self._value, returned)], [*map(self._value, written)]
+        return ReferenceRun(run, slots[0], noise, drift, slots[1]), inputs
 
 
 def open_recording(state: State, path: Path, inputs: Inputs) -> ReferenceRun:

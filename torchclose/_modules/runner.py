@@ -3,17 +3,19 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
+from .._core.dtypes import is_integer
 from .._running.arguments import CallArguments
 from .._running.state import State, restoring
-from .._running.subject import Subject
-from .._torch.compiled import run_uncompiled
-from .inputs import Arguments, Inputs
-from .leaves import TensorLeaf, model_leaves
+from .._running.subject import Subject, SubjectCall
+from .._torch.compiled import Recompilations
+from .error import is_same
+from .inputs import Feeder, Inputs
+from .leaves import TensorLeaf, model_leaves, plain_path
 from .names import named_modules
 from .progress import Progress
 from .tracer import Call, Tracer
@@ -60,60 +62,94 @@ class _Hooks:
                 module.register_forward_hook(self.after)
 
 
+class OwnResults(NamedTuple):
+    """Of a run without hooks.
+
+    The paths of `written` start with "args", "kwargs" or "state". A `detail` among those is a
+    constant that the model has worked out again, which another model need not keep.
+    """
+
+    returned: list[TensorLeaf]
+    written: list[TensorLeaf]
+
+
+def _cloned(leaves: list[TensorLeaf]) -> list[TensorLeaf]:
+    return [x._replace(tensor=x.tensor.detach().clone()) for x in leaves]
+
+
+def _argument_leaves(tree: dict[int | str, Any]) -> list[TensorLeaf]:
+    return [
+        TensorLeaf(("kwargs" if isinstance(x.path[0], str) else "args", *x.path), x.tensor, "held")
+        for x in model_leaves(tree)
+    ]
+
+
 class Runner:
     def __init__(self, state: State, model: nn.Module, inputs: Inputs, progress: Progress) -> None:
         """Each run starts from the model as it is now. It can run until `state` is restored."""
-        self.model, self._progress = model, progress
-        self._arguments = Arguments(model, inputs)
-        self._on_host: set[int] = set()
-        self._subject = Subject(state, model, CallArguments({}), parameters=False)
-        self._generators = State()
-        state.on_restore(self._generators.restore)
-        self._generators.save_generators(self._arguments.devices)
+        arguments = CallArguments(dict[int | str, Any]([*enumerate(inputs[0]), *inputs[1].items()]))
+        self.model, self.feeder, self._progress = model, Feeder(model, arguments), progress
+        self._subject = Subject(state, model, arguments, parameters=False)
+        self._recompilations = Recompilations(state.on_restore)
 
-    def _call(self, args: Any, kwargs: Any) -> Any:
-        return self._subject.watched(lambda: self.model(*args, **kwargs), None)
-
-    def _start(self, state: State) -> Inputs:
-        state.on_restore(self._generators.rewind)
+    def _call(self, state: State, function: Callable[..., Any], eager: bool) -> SubjectCall:
         state.on_restore(self._subject.rewind)
-        torch.set_grad_enabled(False)
-        return self._arguments.copied(self._on_host)
+        self._recompilations.allow()
+        torch.set_grad_enabled(True)  # or an input that requires grad would arrive without
+        state.set_attribute(self._subject, "function", function)
+        return self._subject.call(self.feeder.copies(), None, eager)
 
-    def _run_alone(self, state: State) -> list[TensorLeaf]:
-        args, kwargs = self._start(state)
-        leaves = model_leaves(self._call(args, kwargs))
-        # The output may lie in buffers that are about to be restored.
-        return [x._replace(tensor=x.tensor.detach().clone()) for x in leaves]
+    def _state_leaves(self) -> list[TensorLeaf]:
+        """The buffers and other tensors that the model holds now, but for tables that it made."""
+        subject, leaves = self._subject, dict[int, TensorLeaf]()
+        for path, tensor in subject.named_now().items():
+            is_made = not subject.watch.depends_on_arguments(tensor)
+            is_new = path not in subject.named or subject.named[path].shape != tensor.shape
+            if not (isinstance(tensor, nn.Parameter) or (is_made and is_new)):
+                kind: Any = "detail" if is_made and not is_integer(tensor.dtype) else "held"
+                leaves.setdefault(
+                    id(tensor), TensorLeaf(("state", *plain_path(path)), tensor, kind)
+                )
+        return [x for x in leaves.values() if x.is_readable]
 
-    def alone(self, label: str) -> list[TensorLeaf]:
+    def _run_alone(self, state: State) -> OwnResults:
+        call = self._call(state, torch.no_grad()(self.model.__call__), eager=False)
+        held = _argument_leaves(call.tree) + self._state_leaves()
+        return OwnResults(_cloned(model_leaves(call.result)), _cloned(held))
+
+    def _results(self) -> OwnResults:
+        returned, held = restoring(self._run_alone)
+        given = self._subject.arguments.with_tensors(self.feeder.copies())
+        before = {x.path: x.tensor for x in _argument_leaves(given)}
+        before |= {("state", *plain_path(path)): x for path, x in self._subject.named.items()}
+        written = [
+            x
+            for x in held
+            if x.is_readable and not (x.path in before and is_same(x.tensor, before[x.path]))
+        ]
+        return OwnResults(returned, written)
+
+    def alone(self, label: str) -> OwnResults:
         """The first run: the model as its users run it."""
         self._progress.text = label
-        errors = []
-        for on_host in self._arguments.choices():
-            self._on_host = on_host
-            try:
-                return restoring(self._run_alone)
-            except (RuntimeError, TypeError) as error:
-                errors.append(error)
-        raise errors[0]
+        return self.feeder.negotiate(self._results)
 
     def _run_traced(self, state: State, tracer: Tracer, hooks: _Hooks, backward: Any) -> None:
-        inputs = self._start(state)
+        def traced(*args: Any, **kwargs: Any) -> None:
+            # Compiled code and nn.Transformer's fast path do not call modules one by one.
+            torch.backends.mha.set_fastpath_enabled(False)
+            torch.set_grad_enabled(bool(backward))
+            hooks.attach(self.model)
+            inputs = backward.prepared((args, kwargs)) if backward else (args, kwargs)
+            root = named_modules(self.model)[""]
+            args, kwargs = hooks.before("", root, *inputs)
+            hooks.after(root, args, self.model(*args, **kwargs))
+            hooks.thread = None  # checkpointing calls modules again
+            if backward:
+                backward.run(self.model)
+
         state.on_restore(tracer.close)
-        # Compiled code and nn.Transformer's fast path do not call modules one by one.
-        run_uncompiled(state.on_restore)
-        torch.backends.mha.set_fastpath_enabled(False)
-        hooks.attach(self.model)
-        if backward:
-            torch.set_grad_enabled(True)
-            inputs = backward.prepared(inputs)
-        root = named_modules(self.model)[""]
-        args, kwargs = hooks.before("", root, *inputs)
-        hooks.after(root, args, self._call(args, kwargs))
-        hooks.thread = None  # checkpointing calls modules again
-        if backward:
-            backward.run(self.model)
+        self._call(state, traced, eager=True)
 
     def trace(
         self, tracer: Tracer, label: str, total: int = 0, backward: Backward | None = None

@@ -145,3 +145,4 @@ class ReferenceRun(NamedTuple):
     noise: Callable[[torch.dtype], Noise]
     # and how far an error of one rounding in every call moves the model's output.
     drift: Callable[[torch.dtype], Noise]
+    written: list[Slot]  # what that run changed in its arguments and its state

@@ -97,7 +97,7 @@ class Sensitivity(_AgainstItself):
         self._parameters: list[tuple[Call, torch.Tensor, torch.Tensor]] = []
 
     def on_start(self, call: Call) -> None:
-        for leaf in call.inputs:
+        for leaf in call.inputs if self.stack else ():
             if computes(leaf.tensor):
                 self.overwriter.write(leaf.tensor, rounded(leaf.tensor.detach(), self._dtype))
         for weight in call.module.parameters(recurse=False):
@@ -160,7 +160,7 @@ class Drift(_AgainstItself):
 
     def on_start(self, call: Call) -> None:
         # For the code between modules. Unlike noise, this does not pile up in a shared input.
-        for leaf in call.inputs:
+        for leaf in call.inputs if self.stack else ():
             if computes(leaf.tensor):
                 self.overwriter.write(leaf.tensor, _two_bits_coarser(leaf.tensor, self._dtype))
         super().on_start(call)

@@ -15,6 +15,7 @@ from .leaves import TensorLeaf, path_text
 from .names import listed
 from .readings import Matched, left_over, output_matches
 from .replay import Replay
+from .runner import OwnResults
 from .runs import ROOT, ReferenceRun, Slot
 
 # One rounding of the output is this share of its drift. So 8 of them are the drift itself in 16
@@ -171,7 +172,29 @@ def _finding(output: _Output, reference: ReferenceRun, replay: Replay) -> CallFi
     return replace(finding, subject=subject, lines=[*finding.lines, cause])
 
 
-def judge_output(mine: list[TensorLeaf], reference: ReferenceRun, replay: Replay) -> FinalOutput:
+def _written(mine: list[TensorLeaf], reference: ReferenceRun, replay: Replay) -> CallFinding | None:
+    """By path. State under another name pairs by its shape and order."""
+    theirs, own = reference.run.leaves(reference.written), {x.path: x for x in mine}
+    spare = [x for x in left_over(mine, theirs) if x.path[0] == "state"]
+    for leaf in theirs:
+        alike = (
+            x for x in spare if leaf.path[0] == "state" and x.tensor.shape == leaf.tensor.shape
+        )
+        name = path_text(leaf.path).lstrip(".")
+        if partner := own.get(leaf.path) or next(alike, None):
+            spare = left_over(spare, [partner])
+            match = Matched((partner,), (leaf,), leaf.tensor)
+            pair = match.operands(replay.rules.positions) if match.fits else None
+            output = _Output(match, pair, pair.error() if pair else Error(math.inf))
+            if finding := _finding(output, reference, replay):
+                return replace(finding, subject=f"what it writes to {name}")
+        elif leaf.kind != "detail":
+            return CallFinding(ROOT, lines=[f"Only the reference writes to {name}."])
+    return None
+
+
+def judge_output(own: OwnResults, reference: ReferenceRun, replay: Replay) -> FinalOutput:
+    mine = own.returned
     outputs = _outputs(mine, reference, replay)
     _check_something_was_compared(outputs)
     if replay.wrong:
@@ -179,4 +202,4 @@ def judge_output(mine: list[TensorLeaf], reference: ReferenceRun, replay: Replay
     finding = _left_over(mine, reference.run.leaves(reference.own_output), outputs)
     for output in sorted(outputs, key=lambda x: (x.match.leaf.kind != "item", -x.error.whole)):
         finding = finding or _finding(output, reference, replay)
-    return FinalOutput(_line(outputs), finding)
+    return FinalOutput(_line(outputs), finding or _written(own.written, reference, replay))
