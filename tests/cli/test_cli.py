@@ -49,7 +49,7 @@ def test_json_is_strict(diff):
         "--rtol=0",
     )[1]
     assert json.loads(out, parse_constant=pytest.fail) == {
-        "format_version": 1,
+        "format_version": 2,
         "close": False,
         "different": True,
         "tensors": [
@@ -69,18 +69,22 @@ def test_json_is_strict(diff):
                 "diagnosis": ANY,
                 "by_bytes": False,
                 "dequantized": False,
+                "layout": None,
             }
         ],
         "only_in_a": [],
         "only_in_b": ["x"],
-        "not_numeric": [],
         "not_compared": [],
         "identical_files": [],
+        "passed_over": [],
         "values": [],
+        "different_values": [],
         "ignored": [],
         "deinterleaved": [],
         "not_interleaved": [],
         "out_of_order": [],
+        "doubts": [],
+        "suggested_tolerances": [],
         "suggested_prefixes": [],
         "suggested_renames": [],
         "counterparts": [],
@@ -108,14 +112,6 @@ def test_a_change_of_dtype_fails_only_when_asked(diff):
     assert diff(halved, weights(), "--check-dtype")[0] == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_a_float8_copy_is_close_unless_it_is_wrong(diff, dtype):
-    rounded = {key: value.to(dtype) for key, value in weights().items()}
-    assert diff(rounded, weights())[0] == diff(weights(), rounded)[0] == 0
-    rounded["d"] = (2 * weights()["d"]).to(dtype)
-    assert diff(rounded, weights())[1].endswith("different: 1 of 4 tensors\n")
-
-
 @pytest.mark.parametrize(
     "prefixes", [("module.", ""), ("", "module._orig_mod."), ("model.", "net.")]
 )
@@ -137,24 +133,6 @@ def test_names_stay_text(diff, tmp_path):
     )
     assert out.count(r"\x1b[2J$\oops$\n\u202e") == 2 and "\x1b" not in out
     assert err == "" and (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_other_values_are_reported_and_leave_the_status_alone(diff, tmp_path):
-    same = {"w": torch.ones(2), "best": math.nan, "betas": (0.9, 0.99)}
-    torch.save({**same, "step": 7, "groups": [{"lr": 0.1}], "note": "\x1b"}, tmp_path / "a")
-    torch.save({**same, "step": 8, "groups": [{"lr": 0.2}]}, tmp_path / "b")
-    assert diff(tmp_path / "a", tmp_path / "b")[:2] == (
-        0,
-        "value: step is 7 in A and 8 in B\n"
-        "value: groups.0.lr is 0.1 in A and 0.2 in B\n"
-        "value: only A has note\n\n"
-        "close: all 1 tensor\n",
-    )
-    report = json.loads(diff(tmp_path / "a", tmp_path / "b", "--json")[1])
-    assert report["close"] and report["values"][::2] == [
-        {"key": "step", "a": "7", "b": "8"},
-        {"key": "note", "a": r"'\x1b'", "b": None},
-    ]
 
 
 @pytest.mark.parametrize(("other", "status"), [(1.0, 2), (5.0, 1)])

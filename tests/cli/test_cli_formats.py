@@ -34,6 +34,36 @@ def test_every_format(diff, format, damaged):
     assert (status, out.splitlines()[-1], err) == (int(damaged), summary, "")
 
 
+def sparse(size, entries):
+    indices, values = torch.tensor(list(entries)).T, torch.tensor(list(entries.values()))
+    return torch.sparse_coo_tensor(indices, values, (size, size), check_invariants=True)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_tensors_that_could_not_be_made_dense(diff, tmp_path):
+    size, entries = 10**6, {(5, 999_999): 1.0, (70_000, 3): 2.0, (0, 0): 3.0}
+    torch.save({"g": sparse(size, entries)}, tmp_path / "b")
+    halves = sparse(size, {key: value / 2 for key, value in entries.items()})
+    copies = halves + halves, sparse(size, {**entries, (1, 1): 0.0}).to_sparse_csr()
+    for copy in *copies, sparse(size, entries).to_sparse_bsr((2, 2)).half():
+        assert diff({"g": copy}, tmp_path / "b", saver=torch.save)[0] == 0
+        assert diff({"h": copy}, tmp_path / "b", "--by-content", saver=torch.save)[0] == 0
+    for place in (70_000, 3), (3, 70_000):
+        a = {"g": sparse(size, {**entries, place: 9.0})}
+        [found] = json.loads(diff(a, tmp_path / "b", "--json", saver=torch.save)[1])["tensors"]
+        figures = [found["comparison"][name] for name in ("mismatches", "numel", "worst_index")]
+        assert figures == [1, size**2, list(place)]
+    assert diff({"g": sparse(size + 1, entries)}, tmp_path / "b", saver=torch.save)[0] == 1
+
+
+def test_a_large_sparse_tensor_against_a_dense_one(diff):
+    dense = torch.zeros(1000, 300, 2).index_fill(0, torch.tensor([4, 900]), 1.5)
+    a = {"w": dense.to_sparse(1)}
+    assert diff(a, {"w": dense}, saver=torch.save)[0] == 0
+    dense[5, 7, 1] = 1
+    assert "1 / 600000" in diff(a, {"w": dense}, saver=torch.save)[1]
+
+
 def test_a_lone_array_meets_a_lone_tensor(diff, tmp_path):
     np.save(tmp_path / "x.npy", np.arange(5.0))
     assert diff(tmp_path / "x.npy", {"logits": torch.arange(5.0)})[0] == 0
@@ -200,7 +230,6 @@ def test_small_files_that_spell_huge_contents_are_refused(diff, tmp_path):
         (deep, "100 deep"),
         (doubled, "300,000 items"),
         (torch.ones(1).expand(10**8, 10**8), "expands"),
-        (torch.empty(10**8, 10**8, layout=torch.sparse_coo), "expands"),
     ):
         torch.save({"w": content}, path)
         assert_trouble(diff(path, path), path, cause)

@@ -9,7 +9,8 @@ import pytest
 import torch
 from support.checkpoints import assert_trouble, diff_fixture, model, suggested  # noqa: F401
 
-from torchclose._cli.formats import safetensors_files
+from torchclose._cli.match import comparing
+from torchclose._cli.read.formats import safetensors_files
 
 
 def renamed(tensors, *changes):
@@ -184,6 +185,16 @@ def test_ignore(diff, tmp_path):
     torch.save(model(), tmp_path / "folder/pytorch_model.bin")
     assert diff(tmp_path / "folder", model())[0] == 2
     assert diff(tmp_path / "folder", model(), "--ignore", "onnx/*")[0] == 0
+
+
+def test_top_diagnoses_only_the_rows_that_it_shows(diff, monkeypatch):
+    calls, diagnose = [], comparing.diagnose
+    monkeypatch.setattr(comparing, "diagnose", lambda *x, **y: calls.append(x) or diagnose(*x, **y))
+    a = {key: value * (2 + at) for at, (key, value) in enumerate(model(2).items())}
+    shown = diff(a, model(2), "--top", 2)[1].splitlines()
+    assert len(calls) == 2
+    notes = [line for line in diff(a, model(2))[1].splitlines() if line.startswith("  ")]
+    assert [line for line in shown if line.startswith("  ")] == notes[:4]
 
 
 def test_top(diff):

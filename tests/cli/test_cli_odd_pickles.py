@@ -40,6 +40,17 @@ def test_what_a_module_holds_outside_its_state_dict_counts_only_against_a_module
     assert status == 1 and out.splitlines()[1].startswith("table")
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["AB", "BA"])
+def test_a_tensor_that_only_one_of_two_modules_has(diff, tmp_path, order):
+    bare, full = nn.Linear(2, 2), nn.Linear(2, 2)
+    full.load_state_dict(bare.state_dict())
+    full.register_buffer("angles", torch.ones(2), persistent=False)
+    for other, status in (bare, 1), (bare.state_dict(), 0), (full, 0):
+        torch.save({"model": full, "ema": bare}, tmp_path / "a")
+        torch.save({"model": other, "ema": bare.eval()}, tmp_path / "b")
+        assert diff(*(tmp_path / "a", tmp_path / "b")[::order])[0] == status
+
+
 def saved_with(pickler, content, path):
     torch.save(content, path, pickle_module=types.SimpleNamespace(__name__="", Pickler=pickler))
     return path
@@ -53,6 +64,19 @@ def test_a_class_that_was_saved_by_value(diff, tmp_path):
 
     torch.save(Net().state_dict(), tmp_path / "state")
     assert diff(saved_with(ByValue, Net(), tmp_path / "a"), tmp_path / "state")[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_that_only_a_saved_class_holds(diff, tmp_path):
+    def saved(table, name):
+        class ByValue(pickle.Pickler):
+            def reducer_override(self, value):
+                made = type, ("Net", (nn.Module,), {"table": torch.tensor(table)})
+                return made if value is Net else NotImplemented
+
+        return saved_with(ByValue, Net(), tmp_path / name)
+
+    assert [diff(saved(x, "a"), saved(1.0, "b"))[0] for x in (1.0, 2.0)] == [0, 1]
 
 
 class WithSetter:

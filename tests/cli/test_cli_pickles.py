@@ -205,9 +205,9 @@ def test_a_distributed_checkpoint_has_values_and_may_have_stale_shards(diff, tmp
     for name, step in (("a", 1), ("b", 2)):
         SAVERS["distributed"]({"model": weights(), "step": step}, tmp_path / name)
     assert diff(tmp_path / "a", tmp_path / "b")[:2] == (
-        0,
-        "value: step is 1 in A and 2 in B\n\nclose: all 4 tensors\n",
+        1,
+        "value: step is 1 in A and 2 in B\n\ndifferent: 0 of 4 tensors, 1 value\n",
     )
     (tmp_path / "a/__7_0.distcp").write_bytes((tmp_path / "b/__0_0.distcp").read_bytes())
-    status, out, _ = diff(tmp_path / "a", tmp_path / "b")
+    status, out, _ = diff(tmp_path / "a", tmp_path / "b", "--ignore", "step")
     assert status == 2 and "not compared: __7_0.distcp" in out

@@ -210,5 +210,5 @@ def test_a_gguf_list_that_claims_to_be_endless(diff, tmp_path, kind):
 def test_gguf_is_an_extra(diff, tmp_path, monkeypatch):
     save_gguf(weights(), tmp_path / "a")
     monkeypatch.setitem(sys.modules, "gguf", None)
-    monkeypatch.delitem(sys.modules, "torchclose._cli.formats.gguf_files", raising=False)
+    monkeypatch.delitem(sys.modules, "torchclose._cli.read.formats.gguf_files", raising=False)
     assert_trouble(diff(tmp_path / "a", weights()), "a", "pip install gguf")

@@ -125,6 +125,45 @@ def test_transformers_has_the_experts_of_gpt_oss_transposed(diff):
     assert diff(a, {key: experts.mT.contiguous()}, "--dequantize")[0] == 0
 
 
+def gpt_oss_in_gguf(path, stored, damage=lambda blocks: blocks):
+    """llama.cpp puts a block's second half in the high bits, and splits gate_up."""
+    tensors = {}
+    for layer in range(2):
+        for name, parts in ("gate_up", ("gate", "up")), ("down", ("down",)):
+            key = f"layers.{layer}.mlp.experts.{name}_proj"
+            codes = torch.stack([stored[f"{key}_blocks"] % 16, stored[f"{key}_blocks"] // 16], -1)
+            low, high = codes.flatten(-2).chunk(2, -1)
+            blocks = damage(torch.cat([stored[f"{key}_scales"][..., None], low + 16 * high], -1))
+            for at, part in enumerate(parts):
+                rows, new = slice(at, None, len(parts)), f"blk.{layer}.ffn_{part}_exps"
+                tensors[f"{new}.weight"] = blocks[:, rows].flatten(-2).contiguous().numpy()
+                tensors[f"{new}.bias"] = stored[f"{key}_bias"][:, rows].contiguous()
+    save_gguf(tensors, path, gguf.GGMLQuantizationType.MXFP4, architecture="gpt-oss")
+    return path
+
+
+@pytest.mark.parametrize("inner", [64, 96])
+def test_the_experts_of_gpt_oss_in_gguf(diff, tmp_path, inner):
+    generator, stored, path = torch.Generator().manual_seed(0), {}, tmp_path / "a.gguf"
+    for layer in range(2):
+        for name, rows, columns in ("gate_up", 2 * inner, 64), ("down", 64, inner):
+            key = f"layers.{layer}.mlp.experts.{name}_proj"
+            weight = torch.randn(4, rows, columns, generator=generator)
+            stored |= mxfp4(weight, f"{key}_blocks", f"{key}_scales", (4, rows, -1, 16))
+            stored[f"{key}_bias"] = torch.randn(4, rows, generator=generator)
+    flags = "--dequantize", "--by-content"
+    for pair in (gpt_oss_in_gguf(path, stored), stored), (stored, path):
+        status, out, _ = diff(*pair, *flags)
+        assert status == 0 and "in turns" in out and "close: all 12 tensors" in out
+
+    def one_scale_doubled(blocks):
+        blocks[1, 2, 0, 0] += 1
+        return blocks
+
+    for damage in one_scale_doubled, lambda x: x[..., [0, *range(16, 0, -1)]]:
+        assert diff(gpt_oss_in_gguf(path, stored, damage), stored, *flags)[0] == 1
+
+
 def gguf_nvfp4(path, experts):
     raws, overalls = [], []
     for weight in experts:
@@ -198,6 +237,28 @@ def test_an_unknown_scheme_is_not_compared(diff, scheme):
     [skipped] = json.loads(out)["not_compared"]
     assert (status, skipped["key"]) == (2, "l.weight") and "know" in err
     assert diff(a, a)[0] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.uint8])
+def test_packed_codes_are_compared_by_their_bytes(diff, dtype):
+    def nf4(codes, dtype):
+        state = {"l.weight.quant_state.bitsandbytes__nf4": ones(9).byte()}
+        return {"l.weight": codes.view(dtype)[:, None], "l.weight.absmax": ones(8), **state}
+
+    codes = torch.arange(256).byte().repeat_interleave(4)  # some spell a NaN
+    assert diff(nf4(codes, dtype), nf4(codes, dtype))[0] == 0
+    assert diff(nf4(codes, dtype), nf4(codes, torch.int16))[0] == 0
+    other = codes.clone()
+    other[400] += 1
+    status, out, _ = diff(nf4(other, dtype), nf4(codes, dtype), "--equal-nan", "--rtol=0.1")
+    assert status == 1 and "1 of 1024 bytes differ" in out and "cosine" not in out
+
+
+@pytest.mark.parametrize("key", ["qweight", "qzeros"])
+def test_no_tolerance_applies_to_packed_integers(diff, key):
+    b = {f"l.{name}": tensor * 1000 for name, tensor in UNKNOWN["GPTQ"].items()}
+    status, out, _ = diff({**b, f"l.{key}": b[f"l.{key}"] + 1}, b, "--rtol=0.1")
+    assert status == 1 and out.startswith(f"bytes: l.{key} (int32)")
 
 
 def test_scales_that_were_computed_in_float16(diff):

@@ -107,6 +107,62 @@ def test_ranks_that_each_wrote_their_own_metadata(diff, tmp_path):
     assert status == 1 and "only in A: __1_0.distcp/gain" in out
 
 
+def saved_by_two_ranks(whole, dim, make_writer):
+    """The plans and files of each rank in turn, as `save` would have them made at once."""
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import metadata, planner
+
+    class Local(checkpoint.DefaultSavePlanner):
+        def resolve_data(self, item):
+            chunk = item.tensor_data.chunk
+            return whole[item.index.fqn].narrow(dim, chunk.offsets[dim], chunk.sizes[dim]).clone()
+
+    def item(key, tensor, rank):
+        pieces = tensor.chunk(2, dim)
+        corner = torch.Size(rank * pieces[0].shape[dim] * (at == dim) for at in range(2))
+        chunk = metadata.ChunkStorageMetadata(corner, pieces[rank].shape)
+        data = planner.TensorWriteData(chunk, metadata.TensorProperties(tensor.dtype), tensor.shape)
+        index = metadata.MetadataIndex(key, corner)
+        return checkpoint.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
+
+    writer, local = make_writer(checkpoint), Local(flatten_state_dict=False)
+    plans = [checkpoint.SavePlan([item(*x, rank) for x in whole.items()]) for rank in range(2)]
+    writer.set_up_storage_writer(True)
+    plans, index = local.create_global_plan([writer.prepare_local_plan(x) for x in plans])
+    written = [writer.write_data(x, local).wait() for x in writer.prepare_global_plan(plans)]
+    writer.finish(index, written)
+
+
+WRITERS = {
+    "slices": lambda dcp, path: dcp.HuggingFaceStorageWriter(str(path), save_distributed=True),
+    "in two files each": lambda dcp, path: dcp.HuggingFaceStorageWriter(
+        str(path), {"a.w": 1, "a.b": 2, "c.w": 2, "d": 1}, save_distributed=True
+    ),
+    "consolidated too": lambda dcp, path: dcp.HuggingFaceStorageWriter(
+        str(path), save_distributed=True, enable_consolidation=True
+    ),
+    "with an index": lambda dcp, path: dcp.FileSystemWriter(
+        path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("writer", WRITERS)
+def test_ranks_that_wrote_safetensors(diff, tmp_path, writer, dim):
+    whole, folder = {**weights(), "d": weights()["d"][:7, :5].bfloat16()}, tmp_path / "step"
+    saved_by_two_ranks(whole, dim, lambda dcp: WRITERS[writer](dcp, folder))
+    status, out, _ = diff(folder, whole, "--check-dtype")
+    assert status == 0, out
+    whole["c.w"][-1, -1] += 1
+    assert "1 / 3072" in diff(folder, whole)[1]
+    whole["c.w"][-1, -1] = weights()["c.w"][-1, -1]
+    for path in sorted(folder.rglob("shard-00001-*")) or [folder / "__0_0.distcp"]:
+        path.unlink()
+    assert diff(folder, whole)[0] == 2
+
+
 APPEND = {
     "npy": lambda file, x: np.save(file, np.full(4, x)),
     "legacy": lambda file, x: SAVERS["legacy torch"]({"x": torch.full((4,), x)}, file),

@@ -42,13 +42,14 @@ def suggested(report):
 
 def save_gguf(tensors, path, kind=gguf.GGMLQuantizationType.F32, values=None, architecture="llama"):
     writer = gguf.GGUFWriter(path, architecture)
-    adders = {int: writer.add_uint32, str: writer.add_string, list: writer.add_array}
+    adders = {int: writer.add_uint32, float: writer.add_float32}
+    adders |= {str: writer.add_string, list: writer.add_array}
     for key, value in (values or {}).items():
         adders[type(value)](key, value)
     for key, tensor in tensors.items():
         if isinstance(tensor, np.ndarray):
             writer.add_tensor(key, tensor, raw_dtype=kind)
-        elif tensor.dim() == 1:
+        elif tensor.dim() == 1 or key.endswith(".bias"):
             writer.add_tensor(key, tensor.numpy())
         else:
             writer.add_tensor(key, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)

@@ -13,8 +13,8 @@ import torch
 from .. import __version__
 from .._core.devices import HOST
 from .._core.text import printable, strict_json
-from .entries import one_line, shortened
 from .info import info_lines
+from .read.entries import one_line, shortened
 
 CLOSE, DIFFERENT, TROUBLE = 0, 1, 2
 
@@ -66,10 +66,8 @@ def _parser() -> argparse.ArgumentParser:
     add = diff.add_argument
     add("a", metavar="A", type=Path, help="the tensors to check")
     add("b", metavar="B", type=Path, help="the reference")
-    add(
-        "--rtol", type=_tolerance, help="default: assert_close's, for the looser dtype of each pair"
-    )
-    add("--atol", type=_tolerance, help="default: assert_close's, as for --rtol")
+    add("--rtol", type=_tolerance, help="default: 0, or one rounding where the dtypes differ")
+    add("--atol", type=_tolerance, help="default: 0, or that rounding of a subnormal number")
     add("--equal-nan", action="store_true", help="count two NaNs as close")
     add("--symmetric", action="store_true", help="use the rule of math.isclose")
     add("--check-dtype", action="store_true", help="count a change of dtype as a difference")
@@ -99,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--by-content",
         action="store_true",
-        help="pair tensors by what they hold where their keys differ, and let such pairs pass",
+        help="pair tensors by what they hold where keys or layouts differ, and let them pass",
     )
     add("--top", type=_count, metavar="N", help="show only the first N items of each list")
     add(
@@ -130,11 +128,11 @@ def _complain(text: str) -> None:
 
 def _diff(options: argparse.Namespace) -> int:
     from .._weights.keys import Rule
-    from .diff import Naming, diff
-    from .document import as_document
-    from .pairs import Flags
-    from .picture import picture_destination, save_picture
-    from .report import as_lines
+    from .match.checkpoints import Naming, diff
+    from .match.flags import Flags
+    from .report.document import as_document
+    from .report.picture import picture_destination, save_picture
+    from .report.text import as_lines
 
     gc.freeze()  # or the collector would walk all of torch at exit, a tenth of a typical run
     for rule in options.rename:
@@ -150,6 +148,7 @@ def _diff(options: argparse.Namespace) -> int:
         options.dequantize,
         options.by_content,
         options.device,
+        None if options.json else options.top,
     )
     naming = Naming(options.strip_prefix, [Rule(*rule) for rule in options.rename], options.ignore)
     result = diff(options.a, options.b, naming, flags)
@@ -159,8 +158,8 @@ def _diff(options: argparse.Namespace) -> int:
         )
         _write("\n".join(lines))
     if result.not_compared and not result.different:
-        key, cause = result.not_compared[0]
-        _complain(f"cannot compare {shortened(key) or 'the array'}: {cause}")
+        first = result.not_compared[0]
+        _complain(f"cannot compare {shortened(first.key) or 'the array'}: {first.cause}")
         return TROUBLE
     if picture:
         if worst := next((pair for pair in result.pairs if pair.comparison is not None), None):

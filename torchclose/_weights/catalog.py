@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .keys import Key, likeness
-from .sketches import Excerpt, Shape
+from .sketches import SAMPLES, Excerpt, Shape
 
 _CANDIDATES = 16  # with as many equal constants, content does not tell
 _SURELY_NEAREST = 0.3  # of the reach
@@ -68,7 +68,17 @@ class _Shelf:
         found = zip(distances[within].tolist(), within.tolist(), strict=True)
         near = (Near(distance, *self._owners[numbers[at]]) for distance, at in found)
         free = sorted((x for x in near if x.key not in taken), key=lambda x: x.distance)
-        return [x for x in free if x.distance <= TIE * free[0].distance]
+        if len(free) < 2:
+            return free
+        least, family = free[0].distance, free[0].key.family
+        # Among many experts that are alike, chance favours one the more, the fewer the elements.
+        by_chance = 1 + (TIE - 1) * SAMPLES / len(sample.values)
+        return [
+            x
+            for x in free
+            if x.distance <= TIE * least
+            or (x.distance <= by_chance * least and x.key.family == family)
+        ]
 
 
 class Catalog:

@@ -47,7 +47,7 @@ class Rotary(NamedTuple):
         return f"its rows permuted for RoPE ({part}each head of {self.head} {how})"
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     """How one tensor is made from another: `rotary` along `dim`, and then `permute(order)`."""
 
     order: tuple[int, ...] = ()  # empty unless it is transposed
@@ -102,25 +102,27 @@ def nearest_rotary(
     return float(distances[0]), None
 
 
-def layout_between(a: torch.Tensor, b: torch.Tensor, may_permute: bool = True) -> Layout:
+def layout_between(a: torch.Tensor, b: torch.Tensor, may_permute: bool = True) -> Arrangement:
     """What makes `a` from `b`. It is empty if they are alike as they are, or in no layout.
 
     The rows that RoPE permutes are the first dimension of a vector or a matrix, on either side.
     """
     if a.dim() != b.dim() or b.dim() == 0 or b.numel() == 0:
-        return Layout()
+        return Arrangement()
     index = places(tuple(b.shape), SAMPLES)
-    sample, distances = Excerpt(tuple(b.shape), picked(b, index)), dict[Layout, float]()
+    sample, distances = Excerpt(tuple(b.shape), picked(b, index)), dict[Arrangement, float]()
     for order in ((), *dimension_orders(b.dim())):
-        if (turned := Layout(order).undo(a)).shape != b.shape:
+        if (turned := Arrangement(order).undo(a)).shape != b.shape:
             continue
-        distances[Layout(order)] = float(picked(turned, index).dist(sample.values))
+        distances[Arrangement(order)] = float(picked(turned, index).dist(sample.values))
         for dim in range(len(order) or 1) if may_permute and b.dim() <= 2 else ():
             distance, rotary = nearest_rotary(turned, sample, dim)
             if rotary:
-                distances[Layout(order, rotary, dim)] = distance
-    best = min(distances, key=distances.__getitem__, default=Layout())
-    limit = _CLEARLY_NEARER * distances.get(Layout(), torch.inf)
+                distances[Arrangement(order, rotary, dim)] = distance
+    best = min(distances, key=distances.__getitem__, default=Arrangement())
+    limit = _CLEARLY_NEARER * distances.get(Arrangement(), torch.inf)
     return (
-        best if best and distances[best] < limit and distances[best] <= sample.reach() else Layout()
+        best
+        if best and distances[best] < limit and distances[best] <= sample.reach()
+        else Arrangement()
     )

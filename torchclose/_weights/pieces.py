@@ -1,7 +1,7 @@
 """Recognizes a tensor as several others, concatenated or stacked, and perhaps permuted."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from .catalog import Catalog, Near
@@ -54,18 +54,15 @@ def _lengths_by_slice(shapes: set[Shape]) -> dict[Shape, list[int]]:
     return {key: sorted(sizes, reverse=True) for key, sizes in lengths.items()}
 
 
-def may_be_joined(wholes: Mapping[Key, Shape], pieces: Mapping[Key, Shape]) -> list[Key]:
-    """The wholes of which some of these pieces could be a part or all, by their shapes alone."""
-    lengths = _lengths_by_slice(set(pieces.values()))
-    return [
-        key
-        for key, shape in wholes.items()
-        if any(
-            length <= size
-            for dim, size in enumerate(shape)
-            for length in lengths.get(across(shape, dim), ())
-        )
-    ]
+def may_be_joined(wholes: Iterable[Shape], pieces: Iterable[Shape]) -> set[Shape]:
+    """The wholes of which one of these pieces could be a part, or all."""
+    lengths = _lengths_by_slice(set(pieces))
+    return {
+        shape
+        for shape in wholes
+        for dim, size in enumerate(shape)
+        if any(length <= size for length in lengths.get(across(shape, dim), ()))
+    }
 
 
 class Stock:

@@ -1,5 +1,6 @@
 """Pairs up the keys that are on one side only, and finds the prefixes or rules that would do so."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -106,11 +107,22 @@ def _by_prefixes(a: Collection[Key], b: Collection[Key], shared: Collection[Key]
     return Renames({x[key]: y[key] for key in x if key in y and x[key] in a}, {}, prefixes, [])
 
 
-def _merit(renames: Renames, targets: dict[Key, Key]) -> tuple[int, bool]:
-    """A pair counts against the flags where content says otherwise."""
+def _merit(
+    renames: Renames, targets: dict[Key, Key], sides: list[dict[Key, Sketch]]
+) -> tuple[int, bool]:
+    """A pair counts against the flags where content or size says otherwise."""
+
+    def may_be_one(x: Key, y: Key) -> bool:
+        sizes = {
+            math.prod(side[key].shape)
+            for side, key in zip(sides, (x, y), strict=True)
+            if key in side
+        }
+        return len(sizes) < 2 and targets.get(x, y) == y and owners.get(y, x) == x
+
     owners = {goal: key for key, goal in targets.items()}
     pairs = renames.by_flags.items()
-    agreed = sum(targets.get(x, y) == y and owners.get(y, x) == x for x, y in pairs)
+    agreed = sum(may_be_one(x, y) for x, y in pairs)
     # One prefix was added to keys. One on each side is a rename.
     return 2 * agreed - len(pairs), len(renames.prefixes) == 1
 
@@ -127,17 +139,37 @@ def _free(targets: dict[Key, Key], taken: dict[Key, Key]) -> dict[Key, Key]:
     return {key: goal for key, goal in targets.items() if key not in taken and goal not in goals}
 
 
-def with_equal_leftovers(renames: Renames, sides: list[dict[Key, Sketch]]) -> Renames:
+def _with_equal_leftovers(renames: Renames, sides: list[dict[Key, Sketch]]) -> Renames:
     """Also pairs, in their order, the tensors that content cannot tell apart, such as all ones."""
     in_a, in_b = _unpaired({**renames.by_flags, **renames.by_content}, sides)
     equal = {x: y for a, b in _grouped(in_a, in_b, Sketch.mark) for x, y in zip(a, b, strict=False)}
     return renames._replace(by_content={**renames.by_content, **equal})
 
 
+def _uncontradicted(
+    pairs: dict[Key, Key], targets: dict[Key, Key], sides: list[dict[Key, Sketch]]
+) -> dict[Key, Key]:
+    """A rule that was guessed from some keys may take others to tensors that are nothing alike."""
+
+    def is_wrong(x: Key, y: Key) -> bool:
+        if targets.get(x, y) == y or y not in sides[1]:
+            return False
+        return sides[0][x].stored.distance(sides[1][y].stored) > sides[0][x].stored.reach()
+
+    return {x: y for x, y in pairs.items() if not is_wrong(x, y)}
+
+
 def find_renames(
-    a: Collection[Key], b: Collection[Key], shared: Collection[Key], sides: list[dict[Key, Sketch]]
+    a: Collection[Key],
+    b: Collection[Key],
+    shared: Collection[Key],
+    sides: list[dict[Key, Sketch]],
+    by_content: bool,
 ) -> Renames:
-    """`a` and `b` are the keys of one side only, and `sides` has the sketches of some of them."""
+    """`a` and `b` are the keys of one side only, and `sides` has the sketches of some of them.
+
+    With `by_content`, content has the last word where it and a rule disagree.
+    """
     targets = _by_content(*sides)
     # A tensor of all ones fits many others, so it has a say only where no rule has placed it.
     telling = {key: goal for key, goal in targets.items() if not sides[0][key].stored.is_constant}
@@ -148,5 +180,8 @@ def find_renames(
     if paired.keys() - by_rules - telling.keys():
         rules, by_rules = find_rules(paired, a, b, shared)
     options = Renames(by_rules, {}, [], rules), _by_prefixes(a, b, shared)
-    best = max(options, key=lambda renames: _merit(renames, telling))
-    return best._replace(by_content=_free(targets, best.by_flags))
+    best = max(options, key=lambda renames: _merit(renames, telling, sides))
+    if by_content and best.rules:
+        best = best._replace(by_flags=_uncontradicted(best.by_flags, telling, sides))
+    best = best._replace(by_content=_free(targets, best.by_flags))
+    return _with_equal_leftovers(best, sides) if by_content else best

@@ -1,0 +1,125 @@
+"""A number that both sides have counts. All else that differs, and is no tensor, is named."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from support.checkpoints import diff_fixture, save_gguf  # noqa: F401
+
+ONE = {"w": torch.ones(4)}
+
+
+def test_the_report_of_values(diff, tmp_path):
+    same = {**ONE, "best": math.nan, "betas": (0.9, 0.99)}
+    torch.save({**same, "by": "x", "step": 7, "groups": [{"lr": 0.1}], "n": "\x1b"}, tmp_path / "a")
+    torch.save({**same, "by": "y", "step": 8, "groups": [{"lr": 0.2}]}, tmp_path / "b")
+    assert diff(tmp_path / "a", tmp_path / "b")[:2] == (
+        1,
+        "value: step is 7 in A and 8 in B\n"
+        "value: groups.0.lr is 0.1 in A and 0.2 in B\n"
+        "value: by is 'x' in A and 'y' in B (not counted)\n"
+        "value: only A has n\n\n"
+        "different: 0 of 1 tensor, 2 values\n",
+    )
+    report = json.loads(diff(tmp_path / "a", tmp_path / "b", "--json")[1])
+    assert report["different_values"] == ["step", "groups.0.lr"] and not report["close"]
+    assert report["values"][1::2] == [
+        {"key": "step", "a": "7", "b": "8"},
+        {"key": "n", "a": r"'\x1b'", "b": None},
+    ]
+    assert diff(tmp_path / "a", tmp_path / "b", "--ignore", "step", "--ignore", "*.lr")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "status"),
+    [
+        (1e-9, 2e-9, 1),
+        (1e-60, 0.0, 1),
+        (2**53, 2**53 + 1, 1),
+        (True, False, 1),
+        (None, 4096, 1),
+        (math.nan, 1.0, 1),
+        ((0.9, 0.99), (0.9, 0.999), 1),
+        (["linear", 2], ["linear", 4], 1),
+        ((0.9, 0.99), [0.9, 0.99], 0),
+        (1, 1.0, 0),
+        (np.float32(0.1), 0.1, 0),
+        ("run 1", "run 2", 0),
+    ],
+)
+def test_which_values_count(diff, tmp_path, a, b, status):
+    torch.save({**ONE, "x": b}, tmp_path / "b")
+    assert diff({**ONE, "x": a}, tmp_path / "b", saver=torch.save)[0] == status
+
+
+@pytest.mark.parametrize(("a", "b", "status"), [("1", "2", 1), ("1e-3", "0.001", 0), ("x", "y", 0)])
+def test_numbers_in_the_metadata_of_safetensors(diff, tmp_path, a, b, status):
+    for name, text in ("a", a), ("b", b):
+        save_file(ONE, tmp_path / name, {"step": text})
+    assert diff(tmp_path / "a", tmp_path / "b")[0] == status
+
+
+@pytest.mark.parametrize(
+    ("key", "a", "b", "status"),
+    [
+        ("llama.rope.freq_base", 1e4, 5e5, 1),
+        ("llama.attention.head_count_kv", [2, 2], [2, 4], 1),
+        ("tokenizer.ggml.token_type", [1] * 5000, [1] * 4999 + [3], 1),
+        ("general.file_type", 1, 7, 0),
+        ("general.name", "x", "y", 0),
+    ],
+    ids=lambda x: str(x)[:30],
+)
+def test_the_metadata_of_gguf(diff, tmp_path, key, a, b, status):
+    for name, value in ("a", a), ("b", b):
+        save_gguf(ONE, tmp_path / name, values={key: value})
+    found, out, _ = diff(tmp_path / "a", tmp_path / "b")
+    assert found == status and f"value: {key} " in out
+
+
+def folder(path, files):
+    path.mkdir()
+    save_file(ONE, path / "model.safetensors")
+    for name, content in files.items():
+        (path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return path
+
+
+@pytest.mark.parametrize(("base", "status"), [(500_000, 0), (10_000, 1)])
+def test_gguf_against_the_config_that_it_was_made_from(diff, tmp_path, base, status):
+    values = {"llama.rope.freq_base": 5e5, "llama.attention.layer_norm_rms_epsilon": 1e-5}
+    save_gguf(ONE, tmp_path / "a.gguf", values=values)
+    original = folder(tmp_path / "b", {"config.json": {"rope_theta": base, "rms_norm_eps": 1e-5}})
+    for pair in (tmp_path / "a.gguf", original), (original, tmp_path / "a.gguf"):
+        found, out, _ = diff(*pair)
+        assert (found, "llama.rope.freq_base is" in out) == (status, bool(status))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "status", "line"),
+    [
+        ({"rope": {"theta": 1e4}}, {"rope": {"theta": 5e5}}, 1, "config.json/rope.theta is 1"),
+        ({"act": "gelu"}, {"act": "silu"}, 0, "config.json/act is 'gelu' in A"),
+        (dict.fromkeys("abcde", 1), {}, 0, "only A has config.json/e"),
+        ({"quantization_config": {"bits": 4}}, {"quantization_config": {"bits": 8}}, 0, "bits is"),
+        ("{", {}, 2, "not compared: config.json"),
+    ],
+)
+def test_the_keys_of_a_config_are_named(diff, tmp_path, a, b, status, line):
+    pair = folder(tmp_path / "a", {"config.json": a}), folder(tmp_path / "b", {"config.json": b})
+    found, out, _ = diff(*pair)
+    assert found == status and line in out
+    assert diff(*pair, "--ignore", "config.json")[:2] == (0, "close: all 1 tensor\n")
+
+
+def test_a_file_that_is_passed_over_is_named_if_it_differs(diff, tmp_path):
+    a = folder(tmp_path / "a", {"same.txt": "x", "tokenizer.json": "1", "README.md": ""})
+    b = folder(tmp_path / "b", {"same.txt": "x", "tokenizer.json": "2"})
+    assert diff(a, b)[:2] == (
+        0,
+        "passed over: README.md is only in A\npassed over: tokenizer.json differs\n\n"
+        "close: all 1 tensor\n",
+    )

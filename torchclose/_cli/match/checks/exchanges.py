@@ -1,0 +1,71 @@
+"""Finds the tensors that were paired by content, but whose names show that they changed places."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TypeVar
+
+from ...._weights.keys import Key
+from ...._weights.sketches import Sketch
+from ..result import Oddity, Relation
+from .words import words_of
+
+_T = TypeVar("_T")
+_Edge = tuple[Key, Key]
+
+
+def _in_circles(arrows: set[tuple[_T, _T]]) -> set[tuple[_T, _T]]:
+    while True:
+        starts, ends = {start for start, _ in arrows}, {end for _, end in arrows}
+        kept = {(start, end) for start, end in arrows if start in ends and end in starts}
+        if kept == arrows:
+            return kept
+        arrows = kept
+
+
+def _last_word(key: Key) -> Hashable:
+    return key.part, *words_of(key)[-1:]
+
+
+def _against_the_pattern(edges: list[_Edge], kind: Callable[[Key], Hashable]) -> Iterator[_Edge]:
+    """One kind of key may pair with several. It is an exchange where kinds take each other's."""
+    partners = defaultdict[Hashable, Counter[Hashable]](Counter)
+    for own, other in sorted(edges, key=lambda edge: (edge[0].indices, edge)):
+        partners[kind(own)][kind(other)] += 1
+    usual = {own: counts.most_common(1)[0][0] for own, counts in partners.items()}
+    arrows = {(own, other): (usual[kind(own)], kind(other)) for own, other in edges}
+    circles = _in_circles({(due, found) for due, found in arrows.values() if due != found})
+    return (edge for edge, arrow in arrows.items() if arrow in circles)
+
+
+def _against_the_words(sketches: Mapping[_Edge, Sketch]) -> Iterator[_Edge]:
+    """As where `ffn_up` holds `gate_proj`, and `ffn_gate` holds `up_proj`."""
+    examples = {(x.family, y.family): (x, y) for x, y in reversed(list(sketches))}
+    words = {edge: (set(words_of(edge[0])), set(words_of(edge[1]))) for edge in examples.values()}
+    in_b = {word for _, theirs in words.values() for word in theirs}
+    suspects = [edge for edge, (own, theirs) in words.items() if own & in_b - theirs]
+
+    def is_named_for(edge: _Edge, other: _Edge) -> bool:
+        """Whether the words that tell the two apart give A's key to the other's counterpart."""
+        (x, y), (other_x, other_y) = words[edge], words[other]
+        first, second = sketches[edge], sketches[other]
+        return (
+            bool((x - other_x) & (other_y - y))
+            and not (x - other_x) & (y - other_y)
+            and edge[0].part == other[0].part
+            and len(first.shape) == len(second.shape)
+            and first.mark() != second.mark()  # equal tensors were paired in any order
+        )
+
+    arrows = {(edge, other) for edge in suspects for other in suspects if is_named_for(edge, other)}
+    return (edge for edge, _ in sorted(_in_circles(arrows)))
+
+
+def find_exchanges(told: list[Relation], renamed: Mapping[_Edge, Sketch]) -> list[Oddity]:
+    """`told` are the relations that content leaves no doubt of. `renamed` has A's sketches."""
+    found = dict.fromkeys(_against_the_words(renamed))
+    forth = [edge for x in told if x.kind != "fused" for edge in x.edges]
+    back = [edge[::-1] for x in told if x.kind != "split" for edge in x.edges]
+    for kind in (lambda key: key.family), _last_word:
+        found |= dict.fromkeys(_against_the_pattern(forth, kind))
+        found |= dict.fromkeys(edge[::-1] for edge in _against_the_pattern(back, kind))
+    return [Oddity(str(x), f"holds B's {y}, whose name belongs with another key") for x, y in found]

@@ -1,0 +1,90 @@
+"""Finds the weights that are transposed or permuted unlike those that must agree with them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+from ...._weights.layouts import Arrangement
+from ..comparing import Pair
+from ..result import KeyedPair, Oddity
+from .order import minority
+from .words import role_in
+
+# Whether a pair is still close if A is made from B in that way too, as a tensor of zeros is.
+Fits = Callable[[Pair, Arrangement], bool]
+
+
+def _across_layers(links: list[KeyedPair], fits: Fits) -> Iterator[Oddity]:
+    families = defaultdict(list)
+    for link in links:
+        families[link.a.family, link.b.family, len(link.pair.shapes[1])].append(link)
+    for family, members in families.items():
+        layouts = Counter(link.pair.layout for link in members if link.pair.layout)
+        for usual, _ in layouts.most_common(1):
+            choices = (
+                (family, x, pair.layout or (usual if fits(pair, usual) else Arrangement()))
+                for x, _, pair in members
+            )
+            yield from minority(choices, "is transposed or permuted otherwise")
+
+
+def _within_attention(links: list[KeyedPair], fits: Fits) -> Iterator[Oddity]:
+    """RoPE needs queries and keys in one order, with their biases and norms, and nothing else."""
+    # A fused weight's name tells no role, so the side that has the pieces is asked first.
+    by_side = [[role_in(link.b) for link in links], [role_in(link.a) for link in links]]
+    roles = [x or y for x, y in zip(*sorted(by_side, key=lambda x: x.count(None)), strict=True)]
+    modules = defaultdict(list)
+    for link, role in zip(links, roles, strict=True):
+        if role and role[1] != "v":
+            modules[role[0]].append(link)
+        elif link.pair.layout.rotary and any(roles):
+            yield Oddity(link.name, "is permuted for RoPE, but it is no query and no key")
+    for members in modules.values():
+        first = next((link for link in members if link.pair.layout.rotary), None)
+        if first is None:
+            continue
+        _, rotary, dim = first.pair.layout
+        assert rotary is not None
+        for link in members:
+            shape, own = link.pair.shapes[1], link.pair.layout.rotary
+            along = dim if len(shape) == len(first.pair.shapes[1]) else 0
+            if own == rotary or not shape or (not own and shape[along] % rotary.head):
+                continue
+            if own or not fits(link.pair, Arrangement((), rotary, along)):
+                yield Oddity(link.name, f"is not permuted for RoPE as {first.name} is")
+
+
+def _alone(links: list[KeyedPair]) -> Iterator[Oddity]:
+    """Neither a new name nor any other weight shows that it was meant."""
+    matrices = [link for link in links if len(link.pair.shapes[1]) > 1]
+    transposed = [link for link in matrices if link.pair.layout.order]
+    if len(transposed) == 1 < len(matrices) and transposed[0].a == transposed[0].b:
+        yield Oddity(transposed[0].name, "is the only tensor that is transposed")
+
+
+def _unchanged_matrices(links: list[KeyedPair]) -> Iterator[KeyedPair]:
+    return (x for x in links if x.pair.close and not x.pair.layout and len(x.pair.shapes[1]) == 2)
+
+
+def find_disagreements(links: list[KeyedPair], fits: Fits) -> list[Oddity]:
+    close = [link for link in links if link.pair.close]
+    if not any(link.pair.layout for link in close):
+        return []
+    return [*_across_layers(close, fits), *_within_attention(close, fits), *_alone(links)]
+
+
+def find_unturned(links: list[KeyedPair]) -> Iterator[Oddity]:
+    """A converter may have forgotten them, since no shape told it."""
+    turned = {link.a.indices for link in links if link.pair.layout.order and link.a.indices}
+    for x, y, pair in _unchanged_matrices(links):
+        if x.indices in turned and pair.shapes[1][0] == pair.shapes[1][1]:
+            yield Oddity(str(y), "is square and unchanged, but others of its layer are transposed")
+
+
+def find_unpermuted(links: list[KeyedPair]) -> Iterator[Oddity]:
+    """Meta's Llama has RoPE's pairs side by side, and Hugging Face's has them half a head apart."""
+    for x, y, _ in _unchanged_matrices(links):
+        names = {*x.name.split("."), *y.name.split(".")}
+        if names & {"q_proj", "k_proj"} and names & {"wq", "wk", "wqkv"}:
+            yield Oddity(
+                str(y), "is unchanged, but Llama's wq and q_proj lay out a head differently"
+            )

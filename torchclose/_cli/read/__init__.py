@@ -1,0 +1,1 @@
+"""From paths to entries: what each file holds, read only when it is needed."""
