@@ -54,6 +54,7 @@ class Subject:
         self.named = self._surroundings.tensors()
         self._start.save_generators(x.device for x in self.named.values())
         self.watch = self._new_watch()
+        self._is_settled = False
 
     def _new_watch(self) -> Watch:
         saved = [*self.named.values(), *self.arguments.tensors.values()]
@@ -61,10 +62,21 @@ class Subject:
         return Watch(self._since_start, filter(storage_of, saved), self._parameters)
 
     def rewind(self) -> None:
-        """Undoes all calls so far. `watch` then starts a new account."""
-        self._since_start.restore()
-        self._start.rewind()
-        self.watch = self._new_watch()
+        """Undoes all calls so far. Until `settle`, `watch` then starts a new account."""
+        if self._is_settled:
+            self._since_start.rewind()
+            self._start.rewind()
+        else:
+            self._since_start.restore()
+            self._start.rewind()
+            self.watch = self._new_watch()
+
+    def settle(self) -> None:
+        """Stops watching, which costs time, where all further calls repeat the last one.
+
+        `watch` keeps its account, and what that call touched comes back at each `rewind`.
+        """
+        self._is_settled = True
 
     def named_now(self) -> dict[Path, torch.Tensor]:
         return self._surroundings.tensors()
@@ -75,8 +87,8 @@ class Subject:
         def run(state: State) -> _R:
             if eager:
                 run_uncompiled(state.on_restore)
-            if not (handler or can_intercept()):
-                return work()
+            if self._is_settled or not (handler or can_intercept()):
+                return intercepted(handler, work) if handler else work()  # type: ignore[no-any-return]
             self.watch.inner = handler or run_plainly
             return intercepted(self.watch, work)  # type: ignore[no-any-return]
 
@@ -115,7 +127,9 @@ class SubjectCall:
         subject.watch.note_given(self.passed.values())
         args = [x for key, x in self.tree.items() if isinstance(key, int)]
         kwargs = {key: x for key, x in self.tree.items() if isinstance(key, str)}
-        self.result = subject.watched(lambda: subject.function(*args, **kwargs), handler, eager)
+        # Calls it on the same objects, as they are by then, and returns the result.
+        self.repeat = lambda: subject.function(*args, **kwargs)
+        self.result = subject.watched(self.repeat, handler, eager)
 
     def _passed(self, path: Path, tensor: torch.Tensor) -> torch.Tensor:
         if not has_plain_memory(tensor):
@@ -156,6 +170,7 @@ class SubjectCall:
         outputs: Sequence[torch.Tensor],
         incoming: Sequence[torch.Tensor],
         leaves: Sequence[torch.Tensor],
+        keeps_graph: bool = False,
     ) -> Sequence[torch.Tensor | None]:
         """Autograd's, which leave each `.grad` alone. An unused leaf gets None."""
         subject = self._subject
@@ -163,7 +178,8 @@ class SubjectCall:
         # The history of a tensor from outside is the user's, and not ours to free. Compiled code
         # may forbid keeping a graph, so it is kept only then.
         outside = *subject.named.values(), *subject.watch.outside
-        keeps = any(x.grad_fn is not None for x in outside if storage_of(x) in subject.watch.used)
+        used = (x for x in outside if x.grad_fn and storage_of(x) in subject.watch.used)
+        keeps = keeps_graph or any(True for _ in used)
         return subject.watched(
             lambda: torch.autograd.grad(outputs, leaves, incoming, keeps, allow_unused=True),
             self._handler,
