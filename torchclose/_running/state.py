@@ -113,7 +113,7 @@ class State:
             if tensor.grad is not None and values:
                 self.save_tensor(tensor.grad)
         if tensor.is_leaf:
-            self.on_restore(_restore_attribute, tensor, "requires_grad", tensor.requires_grad)
+            self.on_restore(_restore_leaf, tensor, tensor.requires_grad)
         if has_plain_memory(tensor):
             memory = tensor.data
             self.on_restore(_restore_tensor, tensor, memory, memory.clone() if values else None)
@@ -186,6 +186,15 @@ def _restore_tensor(
     # Memory that was not changed may be read-only.
     if values is not None and not same_bits(memory, values):
         write(memory, values)
+
+
+def _restore_leaf(tensor: torch.Tensor, requires_grad: bool) -> None:
+    """Writing a tensor with a history into a cache gives the cache a history too."""
+    if not tensor.is_leaf:
+        with contextlib.suppress(RuntimeError):  # a view follows its base
+            tensor.detach_()
+    if tensor.is_leaf:
+        _restore_attribute(tensor, "requires_grad", requires_grad)
 
 
 def _restore_attribute(owner: Any, name: str, value: Any) -> None:
