@@ -228,8 +228,9 @@ def test_an_input_that_overlaps_itself(overlap):
     x = overlap(leaf(4))
     check_numeric_gradient(torch.sin, x)
     assert outcome(lambda x: scaled(x, 2).sin(), x) == "blamed"
-    assert outcome(lambda y: scaled(x, 2) * y, x) == "refused"
-    assert outcome(lambda _: scaled(x, 2), x) == "refused"
+    for factor, expected in ((1, "passed"), (2, "blamed")):
+        assert outcome(lambda y, k=factor: scaled(x, k) * y, x) == expected
+        assert outcome(lambda _, k=factor: scaled(x, k), x) == expected
 
 
 def test_inputs_that_share_memory():

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import logging
 import types
+import weakref
 
 import pytest
 import torch
@@ -132,11 +133,129 @@ def test_an_input_that_was_computed_from_another(derive):
     for inputs in ([x, y], [y, x], [y, derive(y), x]):
         check_numeric_gradient(lambda a, b, *_: a * b, inputs)
         assert outcome(lambda a, b, *_: a * b.detach(), inputs) == "blamed"
-    assert outcome(lambda a, _: a * y, [x, y]) == "refused"
+    check_numeric_gradient(lambda a, _: a * y, [x, y])
+    assert outcome(lambda a, _: a * scaled(y, 2), [x, y]) == "blamed"
 
 
-def test_a_tensor_that_was_computed_beforehand_is_named():
+def test_a_tensor_that_was_computed_beforehand_is_checked_and_keeps_its_history():
     x = parameter()
-    y = 2 * x
-    with pytest.raises(AssertionError, match="computed from this input beforehand"):
-        check_numeric_gradient(lambda x: x * y, x)
+    y = x.exp()
+    check_numeric_gradient(lambda x: x * y, x)
+    with pytest.raises(AssertionError, match=r"^The gradient of `y` is wrong"):
+        check_numeric_gradient(lambda x: x * scaled(y, 2), x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], x.exp())
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, damage, size=2):
+        super().__init__()
+        self.weight, self.damage = torch.nn.Parameter(torch.linspace(1, 2, size)), damage
+
+    def forward(self, x):
+        return x[:, None] * self.damage(self.weight).square()
+
+
+def behind_an_attribute(layer):
+    self = types.SimpleNamespace(layer=layer)
+    return lambda x: self.layer(x)
+
+
+def out_of_sight(layer):
+    get = weakref.ref(layer)
+    return lambda x: get()(x)
+
+
+WAYS = {
+    "module": (lambda layer: layer, "`weight`"),
+    "method": (lambda layer: layer.forward, "`weight`"),
+    "closure": (lambda layer: lambda x: layer(x), "`layer.weight`"),
+    "attribute": (behind_an_attribute, "`self.layer.weight`"),
+    "unnamed": (out_of_sight, "a tensor of shape (2,) that `fn` uses"),
+}
+
+
+@pytest.mark.parametrize("name", WAYS)
+@pytest.mark.parametrize("damage", [lambda w: scaled(w, 2), torch.detach], ids=["twice", "lost"])
+def test_a_parameter_that_is_not_among_the_inputs(name, damage):
+    (wrap, words), right, wrong = WAYS[name], Layer(torch.clone), Layer(damage)
+    check_numeric_gradient(wrap(right), torch.randn(2))
+    with pytest.raises(AssertionError) as failure:
+        check_numeric_gradient(wrap(wrong), torch.randn(2))
+    assert str(failure.value).startswith(f"The gradient of {words} is wrong")
+    for layer in (right, wrong):
+        assert layer.weight.tolist() == [1, 2] and layer.weight.grad is None
+    check_numeric_gradient(wrap(wrong.requires_grad_(False)), torch.randn(2))
+
+
+def test_a_module_with_no_floating_point_input():
+    embedding, tokens = torch.nn.Embedding(3, 2), torch.tensor([2, 0])
+    check_numeric_gradient(embedding, tokens)
+    assert outcome(lambda x: scaled(embedding(x), 2), tokens) == "blamed"
+
+
+def test_a_large_parameter_is_not_stepped_element_by_element():
+    calls, mask = [], torch.ones(5000)
+    mask[1234] = 0
+    layer = Layer(lambda w: calls.append(None) or altered(w, mask.mul), len(mask))
+    with pytest.raises(AssertionError, match=r"`weight` is wrong: at index \(1234,\)"):
+        check_numeric_gradient(layer, torch.ones(1))
+    assert len(calls) < 500
+
+
+def test_an_input_that_the_same_module_has_computed():
+    layer = Layer(torch.clone).double()
+    check_numeric_gradient(layer, layer(parameter()).flatten())
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+def test_arguments_that_overlap_do_so_in_every_call(dtype, requires_grad):
+    x, distances = torch.randn(4, dtype=dtype, requires_grad=requires_grad), set()
+
+    def fn(a, b, factor):
+        distances.add((b.data_ptr() - a.data_ptr()) // a.itemsize)
+        return a * scaled(b, factor)
+
+    check_numeric_gradient(fn, [x[:3], x[1:], 1])
+    assert distances == {1}
+    assert outcome(fn, [x[:3], x[1:], 2]) == "blamed"
+    assert outcome(fn, [x[:3], x[:1].expand(3), 1]) == "refused"
+
+
+@pytest.mark.parametrize(
+    "put", [lambda out, x: out["sum"].add_(x), lambda out, x: out.update(new=x)], ids=["add", "new"]
+)
+def test_what_fn_leaves_in_its_arguments_is_an_output(put):
+    def fn(x, out, factor):
+        put(out, scaled(x, factor).square())
+        return x.sin()
+
+    x, out = parameter(), {"sum": torch.zeros(2, dtype=torch.float64)}
+    check_numeric_gradient(fn, [x, out, 1])
+    with pytest.raises(AssertionError, match=r"input 1\['\w+'\] after the call"):
+        check_numeric_gradient(fn, [x, out, 2])
+    assert list(out) == ["sum"] and not out["sum"].any() and not out["sum"].requires_grad
+
+
+def test_a_result_that_is_kept_from_an_earlier_call_hides_no_lost_gradient():
+    kept = {}
+
+    def fn(x):
+        return x.sin() + kept.setdefault("square", x.detach().square())
+
+    assert outcome(fn, parameter()) == "blamed"
+
+
+class Overwrites(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.exp()
+        return x.exp()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.slope.mul_(gradient).clone()
+
+
+def test_a_backward_that_overwrites_what_was_saved():
+    check_numeric_gradient(Overwrites.apply, parameter())

@@ -52,6 +52,55 @@ def test_casts_inside(dtype, inner):
     assert outcome(lambda x: norm(scaled(x, 2)), x) == "blamed"
 
 
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("fast_mode", [False, True])
+def test_a_backward_that_is_slightly_wrong_in_float64_fails_in_every_dtype(dtype, fast_mode):
+    x = torch.randn(2, 9).to(dtype)
+    check_numeric_gradient(lambda x: x.var(-1), x, fast_mode=fast_mode)
+    with pytest.raises(AssertionError, match="wrong in float64 too"):
+        check_numeric_gradient(lambda x: scaled(x, 128 / 127).var(-1), x, fast_mode=fast_mode)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.bfloat16, 1.09), (torch.float16, 1.02), (torch.float32, 1.005)]
+)
+@pytest.mark.parametrize("fast_mode", [False, True])
+def test_a_factor_that_only_the_narrow_backward_has(dtype, factor, fast_mode):
+    def fn(x):
+        return altered(x, lambda g: g * factor if g.dtype == dtype else g).tanh().softmax(-1)
+
+    assert outcome(fn, torch.randn(2, 9).to(dtype), fast_mode=fast_mode) == "blamed"
+
+
+def test_a_backward_that_rounds_out_of_sight_is_not_taken_for_a_wrong_one():
+    def rounded(gradient):
+        values = torch.tensor(gradient.tolist(), dtype=torch.bfloat16).tolist()
+        return torch.tensor(values, dtype=gradient.dtype)
+
+    x = torch.randn(8).bfloat16()
+    check_numeric_gradient(lambda x: altered(x, rounded).sin(), x)
+    assert outcome(lambda x: altered(scaled(x, 1.2), rounded).sin(), x) == "blamed"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("error", "expected"), [(0.0099, "passed"), (0.0101, "blamed")])
+def test_a_given_atol_holds_for_each_entry_of_the_jacobian(dtype, error, expected):
+    x, options = torch.linspace(1, 2, 3, dtype=dtype), {"rtol": 0, "atol": 0.01}
+    for errors in (*torch.eye(3, dtype=dtype) * error, torch.full_like(x, error)):
+        fn = lambda x, errors=errors: altered(x, (1 + errors).mul).repeat(30)  # noqa: E731
+        assert outcome(fn, x, **options) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_no_message_offers_an_atol(dtype):
+    def drops_repeats(x):
+        return torch.cat([x, x[:1].detach()]).sum()
+
+    with pytest.raises(AssertionError) as failure:
+        check_numeric_gradient(drops_repeats, torch.randn(40).to(dtype))
+    assert "atol" not in str(failure.value)
+
+
 @pytest.mark.slow
 def test_a_model_under_autocast():
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
@@ -115,9 +164,9 @@ def test_too_few_bits_are_named(fn, factor):
 
 
 def test_a_function_that_varies_is_not_blamed():
-    generator = torch.Generator().manual_seed(0)
+    noise = iter(torch.randn(10_000, 4).tolist())
     x = torch.randn(4, dtype=torch.float64)
-    assert outcome(lambda x: x + torch.randn(4, generator=generator), x) == "refused"
+    assert outcome(lambda x: x + torch.tensor(next(noise)), x) == "refused"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -196,7 +245,7 @@ def test_fast_mode_does_not_pass_what_could_hide_a_wrong_element():
     fn, x = kernel(torch.sin, torch.bfloat16), torch.randn(5000).bfloat16()
     assert outcome(lambda x: fn(wrong_at(77)(x)), x, fast_mode=True) != "passed"
     assert outcome(lambda x: fn(scaled(x, 2)), x, fast_mode=True) == "blamed"
-    assert outcome(fn, x, fast_mode=True, atol=0.2) == "passed"
+    assert outcome(lambda x: fn(wrong_at(77)(x)), x, fast_mode=True, atol=0.2) != "passed"
 
 
 def test_fast_mode_on_a_million_elements():

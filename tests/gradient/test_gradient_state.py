@@ -3,6 +3,7 @@
 import functools
 import random
 import sys
+import weakref
 
 import pytest
 import torch
@@ -13,12 +14,70 @@ from torchclose.testing import check_numeric_gradient
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x), functools.partial]
+    "wrap",
+    [
+        *(lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x), functools.partial),
+        lambda m: lambda x, get=weakref.ref(m): get()(x),  # noqa: B008
+    ],
 )
 def test_the_buffers_of_a_module_come_back(wrap):
     norm = torch.nn.BatchNorm1d(1)
     check_numeric_gradient(wrap(norm), torch.randn(3, 1))
     assert (norm.running_mean, norm.running_var, norm.num_batches_tracked) == (0, 1, 0)
+
+
+def test_a_cache_that_fn_writes_to_comes_back_without_a_history():
+    cache = torch.ones(2, 2)
+
+    def fn(x):
+        cache[1] = x
+        return cache.square().sum(0)
+
+    check_numeric_gradient(fn, torch.randn(2))
+    assert (cache == 1).all() and not cache.requires_grad
+
+
+def compiled(forward_factor, backward_factor, runs):
+    """A sine, whose compiled passes scale their results."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    def compiler(factor):
+        def compile_graph(graph, _):
+            def run(inputs):
+                runs.append(None)
+                first, *rest = graph(*inputs)
+                return [first * factor, *rest]
+
+            run._boxed_call = True
+            return run
+
+        return compile_graph
+
+    passes = {"fw_compiler": compiler(forward_factor), "bw_compiler": compiler(backward_factor)}
+    return torch.compile(lambda x: x.sin(), backend=aot_autograd(**passes), dynamic=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("factors", "expected"),
+    [((1, 1), "passed"), ((2, 2), "passed"), ((1, 2), "blamed"), ((2, 1), "blamed")],
+    ids=str,
+)
+def test_the_compiled_passes_are_judged(dtype, factors, expected):
+    assert outcome(compiled(*factors, []), torch.linspace(0, 1, 3, dtype=dtype)) == expected
+
+
+@pytest.mark.slow
+def test_checks_use_up_no_recompilations():
+    runs = []
+    fn = compiled(1, 2, runs)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for dtype in (torch.float32, torch.float64):
+            assert outcome(fn, torch.ones(2, dtype=dtype)) == "blamed"
+        runs.clear()
+        fn(torch.ones(2, dtype=torch.float16))
+    assert runs
 
 
 def test_each_call_draws_the_same_numbers(device):

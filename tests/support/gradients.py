@@ -29,7 +29,7 @@ def outcome(fn, inputs, **options):
     try:
         check_numeric_gradient(fn, inputs, **options)
     except AssertionError as error:
-        if not str(error).startswith("The gradient of input"):
+        if not str(error).startswith("The gradient of "):
             raise
         return "blamed"
     except RuntimeError as error:

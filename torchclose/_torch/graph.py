@@ -1,11 +1,14 @@
 """Reads autograd's graph."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from .private import missing
+
+# A node, and the number of one of the gradients that it takes.
+Edge = tuple[Any, int]
 
 
 def nodes_under(outputs: Iterable[torch.Tensor]) -> list[Any]:
@@ -28,10 +31,33 @@ def leaves_under(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return list({id(x): x for x in found}.values())
 
 
-def feeds(tensor: torch.Tensor, nodes: Iterable[Any]) -> bool:
-    """Whether any of these nodes of a graph passes a gradient to the tensor."""
-    edges = (edge for node in nodes for edge, _ in node.next_functions if edge)
-    return any(x is tensor.grad_fn or getattr(x, "variable", None) is tensor for x in edges)
+def edge_of(tensor: torch.Tensor) -> Edge:
+    """Where the gradient of a tensor that requires one goes."""
+    return tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node, tensor.output_nr
+
+
+def shared_edges(outputs: list[torch.Tensor], others: list[torch.Tensor]) -> list[Edge]:
+    """Where the graph of `outputs` runs into that of `others`.
+
+    For two calls of one function, these lead to the tensors that were there before the calls.
+    """
+    edges = [edge_of(x) for x in outputs if x.requires_grad]
+    other_edges = [edge_of(x) for x in others if x.requires_grad]
+    shared = {*nodes_under(others), *(node for node, _ in other_edges)}
+    edges += [x for node in nodes_under(outputs) if node not in shared for x in node.next_functions]
+    return [edge for edge in dict.fromkeys(edges) if edge[0] in shared]
+
+
+def cut_history(tensor: torch.Tensor, on_restore: Callable[..., None]) -> None:
+    """The tensor still gets its gradient, but passes none on until it is restored."""
+    node, number = edge_of(tensor)
+    numbers = {number}
+    on_restore(numbers.clear)  # an interrupt may keep the hook from being removed
+
+    def drop(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(None if i in numbers else x for i, x in enumerate(gradients))
+
+    on_restore(node.register_prehook(drop).remove)
 
 
 def dtypes_into(nodes: Iterable[Any]) -> set[torch.dtype]:

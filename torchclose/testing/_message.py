@@ -82,9 +82,11 @@ def message(wordings: Sequence[Wording]) -> Message:
 
 
 def text_of_mismatch(check: Check) -> str:
-    """For a check that is known to fail its tolerance."""
+    """For a check that is known to fail a tolerance of ours, so no other is suggested."""
     with isolated():
-        return _paragraphs(*_of_elements(check, Verdict(elements_fail=True), True)[1:])
+        found = comparison(check.actual, check.expected, check.tolerance)
+        leaders, lines = _diagnosis(check, found, tolerance_was_given=False)
+        return _paragraphs(_first_lines(check, found, leaders), "\n".join(lines))
 
 
 def _wording(failure: Failure, explained: bool) -> Wording:

@@ -1,50 +1,22 @@
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..._running.state import State, restoring, with_gradients
-from . import messages
+from ..._core.judge import Outcome, cannot_tell
+from ..._core.judge import gradient as limits
+from ..._running.state import with_gradients
+from . import messages, refusals
+from .analytic import Analytic, InputCheck, UserChoices
 from .bisection import check_by_bisection
-from .differences import Differences, random_shares
+from .differences import Differences
 from .function import Function
-from .inputs import Input, Inputs
 from .reference import Reference, choose_reference
 from .rows import Rows
-from .subject import Analytic, InputCheck, UserChoices
 from .verdict import check_every_element
 
 __tracebackhide__ = True
-
-_MOST_ENTRIES = 1 << 22  # of the Jacobians that are held
-# Bisection takes more calls than stepping this many elements does.
-_FEW_ELEMENTS = 16
-
-
-def _rows(function: Function, reference: Reference, checked: list[Input], fast_mode: bool) -> Rows:
-    elements = sum(entry.shape.numel() for entry in checked)
-    # A widened run has precision to spare, and takes several backward passes for each row.
-    limit = 1 if fast_mode else 64 if reference.widening else max(1024, elements)
-    limit = max(1, min(limit, _MOST_ENTRIES // elements))
-    responses = torch.zeros_like(function.centre)
-    for entry in checked if len(responses) > limit else ():
-        shares = random_shares(entry.shape.numel(), 3, function.device)
-        slopes = Differences(function, reference, entry, None).first(slice(None), shares)
-        responses += slopes.value.abs()
-    return Rows(function, responses, limit)
-
-
-def _unused_copies(function: Function, rows: Rows, checked: list[Input]) -> list[Input]:
-    """Steps in a copy of an input reach `fn` through its argument alone."""
-    unused = []
-    for entry in (entry for entry in checked if entry.tensor is not entry.given):
-        original = entry.given if entry.given.requires_grad else entry.tensor
-        (gradient,) = function.gradients(None, rows.weights(0), [original])
-        if entry.given.requires_grad and gradient is not None:
-            raise messages.refusal(entry, messages.COPIED)
-        if not entry.given.requires_grad and gradient is None:
-            unused.append(entry)
-    return unused
 
 
 def check_numeric_gradient(
@@ -61,17 +33,19 @@ def check_numeric_gradient(
     `check_kernel` is quicker and checks more.
 
     Args:
-        fn: Any differentiable function or module.
+        fn: Any differentiable function or module. The parameters that it uses are checked too,
+            as is any other tensor that gets a gradient from it.
         inputs: Its arguments. Each tensor among them that requires grad is checked, in whatever
             container it lies, or every floating-point one if none does.
         numeric_eps: Fixes the step to each side, which is otherwise chosen for each element.
-        rtol: The relative error allowed. The default depends on the input's dtype.
-        atol: The absolute error allowed. The default follows the gradient's size and its rounding.
+        rtol: The relative error allowed. The default is 1e-3 if `fn` runs in float64.
+        atol: The absolute error allowed in each entry of the Jacobian. The default follows the
+            gradient's size and its rounding.
         fast_mode: Calls `fn` a number of times that grows with the logarithm of an input's size,
             and not twice for each element.
 
     Returns:
-        None. The inputs, the buffers of modules and the random generators are as they were.
+        None. The inputs, all that `fn` has changed and the random generators are as they were.
 
     Raises:
         AssertionError: A gradient is wrong. The message names the input and the elements.
@@ -91,37 +65,42 @@ def check_numeric_gradient(
             raise ValueError(f"torchclose: expected `{name}` to be 0 or more, but got {value}")
     arguments = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
     settings = UserChoices(numeric_eps, rtol, atol)
+    with_gradients(lambda state: _check(Function(state, fn, arguments), settings, fast_mode))
 
-    def prepare(state: State) -> None:
-        found = Inputs(arguments)
-        found.require_grad(state)
-        restoring(lambda start: _check(Function(start, fn, found), settings, fast_mode))
 
-    with_gradients(prepare)
+def _most_rows(reference: Reference, settings: UserChoices, elements: int) -> int:
+    """With `atol`, no rounding is measured, and the rule should meet each output alone."""
+    is_costly = reference.widening and settings.atol is None
+    wanted = limits.MOST_WIDENED_ROWS if is_costly else max(limits.MOST_ROWS, elements)
+    return max(1, min(wanted, limits.MOST_ENTRIES // elements))
 
 
 def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
-    checked = [entry for entry in function.inputs.checked if entry.shape.numel()]
+    checked = [entry for entry in function.checked if entry.shape.numel()]
     if not checked or not function.centre.numel():
         return
     if function.centre.isnan().any() or function.centre.isinf().all():
         output = function.name_output(int((~function.centre.isfinite()).nonzero()[0]))
-        raise messages.refusal(
-            checked[0], f"{output} is not finite. Are the inputs inside the domain of `fn`?"
+        raise refusals.refusal(
+            checked[0].name, f"{output} is not finite. Are the inputs inside the domain of `fn`?"
         )
     reference = choose_reference(function)
-    rows = _rows(function, reference, checked, fast_mode)
-    unused = _unused_copies(function, rows, checked)
-    refusals = [messages.refusal(entry, messages.COPIED) for entry in unused]
-    analytic = Analytic(function, reference, rows)
+    differences = {x: Differences(function, reference, x, settings.numeric_eps) for x in checked}
+    elements = sum(entry.shape.numel() for entry in checked)
+    limit = 1 if fast_mode else _most_rows(reference, settings, elements)
+    responses = torch.zeros_like(function.centre)
+    for entry in checked if len(responses) > limit else ():
+        responses += differences[entry].of_all_elements.value.abs()
+    analytic = Analytic(function, reference, Rows(function, responses, limit))
+    doubts = [(entry, cannot_tell(refusals.COPIED)) for entry in function.unused_stand_ins]
     for entry in checked:
-        bisects = fast_mode and entry.shape.numel() > _FEW_ELEMENTS
-        differences = Differences(function, reference, entry, settings.numeric_eps)
-        subject = InputCheck(entry, settings, analytic, differences)
-        try:
-            (check_by_bisection if bisects else check_every_element)(subject)
-        except messages.CannotTell as refusal:
-            # A later input may be wrong for certain, which says more.
-            refusals.append(refusal)
-    if refusals:
-        raise refusals[0]
+        most = math.inf if entry.path else limits.MOST_FOUND_ELEMENTS
+        bisects = entry.shape.numel() > (limits.FEW_ELEMENTS if fast_mode else most)
+        check = InputCheck(entry, settings, analytic, differences.pop(entry))
+        verdict = (check_by_bisection if bisects else check_every_element)(check)
+        if verdict.outcome is Outcome.WRONG:
+            raise messages.failure(entry, verdict.reason)
+        if not verdict:  # a later input may be wrong for certain, which says more
+            doubts.append((entry, verdict))
+    for entry, verdict in doubts:
+        raise refusals.refusal(entry.name, verdict.reason)

@@ -1,42 +1,45 @@
 """fast_mode, which steps all elements at once, and halves their range to find a wrong one."""
 
 import math
-from contextlib import suppress
 
 import torch
 
-from . import messages
-from .differences import Slopes, random_shares
+from ..._core.judge import RIGHT, Outcome, Verdict
+from ..._core.judge import gradient as limits
+from . import messages, refusals
+from .analytic import Analytic, InputCheck
+from .differences import Slopes
 from .rows import Numeric, Rows
-from .subject import Analytic, InputCheck
-from .verdict import Judgement, largest
+from .verdict import EVERY, Judgement, largest
 
 __tracebackhide__ = True
 
-# A search may end at a kink, or at an error within the tolerance. The next leaves that out.
-_SEARCHES = 3
+
+def worst(verdicts: list[Verdict]) -> Verdict:
+    """The first that is wrong, which says more than any doubt, or else the first doubt."""
+    failed = [x for x in verdicts if not x]
+    return min(failed, key=lambda x: x.outcome is not Outcome.WRONG, default=RIGHT)
 
 
 class _Bisection:
     """Compares sums over elements as sharply as rounding allows: rtol would hide one in many."""
 
-    def __init__(self, subject: InputCheck) -> None:
-        self._subject = subject
-        wide = subject.analytic.wide.get(subject.entry)
-        self._gradient = subject.given if wide is None else wide
-        self._eps = (
-            subject.reference.rounding if wide is None else subject.reference.precision
-        ).eps
-        self.steps = subject.differences.steps
-        self.shares = random_shares(len(self.steps), 2, self.steps.device)
+    def __init__(self, check: InputCheck) -> None:
+        self._check = check
+        wide = check.analytic.wide.get(check.entry)
+        self._gradient = check.given if wide is None else wide
+        self._eps = (check.reference.rounding if wide is None else check.reference.precision).eps
+        self.steps, self.shares = check.differences.steps, check.differences.shares.clone()
+
+    def gaps(self, where: slice, slopes: Slopes) -> tuple[torch.Tensor, torch.Tensor]:
+        """How far each row is from autograd's, and how much of that may be no error."""
+        numeric = Numeric(*(part[:, 0] for part in self._check.rows.project(slopes)))
+        terms = self._gradient[:, where] * (self.steps[where] * self.shares[where])
+        rounding = limits.ROUNDINGS_OF_TERM * self._eps * terms.norm(dim=1)
+        return terms.sum(1) - numeric.value, numeric.noise + numeric.spread + rounding
 
     def measure(self, where: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        """How far each row is from autograd's, and how much of that may be no error."""
-        subject = self._subject
-        numeric = subject.rows.project(subject.differences.refined(where, self.shares[where]))
-        terms = self._gradient[:, where] * (self.steps[where] * self.shares[where])
-        slack = numeric.noise + numeric.spread + 4 * self._eps * terms.norm(dim=1)
-        return terms.sum(1) - numeric.value, slack
+        return self.gaps(where, self._check.differences.refined(where, self.shares[where]))
 
     def descend(self, row: int, gap: float) -> int:
         start, stop = 0, len(self.steps)
@@ -58,62 +61,69 @@ class _Bisection:
         terms = self._gradient[0] * self.steps
         return float(terms.norm()) / math.sqrt(max(int(terms.count_nonzero()), 1))
 
+    def is_plainly_right(self) -> bool:
+        """Whether the first step agrees so sharply that one element beyond rtol would show."""
+        check = self._check
+        gaps, slacks = self.gaps(EVERY, check.differences.of_all_elements)
+        rtol = min(check.rtol, check.defaults.rtol)
+        return bool((gaps.abs() <= slacks).all()) and float(slacks[0]) < rtol * self.typical()
 
-def _enforce(subject: InputCheck, element: int, slopes: Slopes) -> None:
-    column = Numeric(*(part[:, None] for part in subject.in_rows(element, slopes)))
-    Judgement(subject, slice(element, element + 1), column).enforce(whole=False)
+
+def _judge_element(check: InputCheck, element: slice, slopes: Slopes) -> Verdict:
+    return Judgement(check, element, check.in_rows(element, slopes)).verdict(must_resolve=False)
 
 
-def _check_element(
-    subject: InputCheck, element: int, is_suspect: bool
-) -> list[messages.CannotTell]:
-    """A refusal is returned, so that the search can go on to an element that is wrong."""
-    slopes, refusals = subject.differences.refined(slice(element, element + 1), 1.0), []
-    try:
-        _enforce(subject, element, slopes)
-    except messages.CannotTell as refusal:
-        refusals.append(refusal)
+def _check_element(check: InputCheck, index: int, is_suspect: bool) -> Verdict:
+    element = slice(index, index + 1)
+    slopes = check.differences.refined(element, 1.0)
+    verdict = _judge_element(check, element, slopes)
     # Its error may hide in the noise of the outputs that it does not move, or behind large ones.
     moved = slopes.value.nan_to_num(0, 0, 0) != 0
-    if (refusals or is_suspect) and moved.any():
-        rows = Rows(subject.function, slopes.value, 1, among=moved, ratio=4)
-        analytic = Analytic(subject.function, subject.reference, rows)
-        with suppress(messages.CannotTell):
-            closer = InputCheck(subject.entry, subject.settings, analytic, subject.differences)
-            _enforce(closer, element, slopes)
-    return refusals
+    if verdict.outcome is not Outcome.WRONG and (is_suspect or not verdict) and moved.any():
+        rows = Rows(check.function, slopes.value, 1, moved, limits.CLOSE_BAND_RATIO)
+        analytic = Analytic(check.function, check.reference, rows)
+        closer = InputCheck(check.entry, check.settings, analytic, check.differences)
+        if (second := _judge_element(closer, element, slopes)).outcome is Outcome.WRONG:
+            return second
+    return verdict
 
 
-def _check_against_wide(subject: InputCheck, wide: torch.Tensor) -> None:
-    """The search has checked the backward in more precision. This is the step to the user's."""
-    size, exact = wide.abs(), torch.zeros_like(wide)
-    size[0] = size[0].maximum(wide[1:].norm(dim=0))
-    verdict = Judgement(subject, slice(None), Numeric(wide, size, exact, exact, exact))
-    against = f"autograd in {subject.reference.precision.name}"
-    verdict.enforce(whole=largest(wide) > subject.negligible, against=against)
-
-
-def check_by_bisection(subject: InputCheck) -> None:
-    subject.differences.measure_noise(subject.rows.sloped(subject.given))
+def _search(check: InputCheck, search: _Bisection) -> Verdict:
+    check.differences.measure_noise(check.rows.sloped(check.given))
     # A fault of the whole gradient shows best in its largest element, or in one that is NaN.
-    refusals = _check_element(subject, int(subject.given[0].abs().argmax()), is_suspect=False)
-    search = _Bisection(subject)
-    gaps, slacks = search.measure(slice(None))
-    for _ in range(_SEARCHES):
+    verdict = _check_element(check, int(check.given[0].abs().argmax()), is_suspect=False)
+    if verdict.outcome is Outcome.WRONG:
+        return verdict
+    gaps, slacks = search.measure(EVERY)
+    for _ in range(limits.SEARCHES):
         if (gaps.abs() <= slacks).all():
             break
         row = int((gaps.abs() / slacks).nan_to_num(torch.inf).where(gaps != 0, 0).argmax())
         element = search.descend(row, float(gaps[row]))
-        refusals += _check_element(subject, element, is_suspect=True)
+        verdict = worst([verdict, _check_element(check, element, is_suspect=True)])
+        if verdict.outcome is Outcome.WRONG:
+            return verdict
         search.shares[element] = 0
-        gaps, slacks = search.measure(slice(None))
-    step, count = float(search.steps.min()), len(search.steps)
-    visible = max(search.typical() / 2, subject.negligible * step)
-    if subject.settings.atol is not None:
-        visible = max(visible, subject.settings.atol * step * math.sqrt(count))
-    if not float(gaps[0].abs().maximum(slacks[0])) <= visible:
-        refusals.append(messages.cannot_tell(subject, messages.CROWDED))
-    if refusals:
-        raise refusals[0]
-    if subject.analytic.wide:
-        _check_against_wide(subject, subject.analytic.wide[subject.entry])
+        gaps, slacks = search.measure(EVERY)
+    harmless = max(check.negligible, check.settings.atol or 0.0) * float(search.steps.min())
+    visible = max(search.typical() / limits.VISIBLE, harmless)
+    if verdict and not float(gaps[0].abs().maximum(slacks[0])) <= visible:
+        return messages.cannot_tell(check, refusals.CROWDED)
+    return verdict
+
+
+def _against_wide(check: InputCheck, wide: torch.Tensor) -> Verdict:
+    """The search has checked the backward in more precision. This is the step to the user's."""
+    size, exact = wide.abs(), torch.zeros_like(wide)
+    size[0] = size[0].maximum(wide[1:].norm(dim=0))
+    judgement = Judgement(check, EVERY, Numeric(wide, size, exact, exact, exact))
+    against = f"autograd in {check.reference.precision.name}"
+    return judgement.verdict(must_resolve=largest(wide) > check.negligible, against=against)
+
+
+def check_by_bisection(check: InputCheck) -> Verdict:
+    search = _Bisection(check)
+    verdict = RIGHT if search.is_plainly_right() else _search(check, search)
+    if verdict and check.analytic.wide:
+        return _against_wide(check, check.analytic.wide[check.entry])
+    return verdict

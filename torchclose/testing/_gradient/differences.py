@@ -1,10 +1,15 @@
 """Central differences of every output along one direction, each with a bound on its error."""
 
+import enum
 import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
+from ..._core.judge import gradient as limits
 from ..._core.precision import precision_of
 from .function import Function
 from .inputs import Input
@@ -12,25 +17,19 @@ from .reference import Reference
 
 __tracebackhide__ = True
 
-
-class _Steps(NamedTuple):
-    """Powers of two, which most values absorb without rounding."""
-
-    first: float  # for an input whose largest value is 1 or more
-    least: float  # the first step's share of a large value
-    ratio: int  # from one step to the next
-    goal: float  # the relative error at which to stop
+# Outputs that are worked on at a time: enough to spread an operator's cost, and few for a cache.
+BATCH = 1 << 16
+# Perhaps raised at the edge of a domain, which a smaller step stays inside.
+_OUT_OF_DOMAIN = (ValueError, RuntimeError, AssertionError)
 
 
-_STEPS = {
-    torch.float64: _Steps(2.0**-20, 2.0**-32, 8, 1e-5),
-    torch.float32: _Steps(2.0**-9, 2.0**-14, 4, 1e-3),
-    torch.float16: _Steps(2.0**-5, 2.0**-7, 2, 1e-2),
-    torch.bfloat16: _Steps(2.0**-4, 2.0**-5, 2, 2e-2),
-}
-_MOST_STEPS = 24
-# A zero absorbs no step, so nothing else would end the search at a kink there.
-_STEPS_BELOW_FIRST_AT_ZERO = 6
+class Seed(enum.IntEnum):
+    """Each use of random shares has its own, so that they are independent."""
+
+    WEIGHTS = 0
+    LINE = 1
+    DIRECTION = 2
+    PLACES = 4
 
 
 class Slopes(NamedTuple):
@@ -55,10 +54,14 @@ class _Quotient(NamedTuple):
     bend: torch.Tensor  # half the gap between the slopes to the two sides
     noise: torch.Tensor
 
+    def as_slopes(self) -> Slopes:
+        zeros = torch.zeros_like(self.slope)
+        return Slopes(self.slope, self.noise, zeros, zeros)
 
-def random_shares(count: int, seed: int, device: torch.device) -> torch.Tensor:
+
+def random_shares(count: int, seed: Seed, device: torch.device) -> torch.Tensor:
     """Of either sign, and from 0.5 to 1 in size: a share near zero would hide its element."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(int(seed))
     uniform = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator) - 0.5
     return (uniform + torch.full_like(uniform, 0.5).copysign(uniform)).to(device)
 
@@ -78,15 +81,16 @@ class Differences:
         self._dtype = entry.tensor.dtype.to_real()
         if reference.widening:
             self._dtype = torch.promote_types(self._dtype, reference.precision.dtype)
-        self._plan = _STEPS.get(reference.precision.dtype, _STEPS[torch.bfloat16])
+        self._plan = limits.STEPS.get(reference.precision.dtype, limits.STEPS[torch.bfloat16])
         self._eps, self._input_eps = reference.precision.eps, precision_of(self._dtype).eps
         self._point = function.points[entry]
         self._sizes = self._point.abs().nan_to_num(0, 0, 0)
         if numeric_eps is not None:
             # A large value would absorb the step whole.
-            self.steps = (self._sizes * 4 * self._input_eps).clamp(min=numeric_eps)
+            least = self._sizes * limits.LEAST_FIXED_STEP * self._input_eps
+            self.steps = least.clamp(min=numeric_eps)
         else:
-            scale = min(1.0, max(float(self._sizes.max()) or 1.0, 2.0**-60))
+            scale = min(1.0, max(float(self._sizes.max()) or 1.0, limits.LEAST_SCALE))
             first = self._plan.first * 2.0 ** math.ceil(math.log2(scale))
             self.steps = _power_of_two_below(self._sizes * self._plan.least).clamp(min=first)
         self._least_noise = torch.full_like(reference.centre, reference.precision.rounding(0))
@@ -98,8 +102,7 @@ class Differences:
         centre = self._reference.centre
         try:
             values = self._function.values(self._reference.widening, (self._entry, point))
-        except (ValueError, RuntimeError, AssertionError) as error:
-            # Perhaps the edge of a domain, which a smaller step stays inside.
+        except _OUT_OF_DOMAIN as error:
             self._raised = error
             return torch.full_like(centre, torch.nan)
         return values if values.shape == centre.shape else torch.full_like(centre, torch.nan)
@@ -113,8 +116,10 @@ class Differences:
         wanted = self.steps[where] * share
         shift = self._absorbed(where, wanted * factor)
         above, below = self._values(where, shift), self._values(where, -shift)
-        run = 2 * (shift / wanted).nanmean()
-        rounding = (above.abs() + below.abs()) * self._eps * (2 if self._eps < 1e-10 else 0.5)
+        return self._between(above, below, 2 * (shift / wanted).nanmean())
+
+    def _between(self, above: torch.Tensor, below: torch.Tensor, run: torch.Tensor) -> _Quotient:
+        rounding = (above.abs() + below.abs()) * (self._eps * self._plan.roundings)
         return _Quotient(
             (above - below) / run,
             (above + below - 2 * self._reference.centre).abs() / run,
@@ -128,40 +133,74 @@ class Differences:
         the point itself, because a kink on one would pass for noise. `sloped` marks the outputs
         that autograd expects to move.
         """
-        places = torch.arange(1, 9, dtype=torch.float64, device="cpu")
+        places = torch.arange(1, limits.LINE_POINTS + 1, dtype=torch.float64, device="cpu")
         if self._dtype == torch.float64:  # at even places, rounding errors may lie on a line too
-            places += random_shares(len(places), 4, places.device) / 3
-        basis = torch.linalg.qr(torch.linalg.vander(places, N=4), mode="complete").Q
-        beyond_cubic = basis[:, 4:].T.to(self._point.device)
-        shares = random_shares(len(self._point), 1, self._point.device)
+            places += random_shares(len(places), Seed.PLACES, places.device) / 3
+        basis = torch.linalg.qr(
+            torch.linalg.vander(places, N=limits.CUBIC_TERMS), mode="complete"
+        ).Q
+        beyond_cubic = basis[:, limits.CUBIC_TERMS :].T.to(self._point.device)
+        shares = random_shares(len(self._point), Seed.LINE, self._point.device)
         grain = _power_of_two_below(self._sizes) * 2 * self._input_eps
-        spacing = min(self._plan.first, 2.0**-7) + 2 * self._eps
+        spacing = min(self._plan.first, limits.WIDEST_SPACING) + 2 * self._eps
         shift = ((shares * self._sizes * spacing / grain).round() * grain).nan_to_num(0, 0, 0)
         unmoved = self._reference.centre.isfinite()
         while True:
             noises, moves = [], torch.zeros_like(unmoved)
             for side in (shift, -shift):
                 line = torch.stack([self._values(slice(None), k * side) for k in places.tolist()])
-                noises.append((beyond_cubic @ (line - line[0])).norm(dim=0) / 2)
+                noises.append((beyond_cubic @ (line - line[0])).norm(dim=0))
                 moves |= (line.diff(dim=0) != 0).sum(0) >= len(places) // 2
-            noise = 6 * torch.minimum(*noises).nan_to_num(0, 0, 0) * unmoved
+            deviation = torch.minimum(*noises).nan_to_num(0, 0, 0) / math.sqrt(len(beyond_cubic))
+            noise = limits.NOISE_DEVIATIONS * deviation * unmoved
             self._least_noise = self._least_noise.maximum(noise)
             unmoved &= ~moves
-            if not (sloped & unmoved).any() or spacing > 2.0**-9:
+            if not (sloped & unmoved).any() or spacing > limits.LAST_SPACING:
                 return
             # A coarse cast shows no noise in an output until the line crosses some of its steps.
             least = self.steps * spacing / self._plan.first
-            shift, spacing = (16 * shift.abs()).maximum(least) * shares.sign(), 16 * spacing
+            shift = (limits.LINE_GROWTH * shift.abs()).maximum(least) * shares.sign()
+            spacing *= limits.LINE_GROWTH
 
-    def first(self, where: slice, share: torch.Tensor | float) -> Slopes:
+    def _first(self, where: slice, share: torch.Tensor | float) -> Slopes:
         """With the first step alone, which is enough where autograd agrees with it."""
-        slope, _, noise = self._quotient(where, share, 1)
-        return Slopes(slope, noise, torch.zeros_like(slope), torch.zeros_like(slope))
+        return self._quotient(where, share, 1).as_slopes()
+
+    @cached_property
+    def shares(self) -> torch.Tensor:
+        return random_shares(len(self._point), Seed.DIRECTION, self._point.device)
+
+    @cached_property
+    def of_all_elements(self) -> Slopes:
+        """The first step, along `shares`."""
+        return self._first(slice(None), self.shares)
+
+    def of_each_element(self) -> Iterator[tuple[slice, Slopes]]:
+        """The first step of some elements at a time, with a row of slopes for each."""
+        function, widening = self._function, self._reference.widening
+        shifts = self._absorbed(slice(None), self.steps)
+        moved = torch.stack([self._point + shifts, self._point - shifts], 1)
+        can_repeat = function.can_repeat(widening, self._entry, moved[:, 0])
+
+        def values(where: slice) -> torch.Tensor:
+            with suppress(*_OUT_OF_DOMAIN):
+                if can_repeat:
+                    return function.values_by_repeating(widening, self._entry, where, moved[where])
+            elements = (slice(i, i + 1) for i in range(where.start, where.stop))
+            rows = [self._values(x, shift) for x in elements for shift in (shifts[x], -shifts[x])]
+            return torch.stack(rows).view(len(rows) // 2, 2, -1)
+
+        count = max(1, BATCH // len(self._reference.centre))
+        for start in range(0, len(shifts), count):
+            where = slice(start, min(start + count, len(shifts)))
+            above, below = values(where).unbind(1)
+            runs = 2 * shifts[where] / self.steps[where]
+            yield where, self._between(above, below, runs[:, None]).as_slopes()
 
     def refined(self, where: slice, share: torch.Tensor | float) -> Slopes:
         """With the best step for each output: smaller at kinks and edges, larger against noise."""
         self._raised = None
-        best = self.first(where, share) if self._fixed else self._searched(where, share)
+        best = self._first(where, share) if self._fixed else self._searched(where, share)
         if self._raised and best.value.isnan().all():
             raise self._raised
         return best
@@ -176,8 +215,8 @@ class Differences:
             coarse, fine = quotients[level], quotients[level - 1]
             # A smooth function's bend shrinks with the step, and a kink's stays.
             kink = (ratio * fine.bend - coarse.bend).abs() / (ratio - 1)
-            spread = 1.5 * (coarse.slope - fine.slope).abs() + kink
-            rough = (spread - 4 * (coarse.noise + fine.noise)).clamp(min=0)
+            spread = limits.TRUNCATION * (coarse.slope - fine.slope).abs() + kink
+            rough = (spread - limits.SMOOTH * (coarse.noise + fine.noise)).clamp(min=0)
             return Slopes(coarse.slope, coarse.noise, spread, rough)
 
         finite = self._reference.centre.isfinite()
@@ -204,7 +243,6 @@ class Differences:
         steps, sizes = self.steps[where], self._sizes[where]
         least = float((sizes * self._eps / steps).max())
         most = float((sizes.clamp(min=1) / 2 / steps).min())
-        lowest = (
-            math.ceil(math.log(least, self._plan.ratio)) if least else -_STEPS_BELOW_FIRST_AT_ZERO
-        )
-        return max(lowest, -_MOST_STEPS), min(int(math.log(most, self._plan.ratio)), _MOST_STEPS)
+        ratio, levels = self._plan.ratio, limits.MOST_STEPS
+        lowest = math.ceil(math.log(least, ratio)) if least else -limits.STEPS_BELOW_FIRST_AT_ZERO
+        return max(lowest, -levels), min(int(math.log(most, ratio)), levels)

@@ -1,6 +1,7 @@
 """`fn` as a map between flat float64 vectors, run as it is or in more precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,16 +10,26 @@ import torch
 from ..._core.devices import device_for, device_with_float64
 from ..._core.dtypes import is_integer
 from ..._core.indexing import unravel
-from ..._core.memory import strided
+from ..._core.memory import has_plain_memory, overlaps_itself, same_bits, strided
 from ..._core.precision import computing_precision, precision_of
-from ..._running.arguments import CallArguments, leaf_name, outputs_of
+from ..._core.trees import Path
+from ..._running.arguments import Alias, leaf_name, outputs_of
 from ..._running.state import State
-from ..._running.subject import Subject
+from ..._running.subject import Subject, SubjectCall
+from ..._running.watch import storage_of
 from ..._running.wider import Widened, Widening, record_draws
-from ..._torch.graph import convolves, dtypes_into, nodes_under
+from ..._torch.compiled import Recompilations
+from ..._torch.graph import (
+    convolves,
+    cut_history,
+    dtypes_into,
+    nodes_under,
+    shared_edges,
+)
 from ..._torch.modes import Handler
 from ..._torch.stored import values_at
-from .inputs import Input, Inputs, as_real
+from . import refusals
+from .inputs import Input, SharedMemory, as_real, found_inputs, given_inputs
 
 __tracebackhide__ = True
 
@@ -28,68 +39,156 @@ def _same(value: Any) -> Any:
 
 
 def _like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
-    """Undoes `Function.flat`. The cast comes first, for a device that has no float64."""
-    values = torch.complex(flat[0::2], flat[1::2]) if tensor.is_complex() else flat
-    return values.view(tensor.shape).to(tensor.dtype, copy=True).to(tensor.device)
+    """Undoes `Function.flat`, for each row. It casts first, for a device that has no float64."""
+    values = torch.complex(flat[..., 0::2], flat[..., 1::2]) if tensor.is_complex() else flat
+    return values.view(flat.shape[:-1] + tensor.shape).to(tensor.dtype).to(tensor.device)
+
+
+def _returned(result: Any) -> dict[str, torch.Tensor]:
+    if isinstance(result, torch.Tensor) and not vars(result):  # most calls, and quicker
+        tensors = {"output 0": result}
+    else:
+        tensors = {leaf_name("output", x.path): x.value for x in outputs_of(result, "fn").tensors()}
+    return {name: strided(x) for name, x in tensors.items() if not is_integer(x.dtype)}
+
+
+def _written(call: SubjectCall, returned: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """What the call left in its arguments with a history of its own making."""
+    known = set(map(id, returned))
+    return {
+        f"{leaf_name('input', path)} after the call": strided(x)
+        for path, x in call.arguments_now().items()
+        if isinstance(x, torch.Tensor) and id(x) not in known and x.grad_fn
+        if x.grad_fn.name() != f"{Alias.__name__}Backward"
+    }
 
 
 class Function:
-    """Each call starts from the same inputs, buffers and random numbers, which `state` holds."""
+    """Each call starts from the same inputs, buffers and random numbers, which `state` holds.
 
-    def __init__(self, state: State, fn: Callable[..., Any], inputs: Inputs) -> None:
-        self._fn, self.inputs = fn, inputs
-        self._state = State()
-        state.on_restore(self._state.restore)
-        inputs.save(self._state)
-        self._subject = Subject(state, fn, CallArguments({}))
-        outputs = self._call(None, _same)
-        if not outputs:
+    Attributes:
+        checked: The tensors whose gradients are checked, those among the arguments first.
+        centre: The outputs where no input has moved.
+        written: The names of the outputs that `fn` leaves in its arguments.
+    """
+
+    def __init__(self, state: State, fn: Callable[..., Any], inputs: list[Any]) -> None:
+        self.arguments, self.checked = given_inputs(state, inputs)
+        self._compilations = Recompilations(state.on_restore)
+        self._subject = Subject(state, fn, self.arguments)
+        self._memories = State()  # of the checked tensors that the subject may not know
+        state.on_restore(self._memories.restore)
+        for entry in (x for x in self.checked if not has_plain_memory(x.tensor)):
+            self._memories.save_tensor(entry.memory)
+        self._writes_results = True
+        earlier = list(self._results(self._call()).values())
+        self._rewind()
+        call = self._call()
+        results = self._results(call)
+        self.written = list(results)[len(_returned(call.result)) :]
+        self._writes_results = bool(self.written)
+        self._find_other_inputs(state, list(results.values()), earlier)
+        self._describe(results)
+        self._shared_memory = SharedMemory(self.checked)
+        # A backward may touch more than the forward did.
+        self._backward(call, None, torch.ones_like(self.centre)[None], keeps=False)
+        watch = self._subject.watch
+        held = watch.used.union(map(storage_of, self.arguments.tensors.values()))
+        self._subject.settle()
+        self._rewind()
+        named = {id(x) for x in self._subject.named.values() if has_plain_memory(x)}
+        for entry in (x for x in self.checked if x.path is None and id(x.tensor) not in named):
+            self._memories.save_tensor(entry.memory)
+        self.points = {entry: self.flat(entry.memory) for entry in self.checked}
+        self._writes = self._writes_results or bool(watch.written & held)
+
+    def _find_other_inputs(
+        self, state: State, results: list[torch.Tensor], earlier: list[torch.Tensor]
+    ) -> None:
+        subject, fn = self._subject, self._subject.function
+        named = subject.named_now() | subject.named
+        # A gradient that is lost altogether leaves no trace in the graph.
+        parameters = [x for x in named.values() if storage_of(x) in subject.watch.used]
+        parameters += [*subject.watch.outside]
+        parameters += fn.parameters() if isinstance(fn, torch.nn.Module) else ()
+        parameters = [
+            x
+            for x in parameters
+            if isinstance(x, torch.nn.Parameter) and x.requires_grad and x.numel()
+        ]
+        sources = shared_edges(results, earlier)
+        found = found_inputs(sources, parameters, self.checked, named, subject.watch.outside)
+        if found is None:
+            raise refusals.refusal("a tensor that `fn` uses", refusals.NOT_FOUND)
+        # Steps in a stand-in may reach `fn` through its argument alone.
+        used = {id(getattr(node, "variable", None)) for node, _ in sources}
+        self.unused_stand_ins = [
+            x
+            for x in self.checked
+            if x.shape.numel() and not (x.original.requires_grad or id(x.tensor) in used)
+        ]
+        self.checked += found
+        if not self.checked:
+            raise ValueError(
+                "torchclose: expected a floating-point tensor among `inputs`, but got none"
+            )
+        self._keeps_graph = any(node.next_functions for node, _ in sources)
+        for entry in self.checked:
+            if overlaps_itself(entry.memory):
+                raise refusals.refusal(entry.name, refusals.EXPANDED)
+            if entry.tensor.grad_fn:  # a step in what it was computed from does not move it
+                cut_history(entry.tensor, state.on_restore)
+
+    def _describe(self, results: dict[str, torch.Tensor]) -> None:
+        if not results:
             raise ValueError(
                 "torchclose: expected `fn` to return a floating-point tensor, but got none"
             )
         # Statistics beside a result are left out. Without any gradient, all must be constant.
-        self.has_graph = any(x.requires_grad for x in outputs.values())
+        self.has_graph = any(x.requires_grad for x in results.values())
         self._outputs = {
-            name: x.detach() for name, x in outputs.items() if x.requires_grad == self.has_graph
+            name: x.detach() for name, x in results.items() if x.requires_grad == self.has_graph
         }
         self.sizes = [as_real(output).numel() for output in self._outputs.values()]
-        tensors = [*(x.tensor for x in inputs.checked), *self._outputs.values()]
+        tensors = [*(x.tensor for x in self.checked), *self._outputs.values()]
         self.own_device = device_for(*tensors)
         self.device = device_with_float64(self.own_device)
-        self.centre = torch.cat([self.flat(x) for x in self._outputs.values()])
-        nodes = nodes_under(outputs.values())
-        self._rewind()
-        self.points = {entry: self.flat(entry.memory) for entry in inputs.checked}
-        # What two calls share is the user's, and not ours to free. Compiled code may forbid
-        # keeping a graph, so it is kept only then.
-        self.shared_nodes = set(nodes).intersection(nodes_under(self._call(None, _same).values()))
-        self._keeps_graph = any(node.next_functions for node in self.shared_nodes)
+        self.centre = self._joined(self._outputs.values())
+        nodes = nodes_under(results.values())
         self.precision = precision_of(*{x.dtype for x in tensors} | dtypes_into(nodes))
         # What rounding to expect, which TF32 makes coarser.
         self.rounding = computing_precision(self.precision.dtype, self.own_device, convolves(nodes))
 
     def _rewind(self) -> None:
         self._subject.rewind()
-        self._state.rewind()
+        self._memories.rewind()
 
     def flat(self, tensor: torch.Tensor) -> torch.Tensor:
         return as_real(tensor.detach()).to(self.device).to(torch.float64, copy=True).reshape(-1)
 
-    def _call(self, handler: Handler | None, make: Callable[[Any], Any]) -> dict[str, torch.Tensor]:
-        arguments = self.inputs.arguments(make)
+    def _joined(self, tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+        parts = [self.flat(x) for x in tensors]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-        def run() -> dict[str, torch.Tensor]:
-            leaves = outputs_of(self._fn(*arguments), "fn").tensors()
-            inexact = (leaf for leaf in leaves if not is_integer(leaf.value.dtype))
-            return {leaf_name("output", x.path): strided(x.value) for x in inexact}
+    def _call(self, handler: Handler | None = None, make: Any = None) -> SubjectCall:
+        """With `make` applied to the data of each argument. Only a handler stops compiled code."""
+        tensors: dict[Path, torch.Tensor] = {
+            path: x if has_plain_memory(x) and not make else Alias.apply(x, make or _same)
+            for path, x in self.arguments.tensors.items()
+            if has_plain_memory(x) or x.requires_grad
+        }
+        self._compilations.allow()
+        return self._subject.call(tensors, handler, eager=handler is not None)
 
-        return self._subject.watched(run, handler, eager=True)
+    def _results(self, call: SubjectCall) -> dict[str, torch.Tensor]:
+        returned = _returned(call.result)
+        return returned | (_written(call, returned.values()) if self._writes_results else {})
 
     @cached_property
     def _draws(self) -> list[torch.Tensor]:
         draws: list[torch.Tensor] = []
         self._rewind()
-        self._call(partial(record_draws, draws), _same)
+        self._call(partial(record_draws, draws))
         return draws
 
     def _start(self, widening: Widening | None) -> Widened | None:
@@ -97,11 +196,12 @@ class Function:
         self._rewind()
         return mode
 
-    def _run(self, widening: Widening | None, mode: Widened | None) -> list[torch.Tensor]:
-        outputs = self._call(
-            mode, mode.widen if mode and widening and widening.of_arguments else _same
-        )
-        return [outputs[name] for name in self._outputs]
+    def _run(self, widening: Widening | None, mode: Widened | None) -> SubjectCall:
+        return self._call(mode, mode.widen if mode and widening and widening.of_arguments else None)
+
+    def _values_in(self, results: dict[str, torch.Tensor], mode: Widened | None) -> torch.Tensor:
+        outputs = (results[name] for name in self._outputs)
+        return self._joined((mode.widen(x.detach()) for x in outputs) if mode else outputs)
 
     def values(
         self,
@@ -118,32 +218,94 @@ class Function:
         if moved:
             memory = widen(moved[0].memory)
             memory.copy_(_like(memory, moved[1]))
-        for entry in self.inputs.checked if spoils else ():
+        for entry in self.checked if spoils else ():
             if widen(entry.memory) is not entry.memory:
                 entry.memory.fill_(torch.nan)
-        return torch.cat([self.flat(widen(x.detach())) for x in self._run(widening, mode)])
+        return self._values_in(self._results(self._run(widening, mode)), mode)
 
-    def gradients(
-        self, widening: Widening | None, weights: torch.Tensor, of: list[torch.Tensor]
-    ) -> list[torch.Tensor | None]:
-        """Autograd's, of the weighted sum of the outputs.
+    def can_repeat(self, widening: Widening | None, entry: Input, point: torch.Tensor) -> bool:
+        """Whether a call at `point` gives the same bits after another call as after a rewind."""
+        is_plain = has_plain_memory(entry.tensor) and not entry.memory.is_conj()
+        if self._writes or not is_plain:
+            return False
+        with suppress(Exception):  # a call with a rewind raises any true error again
+            memory, repeat = self._repeated(widening, entry)
+            memory.copy_(_like(memory, point))
+            return same_bits(self._joined(repeat()), self.values(widening, (entry, point)))
+        return False
 
-        Each has a forward pass of its own, because a backward may overwrite what that saved.
-        """
+    def _repeated(
+        self, widening: Widening | None, entry: Input
+    ) -> tuple[torch.Tensor, Callable[[], list[torch.Tensor]]]:
+        """The memory that takes steps, and a call with no rewind that gives the outputs."""
         mode = self._start(widening)
-        pairs = zip(self._run(widening, mode), weights.split(self.sizes), strict=True)
-        used = [(x, _like(x, part)) for x, part in pairs if x.requires_grad and part.any()]
-        if not used:
-            return [None] * len(of)
+        call, widen = self._run(widening, mode), mode.widen if mode else _same
+
+        def repeat() -> list[torch.Tensor]:
+            torch.clear_autocast_cache()
+            result = self._subject.watched(call.repeat, mode, eager=True) if mode else call.repeat()
+            results = _returned(result)
+            return [widen(results[name].detach()).clone() for name in self._outputs]
+
+        return widen(entry.memory), repeat
+
+    def values_by_repeating(
+        self, widening: Widening | None, entry: Input, elements: slice, moved: torch.Tensor
+    ) -> torch.Tensor:
+        """A row of outputs for each value in `moved`, which has some for each of the `elements`."""
+        memory, repeat = self._repeated(widening, entry)
+        memory, outputs = as_real(memory), []
+        centres = self.points[entry][elements].tolist()
+        for i, (values, centre) in enumerate(zip(moved.tolist(), centres, strict=True)):
+            index = unravel(elements.start + i, entry.shape)
+            for value in values:
+                memory[index] = value
+                outputs.append(repeat())
+            memory[index] = centre
+        stacks = (self.flat(torch.stack(x)) for x in zip(*outputs, strict=True))
+        parts = zip(stacks, self.sizes, strict=True)
+        return torch.cat([x.view(*moved.shape, size) for x, size in parts], -1)
+
+    def _backward(
+        self, call: SubjectCall, mode: Widened | None, weights: torch.Tensor, keeps: bool
+    ) -> list[torch.Tensor]:
+        """One pass for each row of `weights`. An output whose weights are zero takes no part."""
+        results, leaves = self._results(call), [x.tensor for x in self.checked]
+        parts = zip(self._outputs, weights.split(self.sizes, 1), strict=True)
+        outputs = [
+            (results[name], _like(results[name], part), part.any(1).tolist())
+            for name, part in parts
+            if results[name].requires_grad
+        ]
         if mode:
             mode.keeps_casts = True
-        roots, incoming = zip(*used, strict=True)
-        backward = partial(torch.autograd.grad, retain_graph=self._keeps_graph, allow_unused=True)
-        found = self._subject.watched(lambda: backward(roots, of, incoming), mode, eager=True)
-        return [
-            None if x is None else self.flat(values_at(mode.widen(x) if mode else x, tensor))
-            for x, tensor in zip(found, of, strict=True)
-        ]
+        found: list[dict[int, torch.Tensor]] = [{} for _ in leaves]
+        for row in range(len(weights)):
+            used = [(x, incoming[row].clone()) for x, incoming, is_used in outputs if is_used[row]]
+            if used:
+                roots, incoming = zip(*used, strict=True)
+                gradients = call.gradients(roots, incoming, leaves, keeps or self._keeps_graph)
+                for by_row, x, leaf in zip(found, gradients, leaves, strict=True):
+                    if x is not None:
+                        by_row[row] = values_at(mode.widen(x) if mode else x, leaf).detach().clone()
+        jacobians = [weights.new_zeros(len(weights), x.shape.numel()) for x in self.checked]
+        for jacobian, by_row in zip(jacobians, found, strict=True):
+            if by_row:
+                stacked = as_real(torch.stack(list(by_row.values()))).to(self.device)
+                jacobian[list(by_row)] = stacked.reshape(len(by_row), -1).double()
+        return self._shared_memory.totals(jacobians)
+
+    def gradients(
+        self, widening: Widening | None, weights: Iterable[torch.Tensor], keeps: bool = False
+    ) -> list[torch.Tensor]:
+        """Autograd's for each input, with a row for each weighted sum of the outputs.
+
+        `weights` come some rows at a time. All share one forward pass, so several need `keeps`.
+        """
+        mode = self._start(widening)
+        call = self._run(widening, mode)
+        batches = [self._backward(call, mode, x, keeps) for x in weights]
+        return batches[0] if len(batches) == 1 else list(map(torch.cat, zip(*batches, strict=True)))
 
     def representable(self, weights: torch.Tensor) -> torch.Tensor:
         """Rounded to the dtypes of their outputs."""

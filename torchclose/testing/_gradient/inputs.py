@@ -1,20 +1,20 @@
-"""The tensors among `inputs`.
+"""The tensors whose gradients are checked: those among `inputs`, and those that `fn` finds itself.
 
 `fn` may reach one through a closure, a module or a view as well as through its arguments. So steps
 are written to the tensor's own memory, and gradients are taken of the tensor itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ..._core.dtypes import is_integer
-from ..._core.memory import has_plain_memory, overlaps_itself, share_memory, write
-from ..._core.trees import Path, Walk, path_name, replaced
-from ..._running.arguments import Alias, leaf_name, whole_walk
+from ..._core.memory import overlaps_itself, share_memory
+from ..._core.trees import Path, Walk, path_name
+from ..._running.arguments import CallArguments, leaf_name
 from ..._running.state import State
-from ..._torch.graph import feeds, nodes_under
+from ..._torch.graph import Edge, edge_of, leaves_under
 from ..._torch.stored import COMPRESSED, stored_values
 
 __tracebackhide__ = True
@@ -25,89 +25,144 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _has_values(tensor: torch.Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
-    return tensor.layout in (torch.strided, torch.sparse_coo, *COMPRESSED) and not is_special
-
-
-def _require_steppable(tensor: torch.Tensor, path: Path) -> None:
-    expected = f"torchclose: expected `inputs{path_name(path)}` to"
+def _require_steppable(tensor: torch.Tensor, name: str) -> None:
+    expected = f"torchclose: expected {name} to"
     if tensor.dtype.to_real().itemsize < 2:
         raise TypeError(f"{expected} have 16 bits or more, but got {tensor.dtype}")
-    if not _has_values(tensor):
+    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    if is_special or tensor.layout not in (torch.strided, torch.sparse_coo, *COMPRESSED):
         kind = "nested" if tensor.is_nested else "meta" if tensor.is_meta else tensor.layout
         raise TypeError(f"{expected} be strided or sparse, with data, but got a {kind} tensor")
 
 
-def _chosen(inputs: list[Any], tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """Those that require grad. If only those of a module or another object do, the others too."""
-    outside = Walk(inputs, is_leaf=lambda x: isinstance(x, torch.nn.Module)).tensors()
-    loose = [x.value for x in outside if not (x.is_held or is_integer(x.value.dtype))]
-    chosen = [x for x in tensors if x.requires_grad]
-    chosen += [] if any(x.requires_grad for x in loose) else loose
-    return {id(x): x for x in chosen or tensors if not is_integer(x.dtype)}
-
-
 class Input:
-    def __init__(self, path: Path, given: torch.Tensor, is_copied: bool) -> None:
-        self.path, self.name, self.given = path, leaf_name("input", path), given
-        self.tensor = given.detach().clone() if is_copied else given
-        self.memory = stored_values(self.tensor)
+    """A tensor that is checked.
+
+    Attributes:
+        path: Its place among the arguments, or None if `fn` finds it elsewhere.
+        original: The user's tensor, for which `tensor` may stand in.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        path: Path | None = None,
+        original: torch.Tensor | None = None,
+    ) -> None:
+        self.name, self.tensor, self.path = name, tensor, path
+        self.original = tensor if original is None else original
+        self.memory = stored_values(tensor)
         self.shape = as_real(self.memory).shape
 
 
-class Inputs:
-    def __init__(self, inputs: list[Any]) -> None:
-        self._inputs, leaves = inputs, whole_walk(inputs, "`inputs`").tensors()
-        self._nested = {leaf.path[0] for leaf in leaves if len(leaf.path) > 1}
-        self._chosen = _chosen(inputs, [leaf.value for leaf in leaves])
-        if not self._chosen:
-            raise ValueError(
-                "torchclose: expected a floating-point tensor among `inputs`, but got none"
-            )
-        self.tensors: dict[int, Input] = {}
-        self.checked: list[Input] = []
-        for path, tensor, _ in leaves:
-            if is_chosen := id(tensor) in self._chosen:
-                _require_steppable(tensor, path)
-            if _has_values(tensor) and id(tensor) not in self.tensors:
-                is_copied = tensor.is_inference() or (is_chosen and self._needs_copy(tensor))
-                self.tensors[id(tensor)] = Input(path, tensor, is_copied)
-                self.checked += [self.tensors[id(tensor)]] * is_chosen
+def _chosen(inputs: list[Any], tensors: Iterable[torch.Tensor]) -> set[int]:
+    """Those that require grad. If only those of a module or another object do, the others too."""
+    inexact = [x for x in tensors if not is_integer(x.dtype)]
+    outside = Walk(inputs, is_leaf=lambda x: isinstance(x, torch.nn.Module)).tensors()
+    loose = [x.value for x in outside if not (x.is_held or is_integer(x.value.dtype))]
+    chosen = [x for x in inexact if x.requires_grad]
+    chosen += [] if any(x.requires_grad for x in loose) else loose
+    return set(map(id, chosen or inexact))
 
-    def _needs_copy(self, tensor: torch.Tensor) -> bool:
-        """Whether a step in its own memory would move other things than autograd assumes."""
+
+def _stand_ins(given: CallArguments, chosen: set[int]) -> dict[Path, torch.Tensor]:
+    """For the tensors that autograd cannot follow, or whose own memory cannot take a step."""
+
+    def needs_copy(tensor: torch.Tensor) -> bool:
+        if tensor.is_inference() or id(tensor) not in chosen:
+            return tensor.is_inference()
         values = stored_values(tensor)
-        if overlaps_itself(values):
-            return True
-        if tensor.requires_grad:  # it may have been computed from another input
-            history = nodes_under([tensor])
-            return any(feeds(other, history) for other in self._chosen.values())
         is_borrowed = not values.untyped_storage().resizable()  # and so perhaps read-only
-        return is_borrowed or any(share_memory(values, other.memory) for other in self.checked)
+        return overlaps_itself(values) or (is_borrowed and not tensor.requires_grad)
 
-    def require_grad(self, state: State) -> None:
-        for entry in self.checked:
-            state.save_tensor(entry.tensor, values=False)
-            entry.tensor.requires_grad_()
-            if entry.tensor.retains_grad:  # even autograd.grad adds to that
-                entry.tensor.grad = None
+    copied = {path for path, x in given.tensors.items() if needs_copy(x)}
+    detached = set()
+    for overlap in given.overlaps:
+        copied.update(overlap.members if copied.intersection(overlap.members) else ())
+        # Marking one as requiring grad would mark its views too.
+        detached |= {path for path, x in overlap.members.items() if not x.requires_grad}
+    if not (copied or detached):
+        return {}
+    copies = given.copies(lambda path, data: data.clone() if path in copied else data)
+    return {path: copies[path].detach() for path in copied | detached}
 
-    def save(self, state: State) -> None:
-        state.save_tree([self._inputs, [x.tensor for x in self.tensors.values()]], parameters=True)
-        for entry in self.checked:
-            if not has_plain_memory(entry.tensor):
-                state.on_restore(write, entry.memory, entry.memory.clone())
 
-    def arguments(self, make: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
-        """With `make` applied to the data of each tensor."""
-        aliases = {}
-        for key, entry in self.tensors.items():
-            tensor = entry.tensor
-            aliases[key] = Alias.apply(tensor, make) if tensor.requires_grad else make(tensor.data)
-            if type(aliases[key]) is torch.Tensor:
-                vars(aliases[key]).update(vars(entry.given))
-        return [
-            replaced(x, aliases, f"`inputs[{i}]`") if i in self._nested else aliases.get(id(x), x)
-            for i, x in enumerate(self._inputs)
-        ]
+def given_inputs(state: State, inputs: list[Any]) -> tuple[CallArguments, list[Input]]:
+    """The arguments for `fn`, and those to check, which require grad until `state` is restored."""
+    given = CallArguments(dict(enumerate(inputs)), "`inputs`")
+    chosen = _chosen(inputs, given.tensors.values())
+    originals = {path: x for path, x in given.tensors.items() if id(x) in chosen}
+    for path, tensor in originals.items():
+        _require_steppable(tensor, f"`inputs{path_name(path)}`")
+    stand_ins, checked = _stand_ins(given, chosen), []
+    for path, stand_in in stand_ins.items():
+        vars(stand_in).update(vars(given.tensors[path]))
+    for path, original in originals.items():
+        tensor = stand_ins.get(path, original)
+        state.save_tensor(tensor, values=False)
+        checked.append(Input(leaf_name("input", path), tensor.requires_grad_(), path, original))
+    return CallArguments(given.with_tensors(stand_ins), given.name) if stand_ins else given, checked
+
+
+def found_inputs(
+    sources: Iterable[Edge],
+    parameters: Iterable[torch.Tensor],
+    checked: list[Input],
+    named: dict[Path, torch.Tensor],
+    unnamed: Iterable[torch.Tensor],
+) -> list[Input] | None:
+    """What else gets a gradient from `fn`, or should. None if one of those cannot be found.
+
+    Args:
+        sources: The edges on which the graph of a call leaves that call.
+        parameters: To be checked even if the graph has lost them.
+        checked: What is known already.
+        named: The tensors that the code of `fn` names.
+        unnamed: Others that it was seen to use.
+    """
+    known = [*(x.tensor for x in checked), *named.values(), *unnamed]
+    with_history = {edge_of(x): x for x in known if x.grad_fn}
+    tensors, given = [], {id(x.tensor) for x in checked}
+    for node, number in sources:
+        tensor = getattr(node, "variable", with_history.get((node, number)))
+        if tensor is None:
+            return None
+        # A view that was taken beforehand moves with its leaf.
+        leaves = () if id(tensor) in given else leaves_under([tensor])
+        tensors.append(next((x for x in leaves if share_memory(x, tensor)), tensor))
+    others = {id(x): x for x in (*tensors, *parameters) if id(x) not in given}
+    found = []
+    for path, tensor in named.items():
+        if path and others.pop(id(tensor), None) is not None:
+            found.append((f"`{path_name(path).removeprefix('.')}`", tensor))
+    found += [(f"a tensor of shape {tuple(x.shape)} that `fn` uses", x) for x in others.values()]
+    for name, tensor in found:
+        _require_steppable(tensor, name)
+    return [Input(name, tensor) for name, tensor in found]
+
+
+class SharedMemory:
+    """A step in one of several inputs that overlap moves them all, so their gradients add up."""
+
+    def __init__(self, checked: list[Input]) -> None:
+        self._groups: list[tuple[int, dict[Path, torch.Tensor]]] = []
+        tensors = CallArguments({i: x.tensor for i, x in enumerate(checked)}, "`inputs`")
+        for overlap in tensors.overlaps:
+            places = torch.arange(len(overlap.whole), device=overlap.whole.device)
+            self._groups.append((len(places), overlap.views_of(places)))
+
+    def totals(self, jacobians: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Takes and gives rows of flat gradients for each input."""
+        totals = list(jacobians)
+        for size, members in self._groups:
+            places = {path[0]: x.flatten().to(totals[0].device) for path, x in members.items()}
+            # A complex element has two parts.
+            parts = {i: jacobians[i].view(len(totals[0]), len(at), -1) for i, at in places.items()}
+            rows, _, width = next(iter(parts.values())).shape
+            total = totals[0].new_zeros(rows, size, width)
+            for i, at in places.items():
+                total.index_add_(1, at, parts[i])
+            for i, at in places.items():
+                totals[i] = total[:, at].flatten(1)
+        return totals

@@ -6,14 +6,12 @@ from typing import NamedTuple
 import torch
 
 from ..._core.devices import has_float64
+from ..._core.judge import gradient as limits
 from ..._core.precision import Precision, precision_of
 from ..._running.wider import Widening, widest
 from .function import Function
 
 __tracebackhide__ = True
-
-# The first rounds as the dtype itself does, and so takes the same side of each kink.
-_GRID_FACTORS = (1.0, 1.137, 1.419, 1.771)
 
 
 class Reference(NamedTuple):
@@ -28,7 +26,7 @@ class Reference(NamedTuple):
 
 def roundings(widening: Widening, precision: Precision) -> list[Widening]:
     """Runs that each round every result a little differently."""
-    return [widening._replace(grid=(precision, factor)) for factor in _GRID_FACTORS]
+    return [widening._replace(grid=(precision, factor)) for factor in limits.GRID_FACTORS]
 
 
 def _size(values: torch.Tensor) -> float:
@@ -43,8 +41,9 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
 def _rounding_between(function: Function, widening: Widening, centre: torch.Tensor) -> Precision:
     """A precision that explains how the results of `fn` differ from `centre`."""
     distance, size = _distance(centre, function.centre), _size(centre)
-    if distance <= 4 * function.rounding.eps * size or any(
-        distance <= 16 * _size(function.values(rounded) - centre)
+    allowance = limits.OF_WIDER_RUN
+    if distance <= allowance.roundings * function.rounding.eps * size or any(
+        distance <= allowance.scatters * _size(function.values(rounded) - centre)
         for rounded in roundings(widening, function.rounding)
     ):
         return function.rounding
@@ -59,8 +58,7 @@ def _widened(function: Function, widening: Widening) -> Reference:
     if widening.dtype == torch.float64 and not has_float64(function.own_device):
         raise RuntimeError("the device has no float64")
     centre, precision = function.values(widening), precision_of(widening.dtype)
-    # Sums on a GPU may differ from call to call.
-    slack = 1e3 * precision.rounding(_size(centre))
+    slack = limits.BETWEEN_RUNS * precision.rounding(_size(centre))
     if _distance(centre, function.values(widening, spoils=True)) > slack:
         raise RuntimeError("it reads an input outside PyTorch's operators")
     rounding = _rounding_between(function, widening, centre)

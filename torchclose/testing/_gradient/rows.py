@@ -1,18 +1,17 @@
 """The sums of outputs whose gradients are compared: one backward pass each."""
 
 import math
+import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from .differences import Slopes, random_shares
+from ..._core.judge import gradient as limits
+from .differences import BATCH, Seed, Slopes, random_shares
 from .function import Function
 
 __tracebackhide__ = True
-
-_BANDS = 5
-GAIN = -4  # a power of two, which rounds nothing
-_OUTPUTS_APART = 8
 
 
 class Numeric(NamedTuple):
@@ -41,27 +40,26 @@ class Rows:
         responses: torch.Tensor,
         limit: int,
         among: torch.Tensor | bool = True,
-        ratio: int = 256,
+        ratio: int = limits.BAND_RATIO,
     ) -> None:
         self._function, device = function, function.device
         # An infinite output, such as a masked logit, has no slope.
         self._outputs = (function.centre.isfinite() & among).nonzero()[:, 0]
-        shares = random_shares(len(function.centre), 0, device)
+        shares = random_shares(len(function.centre), Seed.WEIGHTS, device)
         self._weights = function.representable(shares)[self._outputs]
         ends = torch.tensor(function.sizes, device=device).cumsum(0)
         owners, count = torch.searchsorted(ends, self._outputs, right=True), len(self._outputs)
         self._groups = torch.arange(count, device=device)
-        if count > limit:
+        self._is_grouped = count > limit
+        if self._is_grouped:
             sizes = responses[self._outputs].abs().nan_to_num(0, 0, 0)
-            # The last band takes all that is left.
-            bands = ((sizes.max() / sizes).log() / math.log(ratio)).nan_to_num(0, _BANDS)
-            keys = (
-                sizes.argsort().argsort() * limit // count * _BANDS
-                + bands.clamp(max=_BANDS - 1).long()
-            )
-            self._groups = (keys * _OUTPUTS_APART + owners % _OUTPUTS_APART).unique(
-                return_inverse=True
-            )[1]
+            bands = ((sizes.max() / sizes).log() / math.log(ratio)).nan_to_num(0, limits.BANDS)
+            keys = bands.clamp(max=limits.BANDS - 1).long()
+            if limit > 1:
+                keys += sizes.argsort().argsort() * limit // count * limits.BANDS
+            keys = keys * limits.OUTPUTS_APART + owners % limits.OUTPUTS_APART
+            is_used = keys.new_zeros(limit * limits.BANDS * limits.OUTPUTS_APART)
+            self._groups = (is_used.index_fill_(0, keys, 1).cumsum(0) - 1)[keys]
         self.count = int(self._groups.max()) + 2
         self._owners = owners.new_zeros(self.count - 1).scatter_reduce_(
             0, self._groups, owners, "amax"
@@ -73,15 +71,27 @@ class Rows:
         by_output.scatter_reduce_(0, self._owners, by_row[1:], "amax")
         return torch.cat([by_row.max()[None], by_output[self._owners]])[:, None]
 
+    def least_weights(self) -> torch.Tensor:
+        """A column, with the size of the smallest weight in each row."""
+        sizes = self._weights.abs()
+        least = sizes.new_ones(self.count).scatter_reduce_(0, self._groups + 1, sizes, "amin")
+        return least[:, None]
+
     def _terms(self, row: int) -> torch.Tensor:
         return self._weights if row == 0 else self._weights * (self._groups == row - 1)
 
     def gain(self, row: int) -> int:
-        return GAIN if row else 1
+        return limits.GAIN if row else 1
 
-    def weights(self, row: int) -> torch.Tensor:
-        weights = torch.zeros_like(self._function.centre)
-        return weights.index_put_((self._outputs,), self.gain(row) * self._terms(row))
+    def weights(self, *rows: int) -> Iterator[torch.Tensor]:
+        """The incoming gradient of every output, for some of these rows at a time."""
+        width = len(self._function.centre)
+        wanted = torch.tensor(rows, device=self._groups.device)[:, None]
+        for some in wanted.split(max(1, BATCH // width)):
+            terms = self._weights * (self._groups == some - 1).mul(limits.GAIN).add_(some == 0)
+            if len(self._outputs) < width:
+                terms = terms.new_zeros(len(some), width).index_copy_(1, self._outputs, terms)
+            yield terms
 
     def sloped(self, jacobian: torch.Tensor) -> torch.Tensor:
         """Marks the outputs whose row is not all zero."""
@@ -96,16 +106,24 @@ class Rows:
         return self._function.name_output(int(self._outputs[terms])), float(self._terms(row)[terms])
 
     def project(self, slopes: Slopes) -> Numeric:
-        """One column."""
-        terms = torch.stack(slopes)[:, self._outputs] * self._weights
+        """A column for each direction, of which `slopes` have one or a row each."""
+        parts = slopes if slopes.spread.any() else (slopes.value, slopes.noise)
+        terms = torch.stack(parts).view(len(parts), -1, len(self._function.centre)).mT
+        if len(self._outputs) < terms.shape[1]:
+            terms = terms[:, self._outputs]
+        terms *= self._weights[:, None]
         terms[1:].abs_()
         # Squares of the largest and the smallest numbers must stay in range.
-        scale = terms.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-300)
-        terms = torch.cat([terms, (terms / scale).square()])
-        sums = terms.new_zeros(len(terms), self.count)
-        sums[:, 1:].index_add_(1, self._groups, terms)
-        sums[:, 0] = terms.sum(1)
-        totals, norms = sums[:4], sums[4:].sqrt() * scale
-        # Errors have random signs here, so many of them add up as their squares do.
-        errors = totals[1:].minimum(2 * norms[1:])
+        scale = terms.nan_to_num(0, 0, 0).abs_().amax((0, 1)).clamp(min=sys.float_info.min)
+        totals, norms = self._sums(terms), self._sums((terms / scale).square_()).sqrt_() * scale
+        errors = [*totals[1:].minimum(limits.OF_RANDOM_SUM * norms[1:])]
+        errors += [torch.zeros_like(totals[0])] * (len(slopes) - len(parts))
         return Numeric(totals[0], totals[0].abs().maximum(norms[0]), *errors)
+
+    def _sums(self, terms: torch.Tensor) -> torch.Tensor:
+        """Over the second dimension, which is of outputs and becomes one of rows."""
+        sums = terms
+        if self._is_grouped:
+            sums = terms.new_zeros(len(terms), terms.shape[2], self.count - 1)
+            sums = sums.scatter_add_(2, self._groups.expand_as(terms.mT), terms.mT).mT
+        return torch.cat([sums.sum(1, keepdim=True), sums], 1)

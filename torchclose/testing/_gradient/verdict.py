@@ -1,18 +1,20 @@
 """Decides, entry by entry, between right, wrong and not to be told."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
+from ..._core.judge import RIGHT, Verdict
+from ..._core.judge import gradient as limits
 from ..._core.precision import precision_of
-from . import messages
-from .rows import GAIN, Numeric
-from .subject import InputCheck
+from . import messages, refusals
+from .analytic import InputCheck
+from .rows import Numeric
 
 __tracebackhide__ = True
 
-# Of its tensor's largest slope, below which a row's own is not the scale of its errors.
-_LEAST_SHARE = 1e-3
+EVERY = slice(None)
 
 
 def largest(values: torch.Tensor) -> float:
@@ -33,146 +35,231 @@ class _Rounding(NamedTuple):
 class Judgement:
     """On the `elements` of an input, whose slopes are the columns of `numeric`."""
 
-    def __init__(self, subject: InputCheck, elements: slice, numeric: Numeric) -> None:
-        self._subject, self._elements, self._numeric = subject, elements, numeric
-        self._given = subject.given[:, elements]
+    def __init__(self, check: InputCheck, elements: slice, numeric: Numeric) -> None:
+        self._check, self._elements, self._numeric = check, elements, numeric
+        self._given = check.given[:, elements]
         self._error = (self._given - numeric.value).abs().nan_to_num(torch.inf, torch.inf)
         self._uncertainty = numeric.noise + numeric.spread
+        self._eps = check.reference.rounding.eps
         slopes = _by_row(numeric.value)
-        if elements != slice(None):  # most have no slope of their own, so autograd's give the scale
-            slopes = slopes.maximum(_by_row(subject.given))
+        if elements != EVERY:  # most have no slope of their own, so autograd's give the scale
+            slopes = slopes.maximum(_by_row(check.given))
         self._largest = float(slopes.max())
         # Each output tensor has its own scale, so that a large one does not hide a small one.
-        peaks = subject.rows.peaks(slopes)
+        peaks = check.rows.peaks(slopes)
         self._peak = peaks.where(peaks > 0, self._largest)
-        self._floor = self._default_atol(slopes[:, None].maximum(self._peak * _LEAST_SHARE))
-        self._explicit = subject.settings.atol is not None
-        if subject.settings.atol is None:
-            self._tolerance = subject.rtol * numeric.size + self._floor
+        scale = slopes[:, None].maximum(self._peak * limits.LEAST_ROW_SHARE)
+        self._floor = self._atol(scale, check.defaults)
+        self._explicit = check.settings.atol is not None
+        if check.settings.atol is None:
+            self._tolerance = check.rtol * numeric.size + self._floor
         else:
-            self._tolerance = subject.rtol * numeric.value.abs() + subject.settings.atol
-        noise = 0 if self._explicit else numeric.noise
-        self._agrees = (self._error <= self._tolerance + noise) & numeric.value.isfinite()
+            atols = check.settings.atol * check.rows.least_weights()
+            self._tolerance = check.rtol * numeric.value.abs() + atols
+            self._tolerance[0] = self._tolerance[1:].sum(0)  # the other rows hold its terms
+        self.is_within = self._within(self._error, 0.0 if self._explicit else numeric.noise)
+        self._agrees = self.is_within
+        if check.reference.widening and not (self._explicit or self.is_within.all()):
+            self._agrees = self.is_within | self._is_only_rounded()
 
-    def _default_atol(self, slope: torch.Tensor) -> torch.Tensor:
+    def _within(self, error: torch.Tensor, slack: torch.Tensor | float) -> torch.Tensor:
+        return (error <= self._tolerance + slack) & self._numeric.value.isfinite()
+
+    def _atol(self, slope: torch.Tensor, tolerances: limits.Tolerances) -> torch.Tensor:
         """It shrinks with the gradient so that it cannot swallow it.
 
         Where `fn` is flat there is none to swallow, and a backward may leave a trace of rounding.
         """
-        subject = self._subject
-        atol = (min(subject.rtol, 1e-3) * slope).clamp(max=subject.default_atol)
-        return atol.where(slope > 0, subject.negligible)
+        atol = (min(self._check.rtol, limits.ATOL_SHARE) * slope).clamp(max=tolerances.atol)
+        return atol.where(slope > 0, self._check.negligible)
+
+    @cached_property
+    def _wide(self) -> torch.Tensor | None:
+        wide = self._check.analytic.wide.get(self._check.entry)
+        return None if wide is None else wide[:, self._elements]
+
+    def _is_only_rounded(self) -> torch.Tensor:
+        """Where the backward is right in more precision, and too near for scatter to matter."""
+        noise = self._numeric.noise
+        is_near = self._within(self._error, noise + self._allowance(0.0, 0.0).likely)
+        if self._wide is None:
+            return is_near
+        return is_near & self._within((self._wide - self._numeric.value).abs(), noise)
 
     def doubtful_elements(self) -> torch.Tensor:
         """Those that better steps might decide."""
         doubtful = (~self._agrees | self._blind()).any(0)
-        zero = self._is_flat() and largest(self._numeric.noise) <= self._subject.negligible
+        zero = self._is_flat() and largest(self._numeric.noise) <= self._check.negligible
         decided = self._explicit or zero or self._resolves(0.0)
         return doubtful if decided else torch.ones_like(doubtful)
 
     def _blind(self) -> torch.Tensor:
         """Where noise could hide an error as large as the gradient."""
-        numeric, subject = self._numeric, self._subject
-        blind = numeric.noise > (self._peak / 2).clamp(min=subject.negligible)
-        if subject.negligible:
+        numeric, check = self._numeric, self._check
+        blind = numeric.noise > (self._peak / limits.VISIBLE).clamp(min=check.negligible)
+        if check.negligible:
             blind &= (numeric.value != 0) | (self._given != 0)
         blind[0] = False  # the other rows hold its terms
         return blind & (not self._explicit)
 
     def _resolves(self, rounding: torch.Tensor | float) -> bool:
         """Whether a zero or a doubled gradient would fail."""
-        numeric, subject = self._numeric, self._subject
-        slack = subject.default_rtol * numeric.size + self._floor + self._uncertainty + rounding
-        return bool((numeric.value.abs() > 2 * slack).any())
+        numeric = self._numeric
+        tolerance = self._check.defaults.rtol * numeric.size + self._floor
+        slack = tolerance + self._uncertainty + rounding
+        return bool((numeric.value.abs() > limits.VISIBLE * slack).any())
 
     def _is_flat(self) -> bool:
         return not (self._numeric.value.any() or self._given.any())
 
     def _is_zero(self) -> bool:
         """Whether the gradient truly is, as far as float64 can show."""
-        value, negligible = self._numeric.value, self._subject.negligible
+        value, negligible = self._numeric.value, self._check.negligible
         flat = (value == 0) & (self._given == 0)
-        hidden = (value.abs() <= 3 * self._uncertainty) & (self._uncertainty <= negligible)
-        return negligible > 0 and bool((flat | hidden).all())
+        hidden = value.abs() <= limits.CERTAIN * self._uncertainty
+        return negligible > 0 and bool((flat | (hidden & (self._uncertainty <= negligible))).all())
+
+    @cached_property
+    def _underflow(self) -> float:
+        """The least weight is a half, and two roundings of that may each lose a subnormal step."""
+        return 2 * precision_of(self._check.dtype).rounding(0)
+
+    def _allowance(self, scatter: torch.Tensor | float, peak: torch.Tensor | float) -> _Rounding:
+        """Given the scatter of each entry, and the largest in its output."""
+        check, entry, output = self._check, limits.OF_ENTRY, limits.OF_OUTPUT
+        # A kernel's own sums round in proportion to their other results.
+        sizes = check.given.nan_to_num(0, 0, 0).abs()
+        nearby = sizes.amax(1, keepdim=True).minimum(sizes[:, self._elements].amax(0, keepdim=True))
+        local = entry.scatters * scatter + entry.roundings * self._eps * nearby
+        overall = output.scatters * peak + output.roundings * self._eps * self._peak
+        # A small row keeps a trace of the rounding of its output's large ones.
+        is_narrow = check.reference.rounding.dtype != torch.float64
+        trace = (self._atol(self._peak, check.own) - self._floor) * is_narrow + self._underflow
+        return _Rounding(local.minimum(overall) + trace, overall + trace)
 
     def _rounding(self) -> _Rounding:
-        subject, numeric = self._subject, self._numeric
-        eps, least = subject.reference.rounding.eps, 2 * precision_of(subject.dtype).rounding(0)
-        # A kernel's own sums round in proportion to their other results.
-        sizes = subject.given.nan_to_num(0, 0, 0).abs()
-        nearby = sizes.amax(1, keepdim=True).minimum(sizes.amax(0, keepdim=True))
-        scatter = subject.analytic.scatter[subject.entry]
-        overall = 4 * subject.rows.peaks(_by_row(scatter)) + 8 * eps * self._peak + least
-        local = (32 * scatter + 4 * eps * nearby + least)[:, self._elements]
-        # A small row keeps a trace of the rounding of its tensor's large ones.
-        trace = (self._default_atol(self._peak) - self._floor) * (eps > 1e-10)
-        likely, possible = local.minimum(overall) + trace, overall + trace
+        check, output = self._check, limits.OF_OUTPUT
+        scatter = check.analytic.scatter[check.entry]
+        peak = check.rows.peaks(_by_row(scatter))
+        likely, possible = self._allowance(scatter[:, self._elements], peak)
         # A few entries may jump when rounding crosses a kink, but not the gradient as a whole.
         excess = (self._error - self._tolerance - self._uncertainty).clamp(min=0).nan_to_num(0)
-        if excess.norm() > 4 * scatter.norm() + 8 * eps * sizes.norm():
+        size = check.given.nan_to_num(0, 0, 0).norm()
+        if excess.norm() > output.scatters * scatter.norm() + output.roundings * self._eps * size:
             possible = likely
-        if subject.analytic.wide:
-            # What is as wrong in more precision is no matter of rounding.
-            wide = subject.analytic.wide[subject.entry][:, self._elements]
-            wide_error = (wide - numeric.value).abs()
-            stays = (wide_error > self._tolerance + 3 * self._uncertainty) & (
-                (self._given - wide).abs() < wide_error
-            )
-            likely, possible = likely.where(~stays, 0), possible.where(~stays, 0)
-        return _Rounding(likely, possible)
+        return _Rounding(likely * ~self._stays_wrong, possible * ~self._stays_wrong)
 
-    def enforce(self, whole: bool = True, against: str = "numeric") -> None:
-        """Raises unless the gradient is right. A `whole` check must also be one that could fail."""
-        subject, numeric, error = self._subject, self._numeric, self._error
-        rounding = _Rounding() if self._explicit or self._agrees.all() else self._rounding()
-        settled = numeric.value.isfinite() & (numeric.rough <= numeric.size / 4)
+    @cached_property
+    def _stays_wrong(self) -> torch.Tensor:
+        """What is as wrong in more precision is no matter of rounding."""
+        check, numeric = self._check, self._numeric
+        if self._wide is None:
+            return torch.zeros_like(self._agrees)
+        error = (self._wide - numeric.value).abs()
+        certain = self._tolerance + limits.CERTAIN * self._uncertainty
+        stays = (error > certain) & ((self._given - self._wide).abs() < error)
+        if stays.any() and not check.analytic.is_precise[check.entry]:
+            stays &= error > certain + self._allowance(0.0, 0.0).possible
+        return stays
+
+    def _wrong_factor(self, settled: torch.Tensor) -> float | None:
+        """The factor that best fits autograd's entries to the others, if it is no rounding."""
+        check, allowance = self._check, limits.OF_FACTOR
+        values = self._numeric.value.where(settled, 0) / (self._largest or 1)
+
+        def share(amounts: torch.Tensor, signs: torch.Tensor) -> float:
+            total = (amounts.where(settled, 0) * signs).sum() / (self._largest or 1)
+            return float(total / values.square().sum())
+
+        off = share(self._given - self._numeric.value, values)
+        slack = self._tolerance + limits.CERTAIN * self._uncertainty + self._underflow
+        allowed = share(slack, values.abs()) + allowance.roundings * self._eps
+        if abs(off) > allowed:
+            scatter = check.analytic.scatter[check.entry]
+            if abs(off) > allowed + allowance.scatters * share(scatter, values.abs()):
+                return 1 + off
+        return None
+
+    def verdict(self, must_resolve: bool = True, against: str = "numeric") -> Verdict:
+        """With `must_resolve`, a gradient is right only if a zero or a doubled one would not be."""
+        check, numeric, error = self._check, self._numeric, self._error
+        is_rounded = not (self._explicit or self._agrees.all())
+        rounding = self._rounding() if is_rounded else _Rounding()
+        settled = numeric.value.isfinite() & (numeric.rough <= numeric.size * limits.UNSETTLED)
         if self._explicit:
             allowed = certain = self._tolerance
-            settled &= (numeric.rough < error / 3) | (error == 0)
+            settled &= (limits.CERTAIN * numeric.rough < error) | (error == 0)
         else:
             allowed = self._tolerance + self._uncertainty + rounding.likely
-            certain = self._tolerance + 3 * self._uncertainty + rounding.possible
+            certain = self._tolerance + limits.CERTAIN * self._uncertainty + rounding.possible
         # One infinite slope or output spoils other entries, through no fault of the backward.
-        singular = (~settled | (numeric.size > torch.finfo(subject.dtype).max / abs(GAIN))).any(0)
-        spoiled = ~self._given.isfinite() & (singular | subject.function.centre.isinf().any())
-        wrong = settled & (error > certain) & ~spoiled
+        most = torch.finfo(check.dtype).max / abs(limits.GAIN)
+        singular = (~settled | (numeric.size > most)).any(0)
+        spoiled = ~self._given.isfinite() & (singular | check.function.centre.isinf().any())
+        wrong = settled & (error > certain) & ~spoiled & ~self._agrees
         if wrong.any():
-            raise messages.wrong(subject, self._elements, numeric.value, wrong, certain, against)
+            text = messages.of_entries(
+                check, self._elements, numeric.value, wrong, certain, against
+            )
+            if is_rounded and (wrong & self._stays_wrong).any():
+                text += f"\nThe backward is wrong in {check.reference.precision.name} too."
+            return messages.wrong(check, text)
+        may_be_scaled = self._elements == EVERY and not (self._explicit or self.is_within.all())
+        if may_be_scaled and (factor := self._wrong_factor(settled & ~spoiled)) is not None:
+            text = (
+                f"autograd gives about {factor:.3g} times {against}, which is more than rounding."
+            )
+            return messages.wrong(check, text)
+        if not (verdict := self._doubt(allowed, spoiled)):
+            return verdict
+        if must_resolve and not (
+            self._explicit or self._resolves(rounding.likely) or self._is_zero()
+        ):
+            return messages.cannot_tell(check, self._weakness())
+        return RIGHT
+
+    def _doubt(self, allowed: torch.Tensor, spoiled: torch.Tensor) -> Verdict:
+        """On the entries, of which none is wrong for certain."""
+        check, numeric, error = self._check, self._numeric, self._error
         # At a kink, any slope between those of the two sides will do, but gradcheck takes none.
-        tolerated = self._largest if subject.dtype != torch.float64 else numeric.size / 100
-        between = (error <= allowed) & (numeric.rough <= tolerated)
+        is_float64 = check.dtype == torch.float64
+        tolerated = numeric.size * limits.FLOAT64_KINK if is_float64 else self._largest
+        is_off = ~self._agrees & ~((error <= allowed) & (numeric.rough <= tolerated))
         causes = (
-            (~numeric.value.isfinite(), messages.EDGE),
-            (spoiled, messages.OVERFLOW),
-            (~self._agrees & ~between & (numeric.rough > 0), messages.KINK),
-            (self._blind(), messages.FLAT if self._is_flat() else messages.NOISE),
-            (~self._agrees & ~between & (error <= 3 * self._uncertainty), messages.NOISE),
-            (~self._agrees & ~between, messages.ROUNDING),
+            (~numeric.value.isfinite(), refusals.EDGE),
+            (spoiled, refusals.OVERFLOW),
+            (is_off & (numeric.rough > 0), refusals.KINK),
+            (self._blind(), refusals.FLAT if self._is_flat() else refusals.NOISE),
+            (is_off & (error <= limits.CERTAIN * self._uncertainty), refusals.NOISE),
+            (is_off, refusals.ROUNDING),
         )
         for where, cause in causes:
             if where.any():
                 element = (self._elements.start or 0) + int(where.any(0).nonzero()[0])
-                raise messages.cannot_tell(subject, cause, element)
-        if whole and not (self._explicit or self._resolves(rounding.likely) or self._is_zero()):
-            raise messages.cannot_tell(subject, self._weakness())
+                return messages.cannot_tell(check, cause, element)
+        return RIGHT
 
     def _weakness(self) -> str:
         """Why a zero gradient would pass too."""
-        if largest(self._numeric.rough) > self._largest / 8:
-            return messages.KINK
-        return messages.ROUNDING if self._resolves(0.0) else messages.NOISE
+        if largest(self._numeric.rough) > self._largest * limits.MOSTLY_KINKS:
+            return refusals.KINK
+        return refusals.ROUNDING if self._resolves(0.0) else refusals.NOISE
 
 
-def check_every_element(subject: InputCheck) -> None:
+def check_every_element(check: InputCheck) -> Verdict:
     """The default check, which steps each element in turn."""
-    differences = subject.differences
-    table = subject.given.new_empty(len(Numeric._fields), *subject.given.shape)
-    for i in range(subject.given.shape[1]):
-        table[:, :, i] = torch.stack(subject.in_rows(i, differences.first(slice(i, i + 1), 1.0)))
-    doubtful = Judgement(subject, slice(None), Numeric(*table)).doubtful_elements()
+    differences = check.differences
+    table = check.given.new_empty(len(Numeric._fields), *check.given.shape)
+    for elements, slopes in differences.of_each_element():
+        table[:, :, elements] = torch.stack(check.in_rows(elements, slopes))
+    judgement = Judgement(check, EVERY, Numeric(*table))
+    doubtful = judgement.doubtful_elements()
     if not doubtful.any():
-        return
-    differences.measure_noise(subject.rows.sloped(subject.given))
+        return RIGHT if judgement.is_within.all() else judgement.verdict(must_resolve=False)
+    differences.measure_noise(check.rows.sloped(check.given))
     for i in doubtful.nonzero()[:, 0].tolist():
-        table[:, :, i] = torch.stack(subject.in_rows(i, differences.refined(slice(i, i + 1), 1.0)))
-    Judgement(subject, slice(None), Numeric(*table)).enforce()
+        element = slice(i, i + 1)
+        table[:, :, element] = torch.stack(
+            check.in_rows(element, differences.refined(element, 1.0))
+        )
+    return Judgement(check, EVERY, Numeric(*table)).verdict()
