@@ -55,7 +55,8 @@ class Outcome:
 
 def run(stage: Stage, seconds: int) -> Outcome:
     log, start = LOGS / f"{stage.name}.log", time.monotonic()
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", **stage.env}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **stage.env}
     limited = ["timeout", "--verbose", "--kill-after=5", str(max(seconds, 1))]
     with log.open("w") as output:
         status = subprocess.call(

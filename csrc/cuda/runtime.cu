@@ -37,17 +37,24 @@ bool is_permanent(cudaError_t error) {
   }
 }
 
+// Setting the device that is current already would unbind a green context.
+cudaError_t make_current(int index) {
+  int current = 0;
+  const cudaError_t error = cudaGetDevice(&current);
+  return error != cudaSuccess || current == index ? error : cudaSetDevice(index);
+}
+
 }  // namespace
 
 int use_device(int index) {
   int multiprocessors = 0;
-  check(cudaSetDevice(index));
+  check(make_current(index));
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
   return multiprocessors;
 }
 
 std::string why_no_kernel(int index) {
-  cudaError_t error = cudaSetDevice(index);
+  cudaError_t error = make_current(index);
   if (error == cudaSuccess) {
     cudaFuncAttributes attributes{};
     error = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(probe));

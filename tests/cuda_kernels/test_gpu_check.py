@@ -1,5 +1,7 @@
 """gpu-check finds its test files, and excuses only those that lack an optional package."""
 
+import sys
+
 import gpu_check
 import pytest
 
@@ -26,6 +28,16 @@ def suite(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
     monkeypatch.setattr(gpu_check, "LOGS", tmp_path)
     return tmp_path
+
+
+def test_a_stage_finds_the_project_and_the_packages_on_the_users_path(suite, monkeypatch):
+    (elsewhere := suite / "elsewhere").mkdir()
+    (elsewhere / "supplied.py").touch()
+    (suite / "own.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(elsewhere))
+    script = suite / "tests/script.py"
+    script.write_text("import supplied, own")
+    assert gpu_check.run(gpu_check.Stage("path", [sys.executable, str(script)], "tests"), 60).passed
 
 
 @pytest.mark.parametrize("is_slow", [False, True])
