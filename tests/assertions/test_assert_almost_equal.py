@@ -67,6 +67,16 @@ def test_default_tolerances_are_the_looser_dtypes(device, dtypes, close, far):
         assert_almost_equal(torch.tensor([far], dtype=dtypes[0]), reference)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_in_dtypes_that_mxnet_lacks_rounding_passes_and_zeros_do_not(dtype):
+    torch.manual_seed(0)
+    for exact in torch.randn(8, 2000).softmax(-1), torch.randn(64, 64) / 50:
+        for reference in exact, exact.to(dtype), exact.half():
+            assert_almost_equal(reference.to(dtype), reference)
+            with pytest.raises(AssertionError):
+                assert_almost_equal(torch.zeros_like(exact).to(dtype), reference)
+
+
 def test_almost_equal_mixes_broadcasts_and_names(device):
     tensor = torch.ones(2, 3, device=device)
     assert_almost_equal(tensor, np.ones(3))

@@ -72,6 +72,14 @@ def test_an_invalid_atol_passes_nothing_unless_it_is_left_out(backend, dtype, en
         assert backend.allclose(a, a, tolerance._replace(mask=valid))
 
 
+@pytest.mark.parametrize("function", [torchclose.compare, torchclose.explain])
+def test_values_that_were_not_compared_are_not_close(device, function):
+    box, none = torch.ones(1, 4, device=device), torch.ones(0, 4, device=device)
+    for found in function(none, box), function(box, none), function(box, box, mask=box < 0):
+        assert not found and "no element to compare" in str(found)
+    assert function(none, none) and function(none, none, mask=box[0] < 0)
+
+
 def test_compare_takes_a_tensor_as_atol(device):
     a = torch.tensor([[1.0, 2.0], [math.nan, 5.0]], device=device)
     mask = torch.tensor([[True, True], [False, True]], device=device)

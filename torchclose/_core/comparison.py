@@ -1,7 +1,7 @@
 """The compare operator's statistics as a Python value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import torch
@@ -22,7 +22,8 @@ class Comparison:
     In a ratio, 0 / 0 counts as 0.
 
     Attributes:
-        close: Whether there is no mismatch.
+        close: Whether there is no mismatch. It is False if a tensor has values, but a mask or a
+            broadcast left none to compare.
         numel: How many elements were compared.
         mismatches: How many of them are not close.
         nonfinite_mismatches: How many of the mismatches have a NaN or an infinity.
@@ -64,6 +65,8 @@ class Comparison:
     def __str__(self) -> str:
         if self.close:
             lines = [f"close: all {self.numel} elements"]
+        elif not self.numel:
+            lines = ["not close: the mask or an empty tensor leaves no element to compare"]
         else:
             lines = [f"not close: {self.mismatches} of {self.numel} elements"]
         if self.nonfinite_mismatches:
@@ -113,8 +116,8 @@ def compare(
             no field, and indices stay those of the whole tensor.
 
     Returns:
-        A `Comparison`, after a wait for the device. If no element is compared, it is close and
-        its `numel` is 0.
+        A `Comparison`, after a wait for the device. If no element is compared, its `numel` is 0,
+        and it is close only if both tensors are empty.
 
     Raises:
         TypeError: If `actual`, `expected` or `mask` is no tensor.
@@ -126,9 +129,17 @@ def compare(
         >>> found.mismatches, found.worst_index
         (1, (1,))
     """
-    return compare_under(
-        actual, expected, tolerance_for(actual, expected, rtol, atol, equal_nan, symmetric, mask)
-    )
+    tolerance = tolerance_for(actual, expected, rtol, atol, equal_nan, symmetric, mask)
+    return unless_nothing_compared(compare_under(actual, expected, tolerance), actual, expected)
+
+
+def unless_nothing_compared(
+    found: Comparison, actual: torch.Tensor, expected: torch.Tensor
+) -> Comparison:
+    """Not close if there were values, and none was compared."""
+    if found.numel or not (actual.numel() or expected.numel()):
+        return found
+    return replace(found, close=False)
 
 
 def compare_under(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Comparison:

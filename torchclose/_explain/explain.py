@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._core.comparison import compare_under
+from .._core.comparison import compare_under, unless_nothing_compared
 from .._core.tolerance import tolerance_for
 from .._torch.context import isolated, uncompiled
 from .diagnosis import diagnose
@@ -37,7 +37,7 @@ def explain(
         dims: A name for each dimension, to use in the text.
 
     Returns:
-        An `Explanation`, which is truthy if the tensors are close.
+        An `Explanation`, which is truthy if the tensors are close, as `compare` decides it.
 
     Raises:
         TypeError: `dims` is no sequence of strings, or a tensor overrides `__torch_dispatch__`.
@@ -59,6 +59,6 @@ def explain(
     with isolated():
         found = compare_under(actual, expected, tolerance)
         if found.close:
-            return Explanation(found, (), (), ())
+            return Explanation(unless_nothing_compared(found, actual, expected), (), (), ())
         names = "actual", "expected"
         return diagnose(actual, expected, tolerance, found, names, dims).explanation

@@ -6,6 +6,7 @@ import torch
 
 from .._core.arrays import as_tensor
 from .._core.dtypes import is_float8, is_integer
+from .._core.precision import WORST_ERROR, precision_of
 from .._torch import adapter
 from .._torch.context import isolated, uncompiled
 from ._assert_close import leave_to_pytorch
@@ -17,20 +18,29 @@ from ._request import ONLY_VALUES, Keywords
 
 __tracebackhide__ = True
 
-_TOLERANCES = {
-    torch.bfloat16: (5e-2, 1e-1),
+_TOLERANCES_OF_MXNET = {
     torch.float16: (1e-2, 1e-1),
     torch.float32: (1e-4, 1e-3),
     torch.float64: (1e-5, 1e-20),
 }
 
 
-def _default_tolerances(dtype: torch.dtype) -> tuple[float, float]:
-    if is_integer(dtype):
-        return 0.0, 0.0
+def _own_tolerances(dtype: torch.dtype) -> tuple[float, float] | None:
+    """For the dtypes that MXNet lacks. An atol like its own would pass zeros for a softmax."""
+    if dtype == torch.bfloat16:
+        return 5e-2, 1e-5  # a few roundings, and the atol of assert_close
     if is_float8(dtype):
-        return 0.25, 1e-1  # one step of the coarsest format with a mantissa
-    return _TOLERANCES[dtype.to_real()]
+        # One step of the coarsest format with a mantissa, and what rounding to a subnormal does.
+        precision = precision_of(dtype)
+        return 0.25, WORST_ERROR * precision.rounding(0.0)
+    return None
+
+
+def _default_tolerances(*dtypes: torch.dtype) -> tuple[float, float]:
+    rows = [row for row in map(_own_tolerances, dtypes) if row]
+    rows = rows or [_TOLERANCES_OF_MXNET[x.to_real()] for x in dtypes if not is_integer(x)]
+    rtols, atols = zip((0.0, 0.0), *rows, strict=True)
+    return max(rtols), max(atols)
 
 
 def _operand(value: Any, name: str) -> torch.Tensor:
@@ -54,7 +64,7 @@ def operands_and_tolerances(
 ) -> tuple[torch.Tensor, torch.Tensor, float, float]:
     with isolated():
         a, b = _operand(a, "a"), _operand(b, "b")
-    usual_rtol, usual_atol = map(max, _default_tolerances(a.dtype), _default_tolerances(b.dtype))
+    usual_rtol, usual_atol = _default_tolerances(a.dtype, b.dtype)
     return a, b, usual_rtol if rtol is None else rtol, usual_atol if atol is None else atol
 
 
@@ -92,7 +102,8 @@ def assert_almost_equal(
     Args:
         a: A tensor on any device, a NumPy array, a number or a list of numbers.
         b: The reference, of any of those kinds. Shapes broadcast, and dtypes may differ.
-        rtol: The relative tolerance. The default is MXNet's for the looser dtype.
+        rtol: The relative tolerance. The default is MXNet's for the looser dtype. bfloat16 and
+            float8, which MXNet lacks, have their own.
         atol: The absolute tolerance, with a default from the same table.
         names: What the message calls `a` and `b`.
         equal_nan: Whether a NaN is close to a NaN.
