@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "cpu/accuracy_judge.h"
+#include "cpu/accuracy_layout.h"
 
 namespace torchclose {
 namespace {
@@ -14,14 +14,41 @@ namespace {
 constexpr const char* kAccuracyNames[] = {"actual", "expected", "baseline", "mask"};
 constexpr int64_t kFieldsOfCell = sizeof(accuracy::Totals) / sizeof(double);
 
-Operand accuracy_operand(const AccuracyInputs& inputs, int input) {
-  const at::Tensor& tensor = *inputs[input];
+at::Device accuracy_device(const AccuracyInputs& inputs) {
+  for (const at::Tensor* tensor : inputs) {
+    if (tensor != nullptr && !tensor->is_cpu()) {
+      return tensor->device();
+    }
+  }
+  return at::kCPU;
+}
+
+Operand accuracy_operand(const at::Tensor& tensor, int input, at::Device device) {
   const DType dtype = checked_dtype(tensor, kAccuracyNames[input]);
-  TORCH_CHECK(tensor.layout() == at::kStrided && tensor.device() == inputs[0]->device() &&
+  const bool is_elsewhere = tensor.device() != device;
+  TORCH_CHECK(tensor.layout() == at::kStrided &&
+                  (!is_elsewhere || (tensor.is_cpu() && tensor.dim() == 0)) &&
                   (input != accuracy::kMask || dtype == DType::Bool),
               "torchclose: expected `", kAccuracyNames[input], "` to be a strided ",
-              input == accuracy::kMask ? "bool " : "", "tensor on ", inputs[0]->device());
-  return {tensor.const_data_ptr(), dtype, tensor.is_conj(), tensor.is_neg()};
+              input == accuracy::kMask ? "bool " : "", "tensor on ", device);
+  return {tensor.const_data_ptr(), dtype, tensor.is_conj(), tensor.is_neg(), is_elsewhere};
+}
+
+accuracy::Task accuracy_task(const std::string& name) {
+  TORCH_CHECK(name == "errors" || name == "sample" || name == "units",
+              "torchclose: expected `task` to be errors, sample or units, but got ", name);
+  using accuracy::Task;
+  return name == "errors" ? Task::kErrors : (name == "sample" ? Task::kSample : Task::kUnits);
+}
+
+const accuracy::FillSizes* fill_sizes(const OptionalTensor& fill, at::Device device) {
+  if (!fill) {
+    return nullptr;
+  }
+  TORCH_CHECK(fill->device() == device && fill->scalar_type() == at::kDouble &&
+                  fill->is_contiguous() && fill->nbytes() == sizeof(accuracy::FillSizes),
+              "torchclose: expected `fill` to be three float64 numbers on ", device);
+  return static_cast<const accuracy::FillSizes*>(fill->const_data_ptr());
 }
 
 // 0 where the tensor is broadcast. Dimensions count from the last, which is -1.
@@ -94,17 +121,23 @@ at::DimVector checked_part(const AccuracyInputs& inputs, at::IntArrayRef shape,
   return part;
 }
 
-// The fields of accuracy::Conclusions, in their order.
-std::vector<double> judge_accuracy(const at::Tensor& cells, at::IntArrayRef shape, double eps,
-                                   double tiny, bool has_baseline) {
+// The fields of each of the layout's families.
+std::vector<int64_t> accuracy_families(at::IntArrayRef shape) {
+  std::vector<int64_t> numbers;
   const accuracy::Layout layout(shape);
-  TORCH_CHECK(cells.is_cpu() && cells.is_contiguous() && cells.scalar_type() == at::kDouble &&
-                  cells.numel() == layout.cell_count * kFieldsOfCell,
-              "torchclose: expected `cells` to come from _accuracy, and to lie on the CPU");
-  const auto numbers = bit_cast<std::array<double, sizeof(accuracy::Conclusions) / sizeof(double)>>(
-      judge(static_cast<const accuracy::Totals*>(cells.const_data_ptr()), layout,
-            {eps, tiny, has_baseline}));
-  return {numbers.begin(), numbers.end()};
+  for (const auto& [dim, size, first_cell, count, shift] : layout.families) {
+    numbers.insert(numbers.end(), {dim, size, first_cell, count, shift});
+  }
+  return numbers;
+}
+
+// The row-major positions of the sample.
+std::vector<int64_t> accuracy_sample(int64_t numel) {
+  std::vector<int64_t> positions;
+  for (int64_t sample = 0; sample < accuracy::sample_count(numel); ++sample) {
+    positions.push_back(accuracy::sampled_index(sample, numel));
+  }
+  return positions;
 }
 
 // For the tests that run the CUDA kernels outside of PyTorch: the number of cells, and the Dims.
@@ -123,38 +156,50 @@ std::vector<int64_t> accuracy_dims(const at::Tensor& actual, const at::Tensor& e
 
 }  // namespace
 
-at::Tensor accuracy_cells(FillCells fill, const AccuracyInputs& inputs, bool equal_nan, double eps,
-                          at::IntArrayRef shape, at::IntArrayRef origin) {
+at::Tensor accuracy_cells(FillCells fill_cells, const AccuracyInputs& inputs,
+                          const AccuracyOptions& options, at::IntArrayRef shape,
+                          at::IntArrayRef origin) {
   const at::DimVector part = checked_part(inputs, shape, origin);
   const accuracy::Layout layout(shape);
-  const at::Device device = inputs[0]->device();
-  at::Tensor cells =
-      at::zeros({layout.cell_count, kFieldsOfCell}, at::dtype(at::kDouble).device(device));
-  if (c10::multiply_integers(part) > 0) {
-    accuracy::Problem problem = accuracy_problem(inputs, layout, part, shape, origin);
-    problem.equal_nan = equal_nan;
-    problem.eps = eps;
-    for (int input = 0; input < accuracy::kInputs && inputs[input] != nullptr; ++input) {
-      problem.inputs[input] = accuracy_operand(inputs, input);
-    }
-    fill(problem, device, static_cast<accuracy::Totals*>(cells.mutable_data_ptr()));
+  const accuracy::Task task = accuracy_task(options.task);
+  const at::Device device = accuracy_device(inputs);
+  const int64_t count = task == accuracy::Task::kSample
+                            ? accuracy::kWholeCells + accuracy::sample_count(layout.numel)
+                            : layout.cell_count;
+  at::Tensor cells = at::zeros({count, kFieldsOfCell}, at::dtype(at::kDouble).device(device));
+  if (c10::multiply_integers(part) == 0) {
+    return cells;
   }
+  accuracy::Problem problem = accuracy_problem(inputs, layout, part, shape, origin);
+  problem.equal_nan = options.equal_nan;
+  problem.task = task;
+  problem.fill = fill_sizes(options.fill, device);
+  problem.nearness = options.nearness;
+  for (int input = 0; input < accuracy::kInputs && inputs[input] != nullptr; ++input) {
+    problem.inputs[input] = accuracy_operand(*inputs[input], input, device);
+  }
+  // The kernels read a mask only from their own device.
+  if (Operand& mask = problem.inputs[accuracy::kMask]; mask.is_host_scalar) {
+    if (value_of(*static_cast<const Bool*>(mask.data)) == 0) {
+      return cells;
+    }
+    mask = {};
+  }
+  fill_cells(problem, device, static_cast<accuracy::Totals*>(cells.mutable_data_ptr()));
   return cells;
 }
 
 TORCH_LIBRARY_FRAGMENT(torchclose, library) {
   library.def(
-      "_accuracy(Tensor actual, Tensor expected, Tensor baseline, Tensor? mask, bool equal_nan, "
-      "float eps, int[] shape, int[] origin) -> Tensor");
+      "_accuracy(Tensor actual, Tensor expected, Tensor baseline, Tensor? mask, Tensor? fill, "
+      "str task, bool equal_nan, float nearness, int[] shape, int[] origin) -> Tensor");
   // It reads the flags of lazy views itself, and its result has no gradient.
   for (const auto key :
        {at::DispatchKey::Autograd, at::DispatchKey::Conjugate, at::DispatchKey::Negative}) {
     library.impl("_accuracy", torch::dispatch(key, torch::CppFunction::makeFallthrough()));
   }
-  library.def(
-      "_judge_accuracy(Tensor cells, int[] shape, float eps, float tiny, bool has_baseline) -> "
-      "float[]",
-      judge_accuracy);
+  library.def("_accuracy_families(int[] shape) -> int[]", accuracy_families);
+  library.def("_accuracy_sample(int numel) -> int[]", accuracy_sample);
   library.def(
       "_accuracy_dims(Tensor actual, Tensor expected, Tensor baseline, Tensor? mask, int[] shape, "
       "int[] origin) -> int[]",

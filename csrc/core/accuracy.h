@@ -1,17 +1,29 @@
 // The fold that measures accuracy. It pools the sizes of the exact values, and the errors of a
 // result and of its baseline, into cells: for the whole, for a sample of single elements, and for
-// the slices along each dimension. cpu/accuracy_judge.h draws the conclusions.
+// the slices along each dimension. torchclose/_core/judge draws the conclusions.
 #pragma once
 
 #include "core/problem.h"
 
 namespace torchclose::accuracy {
 
-// An expected value at or below this may be a mask's fill, if both results are near it.
-inline constexpr double kFill = -900;
+enum class Task {
+  kErrors,  // fills all cells
+  kSample,  // fills only those of the sample
+  // The baseline's operand holds each element's unit. The size is then 0, the error is in that
+  // unit, and its square takes the place of the baseline's error. There is no sample.
+  kUnits
+};
 
-// As a share of the value. A mask that is added leaves the scores, and their errors, in the fill.
-TORCHCLOSE_INLINE double nearness_to_fill(double eps) { return larger(eps, 0x1p-6); }
+// The sizes of expected that the caller has found a mask's fill to have.
+struct FillSizes {
+  double low = kInfinity<double>, high = kInfinity<double>;  // a range, with both of its ends
+  double cut = kInfinity<double>;                            // and all from here on
+
+  TORCHCLOSE_INLINE bool has(double size) const {
+    return size >= cut || (size >= low && size <= high);
+  }
+};
 
 enum Quantity { kSize, kError, kBaselineError, kQuantities };
 
@@ -38,11 +50,13 @@ inline constexpr double kRescale = 0x1p600;
 
 // The first cells. Their sums are of squares, and their maxima of the quantities themselves.
 enum WholeCell {
-  kSquares,      // of the finite elements, without the fills
-  kFills,        // a fill beyond kMostModerate counts as an ordinary element
+  kSquares,      // of the finite elements, without the fills; its largest size is of no FillSizes
+  kFills,        // a fill beyond kMostModerate is scaled down to that, with its errors
   kTinySquares,  // these two have only sums, which kSquares lacks
   kHugeSquares,
-  kTallies,  // counts what the mask selects, and sums the mismatches with a NaN or an infinity
+  // Counts what the mask selects, and sums the mismatches with a NaN or an infinity. Its largest
+  // size is that of a fill which a result has missed.
+  kTallies,
   kWholeCells
 };
 
@@ -98,10 +112,15 @@ inline constexpr int kMaxDims = 32;
 struct Problem {
   Operand inputs[kInputs];
   bool equal_nan;
-  double eps;  // of the result
+  Task task;
+  const FillSizes* fill;  // on the inputs' device; null for none
+  // An element of those sizes is a fill if both of its errors are at most this share of it.
+  double nearness;
   int64_t whole_numel;
   int ndim;            // at least 1, and no size is 0
   Dim dims[kMaxDims];  // densest first
+  // Otherwise the CPU may hold the sizes and errors of a float64 `expected` in float.
+  bool needs_range_of_double = false;
 
   TORCHCLOSE_INLINE bool is_selected(const Offsets& at) const {
     const auto* mask = static_cast<const Bool*>(inputs[kMask].data);
@@ -146,13 +165,27 @@ TORCHCLOSE_INLINE bool Problem::find_sample(int64_t sample, Offsets& at) const {
   return true;
 }
 
+TORCHCLOSE_INLINE Totals totals_of(double size, double error, double other) {
+  return {1, {size, error, other}, {size, error, other}};
+}
+
+// Of one finite pair. It counts for nothing if its unit is infinite.
+TORCHCLOSE_INLINE Totals totals_in_units(double error, double unit) {
+  if (unit == kInfinity<double>) {
+    return {};
+  }
+  const double ratio = error == 0 ? 0 : (unit > 0 ? error / unit : kInfinity<double>);
+  return totals_of(0, ratio, ratio * ratio);
+}
+
 // Adds a selected element to the whole, and returns what it adds to its slices.
 template <class Value>
 TORCHCLOSE_INLINE Totals add_element(Value actual, Value expected, Value baseline,
                                      const Problem& problem, Whole& whole) {
   Totals& tallies = whole.cells[kTallies];
   tallies.count += 1;
-  if (!is_finite(actual) || !is_finite(expected) || !is_finite(baseline)) {
+  const bool in_units = problem.task == Task::kUnits;
+  if (!is_finite(actual) || !is_finite(expected) || !(in_units || is_finite(baseline))) {
     const auto misses = [&](Value x) {
       return !(is_finite(x) && is_finite(expected)) &&
              !is_nonfinite_close(x, expected, problem.equal_nan);
@@ -163,25 +196,29 @@ TORCHCLOSE_INLINE Totals add_element(Value actual, Value expected, Value baselin
   }
   const double size = magnitude(expected);
   const double error = measure(actual, expected, false).error;
-  const double other = measure(baseline, expected, false).error;
-  const Totals own{1, {size, error, other}, {size, error, other}};
+  const double other = in_units ? magnitude(baseline) : measure(baseline, expected, false).error;
+  const Totals own = in_units ? totals_in_units(error, other) : totals_of(size, error, other);
 
-  bool is_fill = false;
-  if constexpr (std::is_same_v<Value, double>) {
-    is_fill = expected <= kFill && larger(error, other) <= nearness_to_fill(problem.eps) * size;
-  }
-  if (is_fill && size <= kMostModerate) {
-    whole.cells[kFills].merge(
-        {1, {size * size, error * error, other * other}, {size, error, other}});
+  const bool has_size_of_fill =
+      problem.fill != nullptr && size >= kLeastModerate && problem.fill->has(size);
+  if (has_size_of_fill && larger(error, other) <= problem.nearness * size && is_finite(size)) {
+    const double scale = size > kMostModerate ? kMostModerate / size : 1;
+    Totals fill = totals_of(size * scale, error * scale, other * scale);
+    for (double& sum : fill.sums) {
+      sum *= sum;
+    }
+    whole.cells[kFills].merge(fill);
     return {};
   }
   Totals& squares = whole.cells[kSquares];
-  squares.count += 1;
+  squares.count += own.count;
+  tallies.maxima[kSize] = larger(has_size_of_fill ? size : 0, tallies.maxima[kSize]);
   for (int q = 0; q < kQuantities; ++q) {
-    squares.maxima[q] = larger(own.maxima[q], squares.maxima[q]);
+    const double most = q == kSize && has_size_of_fill ? 0 : own.maxima[q];
+    squares.maxima[q] = larger(most, squares.maxima[q]);
     whole.add_square(q, own.sums[q]);
   }
-  return is_fill ? Totals{} : own;
+  return own;
 }
 
 // Some adjacent columns of one row. The columns are the positions along the first dimension, and

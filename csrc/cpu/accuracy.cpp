@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "cpu/copy.h"
@@ -136,7 +137,8 @@ class Walker {
   Totals fold_tile(const accuracy::Run& run, int64_t first_row, int64_t rows,
                    accuracy::Whole& whole) {
     if constexpr (kHasKernel) {
-      AccuracyTile tile{{}, run.length, rows, accuracy::nearness_to_fill(problem_.eps)};
+      const accuracy::FillSizes fill = problem_.fill ? *problem_.fill : accuracy::FillSizes{};
+      AccuracyTile tile{{}, run.length, rows, fill, problem_.nearness};
       for (int input = 0; input < kInputs; ++input) {
         if (problem_.inputs[input].is_given()) {
           tile.inputs[input] = load(static_cast<Input>(input), run, rows);
@@ -220,7 +222,7 @@ class Walker {
 };
 
 template <class Value>
-void measure_as(const accuracy::Problem& problem, const Machine& machine, Totals* cells) {
+void walk(const accuracy::Problem& problem, const Machine& machine, Totals* cells) {
   const AccuracyKernels kernels = machine.instruction_set.accuracy_kernels_for(problem);
   const accuracy::Runs runs = runs_for(problem, kernels);
   const int64_t least = kLeastElementsInTask / smaller(runs.longest, problem.dims[0].size);
@@ -238,7 +240,31 @@ void measure_as(const accuracy::Problem& problem, const Machine& machine, Totals
     pending.flush();
   };
   tasks == 1 ? work() : machine.run_on_threads(tasks, work);
+}
 
+// Whether float lanes may have flushed the figures of a float64 `expected` to zero.
+bool may_have_underflowed(const accuracy::Problem& problem, const Totals* cells) {
+  // An error of one rounding of this is still a normal float.
+  constexpr double kLeastSize = 0x1p-100;
+  return problem.task == accuracy::Task::kErrors &&
+         problem.inputs[accuracy::kExpected].dtype == DType::Double &&
+         problem.inputs[accuracy::kActual].dtype != DType::Double &&
+         cells[accuracy::kSquares].maxima[accuracy::kSize] < kLeastSize;
+}
+
+template <class Value>
+void walk_again_in_double(accuracy::Problem problem, const Machine& machine, Totals* cells) {
+  int64_t last = 0;
+  for (const accuracy::Dim& dim : std::span(problem.dims, problem.ndim)) {
+    last = larger(dim.cell_at(dim.size - 1), last);
+  }
+  std::fill_n(cells, last + 1, Totals{});
+  problem.needs_range_of_double = true;
+  walk<Value>(problem, machine, cells);
+}
+
+template <class Value>
+void take_sample(const accuracy::Problem& problem, Totals* cells) {
   const KeepSubnormals guard;
   accuracy::Whole unused{};
   for (int64_t sample = 0; sample < accuracy::sample_count(problem.whole_numel); ++sample) {
@@ -251,7 +277,17 @@ void measure_as(const accuracy::Problem& problem, const Machine& machine, Totals
 }  // namespace
 
 void measure_accuracy(const accuracy::Problem& problem, const Machine& machine, Totals* cells) {
-  problem.visit_arithmetic([&]<class Value>(Value) { measure_as<Value>(problem, machine, cells); });
+  problem.visit_arithmetic([&]<class Value>(Value) {
+    if (problem.task != accuracy::Task::kSample) {
+      walk<Value>(problem, machine, cells);
+    }
+    if (may_have_underflowed(problem, cells)) {
+      walk_again_in_double<Value>(problem, machine, cells);
+    }
+    if (problem.task != accuracy::Task::kUnits) {
+      take_sample<Value>(problem, cells);
+    }
+  });
 }
 
 }  // namespace torchclose::cpu

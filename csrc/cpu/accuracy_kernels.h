@@ -28,7 +28,8 @@ struct AccuracyTile {
 
   Rows inputs[accuracy::kInputs];
   int64_t columns, rows;
-  double nearness_to_fill;
+  accuracy::FillSizes fill;
+  double nearness;
 };
 
 struct RowTotals {

@@ -188,9 +188,13 @@ void measure_accuracy(const accuracy::Problem& problem, const Gpu& gpu, Totals* 
   }
   const int blocks = gpu.blocks_for(divide_up(job.runs.count, kAccuracyRuns) * gpu.threads);
   problem.visit_arithmetic([&]<class Value>(Value) {
-    launch(walk_runs<Value>, blocks, gpu.threads, gpu.stream, job);
-    launch(take_sample<Value>, gpu.blocks_for(accuracy::sample_count(problem.whole_numel)),
-           gpu.threads, gpu.stream, job);
+    if (problem.task != accuracy::Task::kSample) {
+      launch(walk_runs<Value>, blocks, gpu.threads, gpu.stream, job);
+    }
+    if (problem.task != accuracy::Task::kUnits) {
+      launch(take_sample<Value>, gpu.blocks_for(accuracy::sample_count(problem.whole_numel)),
+             gpu.threads, gpu.stream, job);
+    }
   });
 }
 

@@ -108,8 +108,40 @@ def test_an_exact_baseline_counts_as_half_a_step(value):
     assert "(0, counted as " in message(three_up, exact.double(), baseline=exact)
 
 
-def test_integers_and_zeros_get_no_slack_from_an_exact_baseline():
-    assert "1, against the baseline's (0;" in message(T([5, 8]), T([5, 7]), baseline=T([5, 7]))
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int16, torch.uint8], ids=str)
+def test_integers_are_no_sizes(device, dtype):
+    exact = torch.arange(200, 240).to(device, dtype)
+    tie = exact.index_fill(0, T(3, device=device), 100)
+    for actual in exact, tie:
+        assert_close(actual, exact, baseline=tie)
+    assert_close(exact, exact, max_relative_l2=0.01)
+    text = message(tie.index_fill(0, T(5, device=device), 206), exact, baseline=tie)
+    assert "1 / 40" in text and "at index (5,)" in text and "or of `baseline`" in text
+    text = message(exact + 1, exact, max_relative_l2=0.01)
+    assert "40 / 40" in text and "must be equal" in text and "Would pass" not in text
+    assert_close(exact + 1, exact, max_relative_l2=0.01, rtol=0, atol=1)
+    assert_close(tie, exact, max_relative_l2=0.01, mask=tie > 100)
+
+
+def test_bools_and_python_integers_are_no_sizes():
+    flags = torch.ones(10_000, dtype=torch.bool)
+    first, second = (flags.index_fill(0, T(at), False) for at in range(2))
+    assert message(first, flags, max_relative_l2=0.1)
+    assert message(first, flags, baseline=second)
+    assert message(30_001, 30_000, max_relative_l2=0.1)
+    assert message(30_001, 30_000, baseline=29_000)
+    assert_close(29_000, 30_000, baseline=29_000)
+
+
+def test_zeros_do_not_pass_for_values_that_underflow(device):
+    exact, zeros = torch.full((99,), 1e-60, dtype=torch.float64), torch.zeros(99, device=device)
+    text = message(zeros, exact.to(device), max_relative_l2=0.5, check_dtype=False)
+    assert "Relative L2 error: 1 " in text
+    with pytest.raises(ValueError, match="zeros would fail"):
+        assert_close(zeros, exact.to(device), baseline=zeros)
+
+
+def test_zeros_get_no_slack_from_an_exact_baseline():
     assert_close(ONES * 0, ONES * 0, baseline=ONES * 0)
     text = message(ONES * 1e-9, ONES * 0, baseline=ONES * 0)
     assert "Largest error: 1e-09, " in text and "Relative L2" not in text

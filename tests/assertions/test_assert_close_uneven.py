@@ -12,7 +12,7 @@ from torchclose.testing import assert_close
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 FUTURE = torch.ones(48, 48, dtype=torch.bool).triu(1)
-FILLS = [-1e4, -1e9, torch.finfo(BF16).min, -math.inf]
+FILLS = [-1e4, -1e9, torch.finfo(BF16).min, -math.inf, -100, 30, 1e9]
 
 
 def results(plain, *inputs, kernel=None, dtype=BF16):
@@ -150,11 +150,12 @@ def changed(tensor, index, factor):
     ("build", "index", "factor", "words"),
     [
         (uneven_rows, 25, -1, "Mean error in the slice [25, :]: "),
+        (uneven_rows, 0, 0, "Mean error in the slice [0, :]: "),
         (huge_channel, (slice(None), 9), 0, "Mean error in the slice [:, 9]: "),
         (huge_channel, (slice(None), slice(4, None)), 1.02, "error in the slice [:, "),
         (huge_channel, (60, 9), -3, "Largest error in the slice [:, 9]: "),
         (vector, 1000, 5, "error in the slice [992:1024]: "),
-        (loss_gradient, (slice(None), slice(8, None)), 0.9, "Mean error in the slice [:, "),
+        (loss_gradient, (slice(None), slice(8, None)), 0.9, "Relative L2 error without the 8 "),
     ],
 )
 def test_a_wrong_part_fails_beside_large_values_and_is_named(build, index, factor, words):
@@ -203,13 +204,76 @@ def test_a_fill_must_be_there_too():
     assert "at index (0, 2, 9)" in message(changed(actual, (0, 2, 9), 0.5), exact, baseline=plain)
 
 
-@pytest.mark.parametrize("fill", [-1e3, -1e4, -1e6])
+@pytest.mark.parametrize("fill", [-100, -1e3, 1e4, -1e6])
 def test_a_mask_that_is_added_hides_nothing(fill):
     torch.manual_seed(0)
     scores, mask = torch.randn(3, 48, 48), FUTURE * fill
     assert_close(scores * 1.01 + mask, scores + mask, max_relative_l2=0.02)
     text = message(scores * 1.2 + mask, scores + mask, max_relative_l2=0.02)
     assert f"error without the {3 * FUTURE.sum()} elements of a mask's fill: 0.2 " in text
+
+
+def right_passes_and_wrong_fails(exact, is_fill, dtype=F32):
+    """Wrong is a tenth off, beside fills that are right."""
+    right, wrong = exact.to(dtype), exact.where(is_fill, exact * 1.1).to(dtype)
+    for criterion in {"baseline": right}, {"max_relative_l2": 0.05, "check_dtype": False}:
+        assert_close(right, exact, **criterion)
+        text = message(wrong, exact, **criterion)
+    assert f"without the {is_fill.expand_as(exact).sum()} elements of a mask's fill: 0.1 " in text
+
+
+@pytest.mark.parametrize(
+    ("fill", "size"), [(1, 1e-4), (-1e-10, 1e-15), (1, 0.2), (-1e9, 2000), (6e4, 1)]
+)
+@pytest.mark.parametrize("share", [0.0003, 0.05, 0.5, 0.9997])
+def test_a_fill_of_any_size_and_share_hides_nothing(fill, size, share):
+    torch.manual_seed(0)
+    exact, is_fill = torch.randn(300, 400).double() * size, torch.rand(300, 400) < share
+    if share * fill**2 > 4 * (1 - share) * size**2:
+        right_passes_and_wrong_fails(exact.masked_fill(is_fill, fill), is_fill)
+    else:  # it is too little to hide anything
+        exact = exact.masked_fill(is_fill, fill)
+        assert message(exact.where(is_fill, exact * 1.1), exact, max_relative_l2=0.05)
+
+
+@pytest.mark.parametrize("fills", [(-1e4, -1e4), (-100, -1e9), (1e9, -1e9)], ids=str)
+def test_two_masks_that_are_added_hide_nothing(fills):
+    torch.manual_seed(0)
+    padding = torch.arange(48) >= 30
+    exact = torch.randn(3, 48, 48).double() + FUTURE * fills[0] + padding * fills[1]
+    right_passes_and_wrong_fails(exact, exact.abs() > 50)
+
+
+def test_the_lowest_float64_hides_nothing():
+    torch.manual_seed(0)
+    exact = torch.randn(48, 48).double().masked_fill(FUTURE, torch.finfo(torch.float64).min)
+    right_passes_and_wrong_fails(exact, FUTURE, torch.float64)
+
+
+@pytest.mark.parametrize("spread", [0, 20, 1000])
+def test_large_values_beside_a_fill_are_judged_by_their_own_size(spread):
+    torch.manual_seed(0)
+    values = -1000 - spread * torch.rand(48, 48).double()
+    exact = values.index_fill(1, torch.tensor(0), 0.5).masked_fill(FUTURE, -1e9)
+    actual = exact.where(FUTURE | (exact > 0), exact * 1.001).float()
+    assert message(actual, exact, baseline=exact.float())
+    assert message(actual, exact, max_relative_l2=1e-5, check_dtype=False)
+
+
+def test_the_only_value_of_a_tensor_is_no_fill():
+    torch.manual_seed(0)
+    eye = torch.eye(64)
+    assert_close(eye + torch.randn(64, 64) / 1000, eye, max_relative_l2=0.01)
+    assert_close(eye + torch.randn(64, 64) / 1e8, eye, baseline=eye)
+    assert "fill" not in message(changed(eye, 3, 0), eye, max_relative_l2=0.01)
+
+
+def test_outliers_that_differ_are_no_fill():
+    torch.manual_seed(0)
+    x = torch.randn(100, 100)
+    x[range(5), range(5)] = torch.tensor([50.0, 80, 130, 210, 340])
+    noisy = x + torch.randn(100, 100) / 20
+    assert_close(noisy, x, max_relative_l2=1.05 * ((noisy - x).norm() / x.norm()).item())
 
 
 def test_a_fill_that_is_slightly_off_fails():
@@ -287,7 +351,7 @@ def test_int4_in_groups_passes_though_it_wipes_out_the_neighbours_of_large_chann
 
 def test_values_worse_than_zeros_fail_max_relative_l2_with_a_large_one_in_every_slice():
     torch.manual_seed(0)
-    large, small = 1000 * torch.eye(64), torch.randn(64, 64)
+    large, small = torch.linspace(1000, 4000, 64).diag(), torch.randn(64, 64)
     assert "Median relative error where" in message(
         large - small, large + small, max_relative_l2=0.02
     )

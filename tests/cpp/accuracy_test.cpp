@@ -1,7 +1,7 @@
 // The vector code that measures accuracy, against accuracy::add_element, which defines the measure.
 #include <random>
 
-#include "cpu/accuracy_judge.h"
+#include "cpu/accuracy_layout.h"
 #include "cpu/folds.h"
 #include "sets.h"
 
@@ -14,7 +14,8 @@ class AccuracyTest : public testing::TestWithParam<InstructionSet> {
  protected:
   // For dense rows of every length around a vector's, with a mask.
   template <class A, class E>
-  void check() {
+  void check(accuracy::Task task = accuracy::Task::kErrors) {
+    const accuracy::FillSizes fill{2, 2, 1e6};
     for (const int64_t columns : {2, 7, 16, 17, 47, 2049}) {
       const int64_t shape[] = {33, columns};
       const accuracy::Layout layout(shape);
@@ -35,6 +36,8 @@ class AccuracyTest : public testing::TestWithParam<InstructionSet> {
            {baseline.data(), dtype_of(A{})},
            {mask.data(), DType::Bool}},
           true,
+          task,
+          task == accuracy::Task::kUnits ? nullptr : &fill,
           kEpsilon<A>,
           layout.numel,
           2,
@@ -63,26 +66,31 @@ class AccuracyTest : public testing::TestWithParam<InstructionSet> {
       for (int64_t cell = rows.first_cell; cell < layout.cell_count; ++cell) {
         expect_near(found[cell], wanted[cell]);
       }
+      if (task == accuracy::Task::kUnits) {  // the vector code does not count what it skips
+        found[accuracy::kTallies].count = whole.cells[accuracy::kTallies].count = 0;
+      }
       for (const int cell : {accuracy::kSquares, accuracy::kFills, accuracy::kTallies}) {
         expect_near(found[cell], whole.cells[cell]);
       }
-      const auto conclusions = judge(found.data(), layout, {kEpsilon<A>, 0, true});
-      EXPECT_EQ(conclusions.nonfinite, whole.cells[accuracy::kTallies].sums[accuracy::kError]);
     }
   }
 
  private:
   double draw() {
     constexpr double kSpecial[] = {
-        kInfinity<double>, -kInfinity<double>, NAN, 0, -1e9, -3e38, 3e38};
+        kInfinity<double>, -kInfinity<double>, NAN, 0, 2, -1e9, -3e38, 3e38};
     return random_() % 32 == 0 ? kSpecial[random_() % std::size(kSpecial)] : normal_(random_);
   }
 
   static void expect_near(const Totals& found, const Totals& wanted) {
     EXPECT_EQ(found.count, wanted.count);
     for (int q = 0; q < accuracy::kQuantities; ++q) {
-      EXPECT_NEAR(found.sums[q], wanted.sums[q], 1e-5 * wanted.sums[q]);
-      EXPECT_NEAR(found.maxima[q], wanted.maxima[q], 1e-6 * wanted.maxima[q]);
+      if (found.sums[q] != wanted.sums[q]) {  // both may be infinite
+        EXPECT_NEAR(found.sums[q] / wanted.sums[q], 1, 1e-5);
+      }
+      if (found.maxima[q] != wanted.maxima[q]) {
+        EXPECT_NEAR(found.maxima[q] / wanted.maxima[q], 1, 1e-6);
+      }
     }
   }
 
@@ -93,6 +101,7 @@ class AccuracyTest : public testing::TestWithParam<InstructionSet> {
 TEST_P(AccuracyTest, FloatLanesAgreeWithSingleElements) { check<float, float>(); }
 TEST_P(AccuracyTest, MixedLanesAgreeWithSingleElements) { check<float, double>(); }
 TEST_P(AccuracyTest, DoubleLanesAgreeWithSingleElements) { check<double, double>(); }
+TEST_P(AccuracyTest, UnitsAgreeWithSingleElements) { check<float, double>(accuracy::Task::kUnits); }
 
 INSTANTIATE_TEST_SUITE_P(Sets, AccuracyTest, testing::ValuesIn(sets_under_test()), set_name);
 

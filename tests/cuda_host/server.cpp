@@ -104,10 +104,14 @@ void serve_profile(const Gpu& gpu, Tolerance tolerance) {
   reply(bytes.data(), static_cast<int64_t>(bytes.size()));
 }
 
-// The result's epsilon comes in the place of rtol. Replies with the cells.
+// The nearness to a fill comes in the place of rtol. Replies with the cells.
 void serve_accuracy(const Gpu& gpu, Tolerance tolerance) {
   std::vector<accuracy::Totals> cells(next());
-  accuracy::Problem problem{{}, tolerance.equal_nan, tolerance.rtol, next(), next<int>(), {}};
+  const auto task = static_cast<accuracy::Task>(next<int>());
+  const accuracy::FillSizes fill{bit_cast<double>(next()), bit_cast<double>(next()),
+                                 bit_cast<double>(next())};
+  accuracy::Problem problem{{},     tolerance.equal_nan, task, &fill, tolerance.rtol,
+                            next(), next<int>(),         {}};
   for (int d = 0; d < problem.ndim; ++d) {
     problem.dims[d] = {next(), {{next(), next(), next(), next()}}, next(), next(), next(), next(),
                        next()};

@@ -48,8 +48,9 @@ def test_views_and_changes_in_place(strict):
 def test_traffic_is_counted(strict):
     with traffic() as counts:
         x = torch.ones(100).to("strict")
+        torch.ones(100).to("strict", non_blocking=True)
         (x * 2).sum().item(), x.cpu(), x[x > 0], x.nonzero()
-    assert (counts.waits, counts.bytes_to_host, counts.bytes_to_device) == (4, 424, 400)
+    assert (counts.waits, counts.bytes_to_host, counts.bytes_to_device) == (5, 424, 800)
 
 
 def test_only_the_mode_with_kernels_compares_on_the_device(strict):

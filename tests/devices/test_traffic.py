@@ -8,6 +8,7 @@ from support.outcomes import message
 from support.strict import only_with_kernels, only_without_kernels, traffic
 
 import torchclose
+from torchclose._core import accuracy, accuracy_fold
 from torchclose._torch import host
 from torchclose.testing import assert_almost_equal, assert_close, check_numeric_gradient
 
@@ -70,6 +71,29 @@ def test_a_passing_tree_waits_once(strict, name):
 
 
 @only_with_kernels
+def test_measuring_accuracy_waits_only_to_read(strict):
+    x, number = torch.rand(SHAPE, device="strict"), torch.tensor(1.0)
+    with traffic() as counts:
+        measured = [
+            accuracy.measure(x, number, x, mask=number > 0),
+            accuracy.measure(number, x),
+            accuracy.measure_in_units(x, x, number),
+        ]
+        assert counts.waits == counts.bytes_to_device == 0, str(counts)
+        accuracy.read(measured)
+    assert counts.waits == 1, str(counts)
+
+
+@only_without_kernels
+def test_without_a_kernel_the_search_for_a_fill_copies_only_a_sample(strict, monkeypatch):
+    monkeypatch.setattr(accuracy_fold, "PIECE_ELEMENTS", 100_000)
+    a, b = pair()
+    with traffic() as counts:
+        accuracy.accuracy_of(a, b)
+    assert counts.bytes_to_host == 2 * (BYTES + 4 * 1024)
+
+
+@only_with_kernels
 @pytest.mark.parametrize("where", ["strict", "cpu"])
 def test_a_failure_brings_back_only_small_results(strict, where):
     a, b = pair()
@@ -87,7 +111,8 @@ def test_without_a_kernel_each_fold_copies_its_operands_once(strict, call):
     with traffic() as counts:
         PASSES[call](a, b)
     copies = 3 if call == "baseline" else 2
-    assert_within(counts, copies + 1, copies * BYTES + 8)
+    # The operator's verdict goes to the device, and comes back.
+    assert_within(counts, copies + 2 * (call == "plain"), copies * BYTES + 8)
 
 
 @only_without_kernels

@@ -105,7 +105,8 @@ void report_traffic(const std::string& name, Arguments arguments) {
   if (name == "aten::copy_") {
     const at::Tensor& to = arguments[0].toTensor();
     if (to.is_cpu() != arguments[1].toTensor().is_cpu() && to.numel() > 0) {
-      report(to.is_cpu() ? "to_host" : "to_device", name.c_str(), to.numel() * to.element_size());
+      const char* to_device = arguments[2].toBool() ? "to_device" : "to_device_blocking";
+      report(to.is_cpu() ? "to_host" : to_device, name.c_str(), to.numel() * to.element_size());
     }
   }
 }

@@ -46,15 +46,18 @@ only_without_kernels = pytest.mark.parametrize("strict", EVERY_MODE[1:], indirec
 
 
 class Traffic:
-    """Every read from the device makes the host wait. The text lists where each one was made."""
+    """The host waits for each read from the device, and for each blocking copy to it.
+
+    The text lists where each one was made.
+    """
 
     def __init__(self):
         self.waits = self.bytes_to_host = self.bytes_to_device = self.largest_copy = 0
         self._calls, self._bytes = Counter(), Counter()
 
     def add(self, kind, operator, size):
+        self.waits += kind != "to_device"
         if kind == "to_host":
-            self.waits += 1
             self.bytes_to_host += size
             self.largest_copy = max(self.largest_copy, size)
         else:

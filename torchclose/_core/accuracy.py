@@ -1,157 +1,50 @@
 """How far a result is from the exact one: as a whole, in each slice, and by the size of its values.
 
-One large value can outweigh all others in a figure for the whole. So a part of the tensor is also
-measured against its own size, or against that of the median part if it is smaller: a right kernel
-may leave errors of the usual size in a row that cancels to nothing.
-
-csrc/core/accuracy.h reads the tensors, and csrc/cpu/accuracy_judge.cpp draws the conclusions.
+accuracy_fold.py reads the tensors, and judge/survey.py draws the conclusions.
 """
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from .devices import HOST, device_for, has_kernel
-from .indexing import Block, blocks
+from .accuracy_cells import BASELINE, ERROR, Cells, Family, sample_in
+from .accuracy_fold import Compared, Fold, sample_cells
+from .judge import fills
+from .judge.findings import Accuracy as Accuracy
+from .judge.survey import accuracy_in, first_near
 from .precision import Precision, precision_of
 from .readings import on_host
-from .records import MAXIMA, SUMS
-from .sharding import is_sharded
 
-_fold = torch.ops.torchclose._accuracy.default
-_judge = torch.ops.torchclose._judge_accuracy.default
-
-# So many elements at a time go to the host from a device that has no kernel.
-PIECE_ELEMENTS = 1 << 20
+_Found = TypeVar("_Found")
 
 
-class Finding(NamedTuple):
-    """One error of the result, beside the baseline's in the same place."""
-
-    error: float
-    baseline: float  # 0 without a baseline
-    # What `error` is held against. With a baseline, the baseline's error after the allowances for
-    # rounding and luck. Without one, the size of the values, so that `ratio` is a relative error.
-    unit: float
-    dim: int = -1  # of a slice; -1 in a tensor of one element
-    start: float = 0  # a slice's range along `dim`, or a band's least and greatest size
-    stop: float = 0
-
-    @property
-    def ratio(self) -> float:
-        if self.error == 0 or self.unit == math.inf:
-            return 0.0
-        return self.error / self.unit if self.unit else math.inf
-
-
-class Accuracy(NamedTuple):
-    """The errors range over the selected elements that are finite in all the tensors.
-
-    A mask's fill, as csrc/core/accuracy.h defines it, hides none of them.
-    """
-
-    selected: int  # by the mask
-    nonfinite: int  # mismatches of actual with a NaN or an infinity
-    baseline_nonfinite: int
-    largest_size: float  # of expected
-    typical_size: float  # the median of expected's sizes, without zeros
-    # The root mean square of the slices' ratios: the whole, had each slice the same weight.
-    evened: float
-    fills: int  # that the next two leave out; they keep the fills where that makes them worse
-    largest: Finding
-    l2: Finding  # its error is relative
-    # Each of the rest is the worst of its kind, or all zeros if there is none.
-    slice: Finding  # the mean error in a slice
-    slice_largest: Finding  # the largest error in a slice
-    median_slice: Finding  # the mean error in the slice whose ratio is the median
-    band: Finding  # the median error among values of like size, from a sample
-
-    @property
-    def findings(self) -> tuple[Finding, ...]:
-        return self.largest, self.l2, self.slice, self.slice_largest, self.median_slice, self.band
-
-    @property
-    def ratio(self) -> float:
-        """The worst of all. With a baseline, `baseline_factor` bounds it."""
-        return max(finding.ratio for finding in self.findings)
-
-
-class Compared(NamedTuple):
-    actual: torch.Tensor
-    expected: torch.Tensor
-    baseline: torch.Tensor | None
-    mask: torch.Tensor | None
-
-    def operands(self) -> tuple[torch.Tensor | None, ...]:
-        """For the operator, actual stands in for a baseline that is not given."""
-        return self._replace(baseline=self.actual) if self.baseline is None else self
-
-    def part(self, shape: Sequence[int], block: Block) -> "Compared":
-        return Compared(*(x if x is None else x.expand(shape)[block] for x in self))  # type: ignore[arg-type]
-
-    def to(self, device: torch.device) -> "Compared":
-        return Compared(*(x if x is None else x.to(device) for x in self))  # type: ignore[arg-type]
-
-
-def merged(parts: Iterable[torch.Tensor]) -> torch.Tensor:
-    """The cells of a tensor, from those of one or more parts of it."""
-    parts = iter(parts)
-    total = next(parts)
-    for part in parts:
-        total[:, SUMS] += part[:, SUMS]
-        total[:, MAXIMA] = total[:, MAXIMA].maximum(part[:, MAXIMA])
-    return total
-
-
-class Fold(NamedTuple):
-    equal_nan: bool
-    eps: float
-    shape: Sequence[int]
-
-    def cells(self, inputs: Compared, origin: Sequence[int] = ()) -> torch.Tensor:
-        """Of the whole tensor, or of the part that begins at `origin`."""
-        device = device_for(*inputs)
-        if device.type == "cpu" or is_sharded(inputs.actual) or is_sharded(inputs.expected):
-            return _fold(*inputs.operands(), *self, origin)  # type: ignore[no-any-return]
-        shape = inputs.actual.shape or inputs.expected.shape
-        if has_kernel(device):
-            return _fold(*inputs.to(device).operands(), *self, origin)  # type: ignore[no-any-return]
-        if not shape.numel():
-            return self.cells(inputs.to(HOST), origin)
-        corner = origin or [0] * len(shape)
-        return merged(
-            self.cells(
-                inputs.part(shape, block).to(HOST),
-                [at + part.start for at, part in zip(corner, block, strict=True)],
-            )
-            for block in blocks(shape, PIECE_ELEMENTS)
-        )
-
-
-class Pending(NamedTuple):
+@dataclass(frozen=True)
+class Pending(Generic[_Found]):
     """The cells of one tensor, still on its device."""
 
     cells: torch.Tensor
     shape: Sequence[int]
-    precision: Precision
-    has_baseline: bool
+    conclude: Callable[[Cells], _Found]
 
-    def judged(self, cells_on_host: torch.Tensor) -> Accuracy:
-        _, eps, tiny = self.precision
-        numbers = _judge(cells_on_host, self.shape, eps, tiny, self.has_baseline)
-        selected, nonfinite, baseline_nonfinite, largest, typical, evened, fills, *rest = numbers
-        fields = [iter(rest)] * len(Finding._fields)
-        findings = [
-            Finding(error, baseline, unit, int(dim), start, stop)
-            for error, baseline, unit, dim, start, stop in zip(*fields, strict=True)
-        ]
-        counts = int(selected), int(nonfinite), int(baseline_nonfinite)
-        return Accuracy(*counts, largest, typical, evened, int(fills), *findings)
+    def judged(self, cells_on_host: torch.Tensor) -> _Found:
+        return self.conclude(Cells(cells_on_host, self.shape))
+
+    def if_on_host(self) -> "_Found | Pending[_Found]":
+        """Judged at once where that takes no wait, so that a tree's cells do not pile up."""
+        return self.judged(self.cells) if self.cells.is_cpu else self
 
 
-Measurement = Accuracy | Pending
+Measurement = Accuracy | Pending[Accuracy]
+
+
+def read(measurements: Sequence[_Found | Pending[_Found]]) -> list[_Found]:
+    """Waits once for each device, however many measurements there are."""
+    cells = iter(on_host([x.cells for x in measurements if isinstance(x, Pending)]))
+    return [x.judged(next(cells)) if isinstance(x, Pending) else x for x in measurements]
 
 
 def measure(
@@ -162,23 +55,23 @@ def measure(
     mask: torch.Tensor | None = None,
     equal_nan: bool = True,
     precision: Precision | None = None,
+    limit: float | None = None,
 ) -> Measurement:
     """Does not wait for the device. The tensors have one shape, to which `mask` broadcasts.
 
     Any of them may instead be a 0-d tensor on the host. `precision` is that of the result, by
-    default of actual's dtype.
+    default of actual's dtype. `limit` is the relative error that the caller allows, if it has one.
     """
     precision = precision or precision_of(actual.dtype)
-    shape = actual.shape or expected.shape
-    cells = Fold(equal_nan, precision.eps, shape).cells(Compared(actual, expected, baseline, mask))
-    pending = Pending(cells, shape, precision, baseline is not None)
-    return pending.judged(cells) if cells.is_cpu else pending
-
-
-def read(measurements: Sequence[Measurement]) -> list[Accuracy]:
-    """Waits once for each device, however many measurements there are."""
-    cells = iter(on_host([x.cells for x in measurements if isinstance(x, Pending)]))
-    return [x.judged(next(cells)) if isinstance(x, Pending) else x for x in measurements]
+    inputs = Compared(actual, expected, baseline, mask).placed()
+    shape, has_baseline = inputs.shape, baseline is not None
+    fill, nearness = None, fills.nearness(precision, has_baseline, limit)
+    if shape.numel() > fills.LEAST_REPEATS:
+        sample = sample_in(sample_cells(inputs))
+        fill = fills.sizes_of_fill(sample, nearness, sample.shape[1] == shape.numel())
+    cells = Fold(fill, "errors", equal_nan, nearness, shape).cells(inputs)
+    conclude = functools.partial(accuracy_in, precision=precision, has_baseline=has_baseline)
+    return Pending(cells, shape, conclude).if_on_host()
 
 
 def accuracy_of(
@@ -192,4 +85,71 @@ def accuracy_of(
 ) -> Accuracy:
     """Measures and reads one tensor."""
     found = measure(actual, expected, baseline, mask=mask, equal_nan=equal_nan, precision=precision)
+    return found.judged(found.cells.cpu()) if isinstance(found, Pending) else found
+
+
+class Slice(NamedTuple):
+    rms: float  # of its elements' errors, each in its own unit
+    dim: int  # -1 for the whole
+    start: int
+    stop: int
+    elements: int  # the finite pairs whose unit is not infinite
+
+
+class InUnits(NamedTuple):
+    """Errors as multiples of each element's unit. Equal values have none, whatever their unit."""
+
+    largest: float
+    nonfinite: int  # mismatches with a NaN or an infinity, whatever their unit; NaN equals NaN
+    whole: Slice
+    slices: tuple[Slice, ...]  # the worst of each dimension that has one with enough elements
+
+
+def _worst_slice(cells: Cells, family: Family, least: int) -> Slice | None:
+    in_each = cells.numel // family.size * family.width
+    slices = cells.slices(family, joined=min(math.ceil(least / in_each), family.cells))
+    is_enough = slices.counts >= least
+    if family.dim < 0 or not is_enough.any():
+        return None
+    # The fold puts the error's square in the place of a baseline's error.
+    squares = slices.usual(BASELINE).where(is_enough, -1.0)
+    at = first_near(squares, squares.max())
+    numbers = (int(x[at]) for x in (slices.starts, slices.stops, slices.counts))
+    return Slice(math.sqrt(squares[at]), family.dim, *numbers)
+
+
+def _in_units(cells: Cells, least: int) -> InUnits:
+    whole = Slice(cells.rest.rms[ERROR], -1, 0, 0, cells.rest.elements)
+    slices = filter(None, (_worst_slice(cells, family, least) for family in cells.families))
+    return InUnits(cells.rest.largest[ERROR], cells.nonfinite, whole, tuple(slices))
+
+
+def measure_in_units(
+    actual: torch.Tensor,
+    exact: torch.Tensor,
+    unit: torch.Tensor,
+    *,
+    least_in_slice: int = 1,
+    mask: torch.Tensor | None = None,
+) -> InUnits | Pending[InUnits]:
+    """Like `measure`, but with a real, positive unit for each element. No fill is left out.
+
+    Thin slices are joined with their neighbours until they have `least_in_slice` elements.
+    """
+    inputs = Compared(actual, exact, unit, mask).placed()
+    cells = Fold(None, "units", True, 0.0, inputs.shape).cells(inputs)
+    conclude = functools.partial(_in_units, least=least_in_slice)
+    return Pending(cells, inputs.shape, conclude).if_on_host()
+
+
+def in_units(
+    actual: torch.Tensor,
+    exact: torch.Tensor,
+    unit: torch.Tensor,
+    *,
+    least_in_slice: int = 1,
+    mask: torch.Tensor | None = None,
+) -> InUnits:
+    """Measures and reads one tensor."""
+    found = measure_in_units(actual, exact, unit, least_in_slice=least_in_slice, mask=mask)
     return found.judged(found.cells.cpu()) if isinstance(found, Pending) else found

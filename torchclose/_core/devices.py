@@ -21,7 +21,12 @@ def device_for(*values: Any) -> torch.device:
 
 def moved_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     """The operators read a 0-d tensor from the host, whatever device the others are on."""
-    return tensor if tensor.is_cpu and tensor.dim() == 0 else tensor.to(device)
+    return tensor if tensor.is_cpu and tensor.dim() == 0 else sent_to(device, tensor)
+
+
+def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """Does not wait for a device with the kernels, whose runtime keeps what the host sends it."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and has_kernel(device))
 
 
 @functools.cache

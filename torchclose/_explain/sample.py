@@ -66,8 +66,8 @@ class Sample:
         # A value that repeats, such as zero or a mask's fill, counts once.
         self.sizes = sizes = self.size[: 2 * thresholds.SAMPLE].unique().tolist()
         sizes = sizes[bisect.bisect_right(sizes, 0) :]
-        self.fill = thresholds.FILL * quantile(sizes, 0.25)
-        sizes = sizes[: bisect.bisect_right(sizes, self.fill)]
+        self.outlying = thresholds.OUTLIER * quantile(sizes, 0.25)
+        sizes = sizes[: bisect.bisect_right(sizes, self.outlying)]
         self.typical = sum(sizes) / max(len(sizes), 1)
         self.level = (self.error / (self.size + self.typical)).nan_to_num_(0, math.inf)
 

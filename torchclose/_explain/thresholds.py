@@ -32,7 +32,7 @@ NARROW_MEAN, SUMMED_MEAN = 0.63, 12  # the mean error of a tensor
 SLICE_ALLOWANCE = 3  # times that mean, for the worst of many slices
 
 # Which errors stand out.
-FILL = 64  # times the lower quartile of sizes; above that is a mask's fill or an outlier
+OUTLIER = 64  # times the lower quartile of sizes; larger values say nothing of the usual ones
 NOISE_CEILING = 20  # times the lower quartile of levels, which is six standard deviations
 MOST_NOISE = 2**-6  # no higher level is background, however common, unless the tolerance says so
 WILD = 8  # times the 95th percentile of levels; such strays would swamp a sum

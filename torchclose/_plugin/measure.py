@@ -15,6 +15,7 @@ from .._torch import adapter
 from .._torch.context import has_own_operators
 from ..testing import _criteria
 from ..testing._check import EVERY_ELEMENT, Check
+from ..testing._objections import Ruling
 from ..testing._prepare import prepare
 from ..testing._readings import Readings, read, scalar
 from .intent import ReferenceSide
@@ -94,10 +95,10 @@ class _Probe(Readings):
         if passed and self.reference is ReferenceSide.FIRST:
             self.actual_range = _range(actual, tolerance.mask)
 
-    def _verdict(self, name: str) -> _criteria.Verdict:
-        with contextlib.suppress(KeyError, ValueError):
+    def _verdict(self, name: str) -> Ruling:
+        with contextlib.suppress(KeyError):
             return _criteria.judge(self.measurements[name])
-        return _criteria.Verdict(elements_fail=True)
+        return _criteria.ELEMENTS_FAIL
 
     def _stand_in(self) -> tuple[str | None, bool]:
         """The warning of what would pass as the result, and whether the result is just that."""

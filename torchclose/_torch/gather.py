@@ -2,6 +2,7 @@
 
 import torch
 
+from .._core.devices import sent_to
 from .private import required
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -20,12 +21,12 @@ def take(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     if tensor.dtype not in _INDEXED_AS_THEY_ARE:
         return take(tensor.view(_BITS[tensor.itemsize]), positions).view(tensor.dtype)
     if tensor.is_contiguous():
-        flat = positions.to(tensor.device).flatten()
+        flat = sent_to(tensor.device, positions).flatten()
         return tensor.view(-1).index_select(0, flat).view(positions.shape)
     if tensor.device.type in ("cpu", "cuda"):
-        return tensor.take(positions.to(tensor.device))
+        return tensor.take(sent_to(tensor.device, positions))
     index = []
     for size in reversed(tensor.shape):
-        index.append((positions % size).to(tensor.device))
+        index.append(sent_to(tensor.device, positions % size))
         positions = positions // size
     return tensor[tuple(reversed(index))]

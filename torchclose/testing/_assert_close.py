@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch.testing import assert_close as pytorch_assert_close  # before any plugin replaces it
 
+from .._core.judge.baseline import DEFAULT_FACTOR
 from .._torch import adapter
 from .._torch.context import uncompiled
 from .._torch.ranks import dtensors_in
 from ._across_ranks import judge_across_ranks
-from ._criteria import Verdict
+from ._criteria import ELEMENTS_FAIL
 from ._message import Message, message, worded
 from ._pipeline import Failure, failures, walk
 from ._plain import passes_baseline, plain_verdict
-from ._request import DEFAULT_FACTOR, Keywords
+from ._request import Keywords
 
 __tracebackhide__ = True
 
@@ -54,7 +55,7 @@ def _outcome(
     except adapter.Rejection as rejection:
         return Message.of_structure(rejection)
     if known_to_fail and len(items) == 1:  # so that a large pair is not read once more
-        found = [Failure(items[0], Verdict(elements_fail=True))]
+        found = [Failure(items[0], ELEMENTS_FAIL)]
     else:
         found = failures(items)
     return message(worded(found, explained=not isinstance(msg, str))) if found else None

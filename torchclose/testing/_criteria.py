@@ -1,23 +1,33 @@
 """Measures a check without waiting for its device, and judges the few numbers that come back."""
 
 import functools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from .._core import accuracy
 from .._core.comparison import Comparison, read_statistics, round_up
 from .._core.devices import device_for, has_kernel
+from .._core.dtypes import is_integer
+from .._core.judge import Outcome
+from .._core.operators import isclose
 from .._core.precision import WORST_ERROR, precision_of
 from .._core.tolerance import Tolerance
 from .._torch import host
 from ._check import EVERY_ELEMENT, Check, Criteria
-from ._objections import Objection, Places, against_baseline, against_limit
+from ._objections import Places, Ruling, against_baseline, against_limit
 from ._readings import Readings, local, scalar
 
 __tracebackhide__ = True
+
+_PASSES = Ruling(Outcome.RIGHT)
+ELEMENTS_FAIL = Ruling(Outcome.WRONG, "elements are beyond their tolerance", elements_fail=True)
+_NOTHING_SELECTED = Ruling(
+    Outcome.CANNOT_TELL, "expected `mask` to select an element, but it selects none"
+)
 
 
 @dataclass
@@ -32,26 +42,30 @@ class Measurement(Readings):
     relative: Any = None
 
 
-class Verdict(NamedTuple):
-    """Truthy for a pass."""
-
-    elements_fail: bool = False  # under the tolerance that the user gave, or its default
-    nonfinite: int = 0  # mismatches with a NaN or an infinity, where there is no such tolerance
-    objections: tuple[Objection, ...] = ()
-    share_used: float = 0.0  # the largest, among the bounds on the tensor and its slices
-    typical_size: float = 0.0  # of expected
-
-    def __bool__(self) -> bool:
-        return not (self.elements_fail or self.nonfinite or self.objections)
-
-
 def comparison(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Comparison:
     """Waits for the device."""
     counts, figures = map(local, host.compare(actual, expected, tolerance))
     return read_statistics(counts, figures, actual, expected)
 
 
+def of_integers(check: Check) -> Check | None:
+    """What takes the check's place if it would judge integers by their size, which says nothing.
+
+    Each must equal that of expected or of the baseline, which may have broken a tie another way.
+    """
+    if check.criteria.elementwise or not (
+        is_integer(check.dtype) and is_integer(check.expected.dtype)
+    ):
+        return None
+    exact = Tolerance(0, 0, mask=check.tolerance.mask)
+    if check.baseline is not None:
+        is_baselines = isclose(check.actual, check.baseline, 0, 0)
+        exact = exact._replace(atol_tensor=is_baselines.float().masked_fill(is_baselines, math.inf))
+    return replace(check, tolerance=exact, criteria=EVERY_ELEMENT)
+
+
 def measure(check: Check) -> Measurement:
+    check = of_integers(check) or check
     actual, expected, tolerance = check.actual, check.expected, check.tolerance
     criteria, mask = check.criteria, tolerance.mask
     found = Measurement(criteria, Places(len(check.shape), check.dims))
@@ -76,7 +90,7 @@ def measure(check: Check) -> Measurement:
     if check.baseline is not None:
         found.beside_baseline = measure_accuracy(actual, expected, check.baseline)
     if criteria.max_relative_l2 is not None:
-        found.relative = measure_accuracy(actual, expected)
+        found.relative = measure_accuracy(actual, expected, limit=criteria.max_relative_l2)
     return found
 
 
@@ -86,24 +100,32 @@ def _elements_fail(found: Measurement) -> bool:
     return too_many or nonfinite > 0 or found.atol_is_valid == [False]
 
 
-def judge(found: Measurement) -> Verdict:
-    """For a measurement that has been read. Raises ValueError if a pass would mean nothing."""
+def judge(found: Measurement) -> Ruling:
+    """For a measurement that has been read."""
     criteria = found.criteria
     if found.mask_is_empty == [True]:
-        raise ValueError("torchclose: expected `mask` to select an element, but it selects none")
+        return _NOTHING_SELECTED
     if criteria == EVERY_ELEMENT:
-        return Verdict(not found.is_close[0])
-    elements_fail = criteria.elementwise and _elements_fail(found)
+        return _PASSES if found.is_close[0] else ELEMENTS_FAIL
+    of_elements = ELEMENTS_FAIL if criteria.elementwise and _elements_fail(found) else _PASSES
     if not (measured := found.beside_baseline or found.relative):
-        return Verdict(elements_fail)
+        return of_elements
     rulings = []
     if criteria.baseline_factor is not None:
         rulings.append(against_baseline(measured, criteria.baseline_factor, found.places))
     if criteria.max_relative_l2 is not None:
         rulings.append(against_limit(found.relative, criteria.max_relative_l2, found.places))
-    return Verdict(
-        elements_fail,
-        0 if criteria.elementwise else measured.nonfinite,
+    if rulings[0].outcome is Outcome.CANNOT_TELL:
+        return rulings[0]
+    nonfinite = 0 if criteria.elementwise else measured.nonfinite
+    reasons = [ruling.reason for ruling in (of_elements, *rulings) if not ruling]
+    if nonfinite:
+        reasons = [f"Mismatches with a NaN or an infinity: {nonfinite}"]
+    return Ruling(
+        Outcome.WRONG if reasons else Outcome.RIGHT,
+        "; ".join(reasons),
+        of_elements.elements_fail,
+        nonfinite,
         tuple(x for ruling in rulings for x in ruling.objections),
         max(ruling.share_used for ruling in rulings),
         measured.typical_size,
@@ -111,7 +133,7 @@ def judge(found: Measurement) -> Verdict:
 
 
 def _tolerances_to_try(
-    check: Check, verdict: Verdict, bare: Tolerance
+    check: Check, verdict: Ruling, bare: Tolerance
 ) -> Iterator[tuple[float, float]]:
     """The first passes all errors of the allowed size."""
     factor, size = check.criteria.baseline_factor, verdict.typical_size
@@ -129,7 +151,7 @@ def _tolerances_to_try(
     yield (rtol * used / 2, atol * used / 2) if 0 < used <= 2 else (0.0, 0.0)
 
 
-def locate(check: Check, verdict: Verdict) -> tuple[Tolerance, Comparison] | None:
+def locate(check: Check, verdict: Ruling) -> tuple[Tolerance, Comparison] | None:
     """A tolerance that tells the wrong elements from the right ones, if there is one."""
     bare = Tolerance(0, 0, check.tolerance.equal_nan, mask=check.tolerance.mask)
     for rtol, atol in _tolerances_to_try(check, verdict, bare):

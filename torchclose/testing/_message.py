@@ -13,8 +13,9 @@ from .._torch import adapter
 from .._torch.adapter import ItemId
 from .._torch.context import isolated
 from ._check import Check
-from ._criteria import Verdict, comparison, locate
+from ._criteria import comparison, locate, of_integers
 from ._first_lines import Leaders, Mismatch, count_line, find_leaders, first_lines
+from ._objections import Ruling
 from ._pipeline import Failure
 
 __tracebackhide__ = True
@@ -94,31 +95,42 @@ def _wording(failure: Failure, explained: bool) -> Wording:
         return Wording(failure.id, rejection.type, rejection.msg, rejection.msg)
     check, verdict = failure.check(), failure.verdict
     with isolated():
-        if verdict.elements_fail:
+        if exact := of_integers(check):
+            texts = _of_elements(exact, verdict, explained, _why_exact(check))
+        elif verdict.elements_fail:
             texts = _of_elements(check, verdict, explained)
         else:
             texts = _of_the_whole(check, verdict, explained)
     return Wording(failure.id, AssertionError, *texts)
 
 
-def _of_elements(check: Check, verdict: Verdict, explained: bool) -> tuple[str, str, str]:
+def _why_exact(check: Check) -> str:
+    if check.baseline is not None:
+        return "Integers are no sizes: each must equal that of `expected` or of `baseline`."
+    return (
+        "Integers are no sizes, so they must be equal. To bound their L2 error, cast them to float."
+    )
+
+
+def _of_elements(
+    check: Check, verdict: Ruling, explained: bool, *notes: str
+) -> tuple[str, str, str]:
     found = comparison(check.actual, check.expected, check.tolerance)
     if not check.shape and not check.diagnosed:  # two numbers
         opening = _first_lines(check, found, None)
-        return opening, opening, ""
+        return opening, opening, "\n".join(notes)
     if not explained:
         return _summary(found), "", ""
     # No atol answers an objection to the whole.
-    leaders, lines = _diagnosis(check, found, not verdict.objections)
-    details = "\n".join([*(x.line() for x in verdict.objections), *lines])
+    leaders, lines = _diagnosis(check, found, not (verdict.objections or notes))
+    details = "\n".join([*notes, *(x.line() for x in verdict.objections), *lines])
     return _summary(found), _first_lines(check, found, leaders), details
 
 
-def _of_the_whole(check: Check, verdict: Verdict, explained: bool) -> tuple[str, str, str]:
+def _of_the_whole(check: Check, verdict: Ruling, explained: bool) -> tuple[str, str, str]:
     lines = [objection.line() for objection in verdict.objections]
-    summary = "; ".join(objection.summary() for objection in verdict.objections)
+    summary = verdict.reason
     if verdict.nonfinite:
-        summary = f"Mismatches with a NaN or an infinity: {verdict.nonfinite}"
         lines.insert(0, f"{summary} (none allowed; the errors are those of the finite pairs)")
     if not explained:
         return summary, "", ""

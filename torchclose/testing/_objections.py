@@ -1,22 +1,14 @@
 """What `baseline=` and `max_relative_l2=` have against a tensor, from its measured accuracy."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._core.accuracy import Accuracy, Finding
+from .._core.judge import Outcome, Verdict, baseline, relative
+from .._core.judge.findings import Accuracy, Finding
 from .._core.text import printable
 
 __tracebackhide__ = True
-
-# One scale for a whole tensor gives its smaller slices larger relative errors, and rightly so.
-# Slices object to `max_relative_l2` only where large values shrink the error of the whole by this
-# factor, and where a mean error and a largest error are beyond these multiples of the limit.
-_HIDDEN = 4
-_ROOM_OF_MEAN = 2
-_ROOM_OF_LARGEST = 8
-_HALF_LOST = 0.5  # is enough for the largest error, whatever the limit
-# A quantizer can make a value zero, but is never off by more than the value.
-_WORSE_THAN_ZERO = 1.2
 
 
 class Objection(NamedTuple):
@@ -42,9 +34,24 @@ class Objection(NamedTuple):
         return f"{self.name}: {self.error:.3g}, {ratio} the baseline's ({self.baseline:.3g}{limit})"
 
 
-class Ruling(NamedTuple):
-    objections: list[Objection]
-    share_used: float
+@dataclass(frozen=True)
+class Ruling(Verdict):
+    """The verdict on a check, with what its message and the audit need."""
+
+    elements_fail: bool = False  # under the tolerance that the user gave, or its default
+    nonfinite: int = 0  # mismatches with a NaN or an infinity, where there is no such tolerance
+    objections: tuple[Objection, ...] = ()
+    share_used: float = 0.0  # the largest, among the bounds on the tensor and its slices
+    typical_size: float = 0.0  # of expected
+
+
+def _ruling(objections: Sequence[Objection], share_used: float) -> Ruling:
+    return Ruling(
+        Outcome.WRONG if objections else Outcome.RIGHT,
+        "; ".join(objection.summary() for objection in objections),
+        objections=tuple(objections),
+        share_used=share_used,
+    )
 
 
 class Places(NamedTuple):
@@ -70,25 +77,12 @@ def _band_name(band: Finding) -> str:
     return f"where |expected| is {band.start:.3g} to {band.stop:.3g}"
 
 
-def _refuse_poor_baseline(found: Accuracy, factor: float) -> None:
-    if found.baseline_nonfinite:
-        raise ValueError(
-            "torchclose: expected `baseline` to have a NaN or an infinity only where "
-            f"`expected` has the same, but {found.baseline_nonfinite} of its elements differ"
-        )
-    if 0 < found.largest_size <= factor * found.largest.unit and factor * found.l2.unit >= 1:
-        raise ValueError(
-            "torchclose: expected `baseline` to be accurate enough that zeros would fail, but its "
-            f"relative L2 error counts as {found.l2.unit:.3g}, and `baseline_factor` is {factor:g}"
-        )
-
-
 def against_baseline(found: Accuracy, factor: float, places: Places) -> Ruling:
-    """Raises ValueError if a pass would mean nothing."""
-    if not found.nonfinite:  # a NaN is wrong whatever the baseline is worth
-        _refuse_poor_baseline(found, factor)
+    # A NaN is wrong whatever the baseline is worth.
+    if not found.nonfinite and not (fitness := baseline.fitness(found, factor)):
+        return Ruling(fitness.outcome, fitness.reason)
     if (ratio := found.ratio) <= factor:
-        return Ruling([], ratio / factor)
+        return _ruling([], ratio / factor)
     whole = [(_without_fills("Largest error", found), found.largest)]
     if found.largest_size:  # against all zeros, no error has a relative size
         whole.append((_without_fills("Relative L2 error", found), found.l2))
@@ -102,7 +96,7 @@ def against_baseline(found: Accuracy, factor: float, places: Places) -> Ruling:
     named = whole if any(finding.ratio > factor for _, finding in whole) else []
     named += [part for part in parts if part[1].ratio > factor and (places.ndim or not named)][:1]
     objections = [Objection(name, x.error, factor, x.baseline, x.unit) for name, x in named]
-    return Ruling(objections, ratio / factor)
+    return _ruling(objections, ratio / factor)
 
 
 def _share(error: float, limit: float) -> float:
@@ -113,23 +107,17 @@ def against_limit(found: Accuracy, limit: float, places: Places) -> Ruling:
     of_whole = _share(found.l2.error, limit)
     if not found.l2.error <= limit:
         name = _without_fills("Relative L2 error", found)
-        return Ruling([Objection(name, found.l2.error, limit)], of_whole)
-    # A bad slice alone is allowed for, like a bad element, unless only large values outweigh it.
-    of_slices = min(
-        _share(found.evened, max(limit, _HIDDEN * found.l2.error)),
-        _share(found.slice.ratio, _ROOM_OF_MEAN * limit),
-        _share(found.slice_largest.ratio, min(_ROOM_OF_LARGEST * limit, _HALF_LOST)),
-    )
-    in_band = max(_WORSE_THAN_ZERO, _ROOM_OF_LARGEST * limit)
+        return _ruling([Objection(name, found.l2.error, limit)], of_whole)
+    in_band = relative.limit_of_bands(limit)
     objections = []
-    if of_slices > 1:
+    if relative.hides_wrong_slices(found, limit):
         name = f"Relative error in {places.name(found.slice)}"
         objections = [
             Objection("Relative error with each slice given the same weight", found.evened, limit),
-            Objection(name, found.slice.ratio, _ROOM_OF_MEAN * limit),
+            Objection(name, found.slice.ratio, relative.limit_of_slices(limit)),
         ]
     elif found.band.ratio > in_band:
         name = f"Median relative error {_band_name(found.band)}"
         objections = [Objection(name, found.band.ratio, in_band)]
     # The slices' share is left out of a pass: a right quantizer can come near it and stay there.
-    return Ruling(objections, max(of_whole, 1.0) if objections else of_whole)
+    return _ruling(objections, max(of_whole, 1.0) if objections else of_whole)

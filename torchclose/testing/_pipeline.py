@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._core.judge import Outcome
 from .._torch import adapter
 from .._torch.adapter import ItemId
 from .._torch.context import isolated
 from ._check import Check
 from ._companions import NO_COMPANIONS, Companions
-from ._criteria import Measurement, Verdict, judge, measure
+from ._criteria import ELEMENTS_FAIL, Measurement, judge, measure
+from ._objections import Ruling
 from ._prepare import Item, prepare
 from ._readings import read
 from ._request import Keywords
@@ -25,7 +27,7 @@ class Failure:
     """An item that does not pass, for its values or, if it has a `rejection`, before them."""
 
     item: Item
-    verdict: Verdict
+    verdict: Ruling
     position: int = 0  # among the item's checks
     rejection: adapter.Rejection | None = None
 
@@ -81,12 +83,11 @@ def failures(items: Sequence[Item]) -> list[Failure]:
 
 def _judged(item: Item, measured: list[Measurement] | adapter.Rejection) -> Failure | None:
     if not isinstance(measured, list):
-        return Failure(item, Verdict(elements_fail=True), rejection=measured)
+        return Failure(item, ELEMENTS_FAIL, rejection=measured)
     for position, measurement in enumerate(measured):
-        try:
-            verdict = judge(measurement)
-        except ValueError as error:
-            raise ValueError(adapter.with_item(str(error), item.id)) from None
+        verdict = judge(measurement)
+        if verdict.outcome is Outcome.CANNOT_TELL:
+            raise ValueError(adapter.with_item(f"torchclose: {verdict.reason}", item.id))
         if not verdict:
             return Failure(item, verdict, position)
     return None

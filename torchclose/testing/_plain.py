@@ -9,10 +9,10 @@ from torch.compiler import is_dynamo_compiling
 from .._core.accuracy import accuracy_of
 from .._core.arrays import as_tensor, is_plain_array
 from .._core.devices import has_kernel
+from .._core.judge.baseline import DEFAULT_FACTOR
 from .._core.operators import allclose
 from .._torch import adapter
 from ._objections import Places, against_baseline
-from ._request import DEFAULT_FACTOR
 
 _TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _SCALARS = frozenset((int, float, bool, type(None)))
@@ -95,4 +95,4 @@ def passes_baseline(actual: Any, expected: Any, baseline: Any, equal_nan: bool) 
         ruling = against_baseline(found, DEFAULT_FACTOR, Places(0))
     except Exception:  # another layout, a transform, a mode, or an error that the full path words
         return False
-    return not (found.nonfinite or ruling.objections)
+    return bool(ruling) and not found.nonfinite

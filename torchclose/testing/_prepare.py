@@ -198,4 +198,4 @@ def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_cpu and not any(tensor.stride()):
         return tensor[(0,) * tensor.dim()]
     compact = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
-    return compact.to(device).expand(tensor.shape)
+    return devices.sent_to(device, compact).expand(tensor.shape)

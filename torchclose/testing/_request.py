@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
+from .._core.judge.baseline import DEFAULT_FACTOR
 from .._explain.wording import dimension_names
 from .._torch.context import is_transformed, isolated
 from ._check import EVERY_ELEMENT, Criteria
 
 __tracebackhide__ = True
-
-DEFAULT_FACTOR = 2.0
 
 PYTORCH_KEYWORDS = (
     *("allow_subclasses", "rtol", "atol", "equal_nan"),

@@ -61,11 +61,11 @@ void add_row(const Quantities<T>* row, int64_t steps, ColumnLanes<T>* columns,
 }
 
 // Two loops for each row, since one would run out of registers.
-template <class T, class A, class E>
+template <class T, class A, class E, bool kInUnits = false>
 void fold_accuracy(const AccuracyTile& tile, accuracy::Whole& whole, ColumnTotals* totals,
                    RowTotals* rows) {
   auto* columns = totals == nullptr ? nullptr : reinterpret_cast<ColumnLanes<T>*>(totals->fields);
-  RowMeasurer<T, A, E> measurer(tile, columns);
+  RowMeasurer<T, A, E, kInUnits> measurer(tile, columns);
   Quantities<T> quantities[kMaxColumns / kLanes<T>];
   for (int64_t row = 0; row < tile.rows; ++row) {
     measurer.measure(row, quantities, rows[row]);
@@ -97,6 +97,15 @@ AccuracyKernels accuracy_kernels_for(const accuracy::Problem& problem) {
   const DType actual = problem.inputs[accuracy::kActual].dtype;
   const DType expected = problem.inputs[accuracy::kExpected].dtype;
   const DType baseline = problem.inputs[accuracy::kBaseline].dtype;
+  const auto widened_to = [&]<class T>(T, auto fold) {
+    return AccuracyKernels{{widener<T>(actual), widener<T>(expected), widener<T>(baseline)},
+                           sizeof(T),
+                           fold,
+                           take_columns<T>};
+  };
+  if (problem.task == accuracy::Task::kUnits) {
+    return widened_to(0.0, fold_accuracy<double, double, double, true>);
+  }
   AccuracyKernels kernels{{}, 0, nullptr, take_columns<float>};
   const auto offer = [&]<class A, class E>(A a, E e) {
     if (actual == dtype_of(a) && baseline == actual && expected == dtype_of(e)) {
@@ -105,16 +114,11 @@ AccuracyKernels accuracy_kernels_for(const accuracy::Problem& problem) {
   };
   const auto offer_each = [&](auto a) { offer(a, a), offer(a, 0.0F), offer(a, 0.0); };
   offer_each(BFloat16{}), offer_each(Half{}), offer_each(0.0F);
-  if (kernels.fold != nullptr) {
+  if (kernels.fold != nullptr && !problem.needs_range_of_double) {
     return kernels;
   }
-  const auto widened_to = [&]<class T>(T) {
-    return AccuracyKernels{{widener<T>(actual), widener<T>(expected), widener<T>(baseline)},
-                           sizeof(T),
-                           fold_accuracy<T, T, T>,
-                           take_columns<T>};
-  };
   const bool is_narrow =
       is_arithmetic_of<float>(actual, expected) && is_arithmetic_of<float>(baseline, expected);
-  return is_narrow ? widened_to(0.0F) : widened_to(0.0);
+  return is_narrow ? widened_to(0.0F, fold_accuracy<float, float, float>)
+                   : widened_to(0.0, fold_accuracy<double, double, double>);
 }

@@ -4,7 +4,6 @@
 
 template <class T>
 struct ErrorLanes {
-  Vector<T> expected;
   Vector<T> of[accuracy::kQuantities];
 };
 
@@ -23,11 +22,10 @@ template <class T, bool kSettlesEqual, class A, class E>
     const auto error = [&](Floats x) {
       return vabs(to_floats(difference(to_doubles<0>(x), low), difference(to_doubles<1>(x), high)));
     };
-    const Floats e = to_floats(low, high);
-    return {e, {vabs(e), error(a), error(b)}};
+    return {{vabs(to_floats(low, high)), error(a), error(b)}};
   } else {
     const Vector<T> e = load<T>(expected);
-    return {e, {vabs(e), vabs(difference(a, e)), vabs(difference(b, e))}};
+    return {{vabs(e), vabs(difference(a, e)), vabs(difference(b, e))}};
   }
 }
 
@@ -42,7 +40,7 @@ struct ColumnLanes {
 
 // Turns a row into the quantities that count in its slices, and zeros for all other elements. It
 // deals with fills and equal infinities itself, and notes the rare elements.
-template <class T, class A, class E>
+template <class T, class A, class E, bool kInUnits>
 class RowMeasurer {
  public:
   RowMeasurer(const AccuracyTile& tile, ColumnLanes<T>* columns) : tile_(tile), columns_(columns) {}
@@ -102,6 +100,8 @@ class RowMeasurer {
 
  private:
   static constexpr bool kIsFloat = std::is_same_v<T, float>;
+  static constexpr T kLeastFill =
+      kIsFloat ? std::numeric_limits<float>::min() : accuracy::kLeastModerate;
   static constexpr T kLargestFill = kIsFloat ? kLargest<float> : accuracy::kMostModerate;
   // A column's sums are in T.
   static constexpr T kMostSummed = kLargest<T> / 0x1p24;
@@ -136,9 +136,14 @@ class RowMeasurer {
   [[gnu::always_inline]] bool step(const A* actual, const E* expected, const A* baseline,
                                    Mask<T> selected, int64_t first, Quantities<T>& to,
                                    RowTotals& result) {
+    if constexpr (kInUnits) {
+      step_in_units(load<T>(actual), load<T>(expected), load<T>(baseline), selected, first, to,
+                    result);
+      return false;
+    }
     ErrorLanes<T> lanes = measure_errors<T, false>(actual, expected, baseline);
     const bool is_ordinary = bits(selected & can_be_summed(lanes) &
-                                  (lanes.expected > T{accuracy::kFill})) == kAllLanes<T>;
+                                  (lanes.of[accuracy::kSize] < least_fill_)) == kAllLanes<T>;
     if (!is_ordinary) [[unlikely]] {
       lanes = measure_errors<T, true>(actual, expected, baseline);
       sort_out(lanes, selected, first, result);
@@ -149,19 +154,39 @@ class RowMeasurer {
     return !is_ordinary && latest_.finite + latest_.infinite == kLanes<T>;
   }
 
+  [[gnu::always_inline]] void step_in_units(Vector<T> actual, Vector<T> expected, Vector<T> unit,
+                                            Mask<T> selected, int64_t first, Quantities<T>& to,
+                                            RowTotals& result) {
+    const Vector<T> error = vabs(actual - expected);
+    const Vector<T> ratio = zero_unless<T>(error != 0, error / vabs(unit));
+    const Mask<T> is_unjudged = (vabs(unit) > kLargest<T>)&(error <= kLargest<T>);
+    const Mask<T> counted = selected & ~is_unjudged & (ratio * ratio < kMostSummed);
+    to[accuracy::kSize] = Vector<T>{};
+    to[accuracy::kError] = zero_unless<T>(counted, ratio);
+    to[accuracy::kBaselineError] = zero_unless<T>(counted, ratio * ratio);
+    if (bits(counted) != kAllLanes<T>) {
+      const Mask<T> is_same_infinity = actual == expected;
+      note_rare(selected & ~(counted | is_unjudged | is_same_infinity), first, result);
+      leave_out(~counted, first, result);
+    }
+  }
+
+  [[gnu::always_inline]] static void note_rare(Mask<T> lanes, int64_t first, RowTotals& result) {
+    for (uint32_t rare = bits(lanes); rare != 0; rare &= rare - 1) {
+      result.rare[result.rare_count++] = static_cast<int16_t>(first + __builtin_ctz(rare));
+    }
+  }
+
   [[gnu::always_inline]] void sort_out(ErrorLanes<T>& lanes, Mask<T> selected, int64_t first,
                                        RowTotals& result) {
     const auto& [size, error, other] = lanes.of;
-    const Vector<T> near = static_cast<T>(tile_.nearness_to_fill) * size;
-    const Mask<T> is_like_fill =
-        selected & (lanes.expected <= T{accuracy::kFill}) & (error <= near) & (other <= near);
-    const Mask<T> is_fill = is_like_fill & (size <= kLargestFill);
+    const Vector<T> near = static_cast<T>(tile_.nearness) * size;
+    const Mask<T> is_like_fill = selected & ((size >= cut_) | ((size >= low_) & (size <= high_)));
+    const Mask<T> is_fill = is_like_fill & (error <= near) & (other <= near) &
+                            (size >= kLeastFill) & (size <= kLargestFill);
     const Mask<T> is_infinite = selected & (error + other == 0) & (size > kLargest<T>);
     const Mask<T> counted = selected & ~is_like_fill & can_be_summed(lanes);
-    for (uint32_t rare = bits(selected & ~(is_fill | is_infinite | counted)); rare != 0;
-         rare &= rare - 1) {
-      result.rare[result.rare_count++] = static_cast<int16_t>(first + __builtin_ctz(rare));
-    }
+    note_rare(selected & ~(is_fill | is_infinite | counted), first, result);
     latest_.finite = __builtin_popcount(bits(is_fill));
     latest_.infinite = __builtin_popcount(bits(is_infinite));
     for (int q = 0; q < accuracy::kQuantities; ++q) {
@@ -203,6 +228,10 @@ class RowMeasurer {
 
   const AccuracyTile& tile_;
   ColumnLanes<T>* columns_;
+  const T low_ = static_cast<T>(tile_.fill.low);
+  const T high_ = static_cast<T>(tile_.fill.high);
+  const T cut_ = static_cast<T>(tile_.fill.cut);
+  const T least_fill_ = smaller(low_, cut_);
   Fills latest_{}, all_{};
   Quantities<T> fill_maxima_ = {};
 };

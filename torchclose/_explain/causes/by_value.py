@@ -84,7 +84,7 @@ def _one_side(scene: Scene, sample: Sample) -> list[Cause]:
     if edges > thresholds.SOLID * min(count, sample.count - count) + thresholds.FEWEST_ERRORS:
         return []
     # That a mask's fill is right says nothing about values.
-    bad, good = sample.expected[wrong], sample.expected[~wrong & (sample.size <= sample.fill)]
+    bad, good = sample.expected[wrong], sample.expected[~wrong & (sample.size <= sample.outlying)]
     if (
         len(bad) < thresholds.PROBES
         or len(set(good[: thresholds.SAMPLE].tolist())) < thresholds.CROWD

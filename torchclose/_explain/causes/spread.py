@@ -31,7 +31,7 @@ def _means(scene: Scene) -> tuple[float, ...]:
 def bias(scene: Scene) -> list[Cause]:
     sample, precision = scene.sample, scene.precision
     # Counted by signs first, which a fill's rounding or a few strays cannot decide.
-    signs = (sample.actual - sample.expected).real.sign() * (sample.size <= sample.fill)
+    signs = (sample.actual - sample.expected).real.sign() * (sample.size <= sample.outlying)
     outwards = signs * sample.expected.real.sign()
     count, *leads = torch.stack([signs.abs(), signs, outwards]).sum(1).abs().tolist()
     if count < thresholds.CROWD or 2 * max(leads) < count:
@@ -40,7 +40,7 @@ def bias(scene: Scene) -> list[Cause]:
     # Beside values that are all positive, both directions say the same.
     lean = outward if abs(outward) >= abs(upward) else upward
     # An error that dwarfs expected only shows the sign of actual, or that it has none in common.
-    most = size if lean == outward < 0 else thresholds.FILL * size
+    most = size if lean == outward < 0 else thresholds.OUTLIER * size
     least = precision.rounding(size) * MEAN_ERROR / 2
     if not (abs(lean) > thresholds.ONE_SIDED * error and least < error <= most):
         return []

@@ -1,11 +1,11 @@
 """Accuracy for DTensors: each rank folds its own shards, and all get the merged cells."""
 
 import itertools
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from ..._core.accuracy import Compared, Fold, merged
+from ..._core.accuracy_fold import Compared, Fold, merged
 from ..._core.records import MAXIMA, SUMS
 from .placement import align, beside, sharded_dim
 from .transfer import all_reduce
@@ -25,17 +25,15 @@ def cells(
     expected: torch.Tensor,
     baseline: torch.Tensor,
     mask: torch.Tensor | None,
-    equal_nan: bool,
-    eps: float,
-    shape: Sequence[int],
-    _origin: Sequence[int],
+    *options: Any,
 ) -> torch.Tensor:
-    aligned, fold = align(actual, expected, mask), Fold(equal_nan, eps, shape)
+    """`options` are the fields of a Fold, and then an origin, which is empty."""
+    aligned, fold = align(actual, expected, mask), Fold(*options[:-1])
     own_baseline = None if baseline is actual else beside(aligned, baseline)
     shards = Compared(aligned.a, aligned.b, own_baseline, aligned.mask)
     shard_shape = aligned.layout.local_shape(aligned.coordinate)
     total = merged(
-        fold.cells(shards.part(shard_shape, tuple(x for x, _ in box)), [x for _, x in box])
+        fold.cells(shards.part(shard_shape, tuple(x for x, _ in box)).placed(), [x for _, x in box])
         for box in itertools.product(*map(_stretches, aligned.runs()))
     )
     is_sharded = [sharded_dim(placement) is not None for placement in aligned.placements]
