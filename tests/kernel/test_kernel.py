@@ -50,14 +50,16 @@ def test_each_kind_of_fault_on_a_device(device):
     assert set(found) >= {"gradients", "range"}
 
 
-def test_one_error_lists_every_check_and_how_to_skip_it():
+def test_one_error_lists_every_check_and_how_to_skip_a_variation():
     def kernel(x):
-        return scaled(x.as_strided(x.shape, x.stride(), 0).exp().log(), 2) + 1
+        return scaled(x.as_strided(x.shape, x.stride(), 0), 2).exp().log()
 
     x = sample(grad=True)
-    with pytest.raises(AssertionError, match=r"skip=\('gradients', 'layouts', 'range'\)\.$"):
-        check_kernel(kernel, torch.clone, x)
-    assert set(failed_checks(kernel, torch.clone, x, skip=("gradients", *QUICK))) == {"accuracy"}
+    with pytest.raises(AssertionError, match=r"skip=\('large', 'offset'\)\.$"):
+        check_kernel(kernel, torch.clone, x, skip=("gradients", "shifted", "masked"))
+    found = failed_checks(kernel, torch.clone, x)
+    assert set(found) == {"gradients", "layouts", "range"}
+    check_kernel(kernel, torch.clone, x, skip=("gradients", "offset", "range"))
 
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -117,7 +119,13 @@ def test_a_gradient_that_nobody_computes_is_not_passed():
 def test_a_workspace_that_is_not_cleared():
     workspace = torch.zeros(4, 6)
     found = failed_checks(lambda x: workspace.add_(x).clone(), torch.clone, sample(), skip="range")
-    assert "right at first, but in a repeated call" in found.pop("accuracy") and not found
+    assert "after an earlier call on other values" in found.pop("accuracy") and not found
+
+
+def test_a_result_that_is_kept_from_an_earlier_call():
+    kept = {}
+    found = failed_checks(lambda x: kept.setdefault(0, 2 * x), double, sample(), skip=QUICK)
+    assert "after an earlier call on other values" in found["accuracy"] and not kept
 
 
 def test_the_incoming_gradient_has_all_its_bits():
@@ -129,11 +137,10 @@ def test_faults_that_only_other_values_show():
     def norm(x):
         return x * (x.square().mean(1, True) + 1e-3).rsqrt()
 
-    x, kept = sample(4, 16, dtype=torch.float16), {}
+    x = sample(4, 16, dtype=torch.float16)
     for kernel, reference, text in (
-        (norm, lambda x: norm(x.float()).half(), "is zero where the reference's is large"),
-        (lambda x: x.amax(1).relu(), lambda x: x.amax(1), "-abs(x) / 2"),
-        (lambda x: kept.setdefault(0, 2 * x), double, "-abs(x) / 2"),
+        (norm, lambda x: norm(x.float()).half(), "by 1024, output 0 is wrong"),
+        (lambda x: x.amax(1).relu(), lambda x: x.amax(1), "added to argument 'x'"),
     ):
         assert text in failed_checks(kernel, reference, x, skip="layouts")["range"]
 
@@ -146,7 +153,7 @@ def test_what_an_output_argument_held_does_not_matter():
 
     x = sample()
     assert (
-        "argument 1, after"
+        "argument 'out', after"
         in failures(lambda x, out: (out.copy_(3 * x), 2 * x)[1], 2 * x)["accuracy"]
     )
     assert "held before" in failures(lambda x, out: out.add_(2 * x), 0 * x)["memory"]
@@ -245,7 +252,7 @@ def test_a_write_beside_an_argument(at, place):
         return 2 * x
 
     found = failed_checks(kernel, double, sample(8)[::2], skip=QUICK)
-    assert f"1 element {place} of argument 0" in found["memory"]
+    assert f"1 element {place} of argument 'x'" in found["memory"]
 
 
 def only(dtype, fn):
@@ -297,7 +304,9 @@ def refusing(error):
 def test_an_error_of_the_device_is_no_refusal(error):
     check_kernel(refusing(AssertionError("x must be contiguous")), double, sample())
     found = failed_checks(refusing(error), double, sample())
-    assert "when argument 0 has padded rows" in found["layouts"] and str(error) in found["layouts"]
+    assert (
+        "when argument 'x' has padded rows" in found["layouts"] and str(error) in found["layouts"]
+    )
 
 
 def test_an_error_on_the_given_arguments_is_the_users():
@@ -329,7 +338,7 @@ def test_the_calls_grow_with_the_arguments_and_no_faster():
         return len(calls)
 
     two, three, five = map(calls_for, (2, 3, 5))
-    assert five - three == 2 * (three - two) <= 20
+    assert five - three == 2 * (three - two) <= 26
 
 
 def test_a_kernels_temporaries_are_freed_as_it_runs(monkeypatch):
@@ -358,7 +367,7 @@ def test_a_kernels_temporaries_are_freed_as_it_runs(monkeypatch):
         ({"reference": torch.autograd.Function}, TypeError, r"`reference` .*MyFunction\.apply"),
         ({"args": 3}, TypeError, "`args` to be a tuple"),
         ({"args": [{torch.ones(1)}]}, TypeError, r"\[0\] \(a set"),
-        ({"args": [torch.ones(1, device="meta")]}, TypeError, "argument 0 to have data"),
+        ({"args": [torch.ones(1, device="meta")]}, TypeError, "argument 'x' to have data"),
         ({"kwargs": {0: 1}}, TypeError, "`kwargs` to be a dict with strings"),
         ({"mutates": ["out"]}, ValueError, r"`mutates` to hold some of \[0\], but got 'out'"),
         ({"skip": ["accuracy"]}, ValueError, "`skip` to hold some of .* but got 'accuracy'"),

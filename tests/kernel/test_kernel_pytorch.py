@@ -121,22 +121,9 @@ def test_on_a_device(name, device):
         check(name, dtype, 1, device)
 
 
-# These gradients can be less accurate than the formula's. docs/kernels.md says why.
-ROUGH_GRADIENTS = {
-    ("logsumexp", torch.float16),
-    ("layer_norm", torch.float16),
-    ("layer_norm", torch.bfloat16),
-    ("causal attention", torch.float32),
-}
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_in_each_dtype_over_five_seeds(name, dtype):
     for seed in range(5):
-        if (name, dtype) in ROUGH_GRADIENTS:
-            check(name, dtype, seed, skip=("gradients",))
-            check(name, dtype, seed, baseline_factor=3)
-        else:
-            check(name, dtype, seed)
+        check(name, dtype, seed)

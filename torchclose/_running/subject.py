@@ -78,6 +78,11 @@ class Subject:
         """
         self._is_settled = True
 
+    def freeze(self, tensor: Any) -> None:
+        """Until the next `rewind`."""
+        self._since_start.save_tensor(tensor, values=False)
+        tensor.requires_grad_(False)
+
     def named_now(self) -> dict[Path, torch.Tensor]:
         return self._surroundings.tensors()
 

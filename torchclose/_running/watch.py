@@ -57,6 +57,13 @@ class Watch:
         """True also for a tensor whose making was not seen."""
         return self._own.get(storage_of(tensor), True)
 
+    def has_used(self, tensor: torch.Tensor) -> bool:
+        return storage_of(tensor) in self.used
+
+    def has_written(self, tensor: torch.Tensor) -> bool:
+        """Be it the values that were there."""
+        return storage_of(tensor) in self.written
+
     def note_given(self, tensors: Iterable[torch.Tensor]) -> None:
         self._own |= dict.fromkeys(map(storage_of, tensors), True)
 
@@ -83,7 +90,7 @@ class Watch:
             else:
                 self._meet(tensor, storage, storage in written)
         result = self.inner(func, args, kwargs)
-        self.written |= written
+        self.written |= written - {0}
         # Memory that is not initialized may be filled by code that no handler sees.
         is_derived = is_derived or "empty" in func.__name__
         for storage in map(storage_of, tensors_in(result)):

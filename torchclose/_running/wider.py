@@ -143,6 +143,8 @@ class Widened:
         ):
             return func(*args, **kwargs)
         wide_args = mapped(self.widen, args)
+        if kwargs.get("non_blocking"):  # we may read the result at once
+            kwargs = kwargs | {"non_blocking": False}
         result = func(*wide_args, **{key: mapped(self.widen, x) for key, x in kwargs.items()})
         if func.is_view:
             return result

@@ -82,12 +82,13 @@ class Recompilations:
             self._on_restore(setattr, config, name, getattr(config, name))
             setattr(config, name, value)
 
-    def forget_new(self) -> None:
+    def forget_new(self) -> bool:
         """A function that has gained versions loses all, and starts afresh at its next call."""
-        for code, versions in _compiled_versions().items():
-            if versions > self._before.get(code, 0):
-                _forget(code)
-                self._before[code] = 0
+        grown = [x for x, count in _compiled_versions().items() if count > self._before.get(x, 0)]
+        for code in grown:
+            _forget(code)
+            self._before[code] = 0
+        return bool(grown)
 
 
 def is_recompile_limit(error: BaseException) -> bool:

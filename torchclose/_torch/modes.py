@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -119,20 +119,30 @@ def tensors_in(*values: Any) -> list[torch.Tensor]:
 
 
 @functools.cache
-def _written_arguments(func: Any) -> Iterable[tuple[int, str]]:
+def _places(func: Any) -> dict[str, tuple[int, bool]]:
+    """Each argument's position, and whether the schema says that it is written."""
     schema = getattr(func, "_schema", None)  # a higher-order operator has none
-    return [
-        (position, argument.name)
+    return {
+        argument.name: (position, bool(argument.alias_info and argument.alias_info.is_write))
         for position, argument in enumerate(schema.arguments if schema else ())
-        if (argument.alias_info and argument.alias_info.is_write)
-        # The schemas of the batch norms do not say that these are written.
-        or argument.name in ("running_mean", "running_var")
-    ]
+    }
+
+
+def argument_of(func: Any, args: Any, kwargs: Any, name: str, default: Any = None) -> Any:
+    position, _ = _places(func).get(name, (len(args), False))
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+@functools.cache
+def _written_names(func: Any, is_training: bool) -> list[str]:
+    # The schemas of the batch norms do not say that they write their statistics.
+    statistics = ("running_mean", "running_var") if is_training else ()
+    if not _places(func) or torch.Tag.inplace_view in func.tags:
+        return []
+    return [x for x, (_, is_written) in _places(func).items() if is_written or x in statistics]
 
 
 def written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     """The tensors whose values an operator may change."""
-    places = _written_arguments(func)
-    if not places or torch.Tag.inplace_view in func.tags:
-        return []
-    return tensors_in(*(args[at] if at < len(args) else kwargs.get(name) for at, name in places))
+    names = _written_names(func, bool(argument_of(func, args, kwargs, "training")))
+    return tensors_in(*(argument_of(func, args, kwargs, x) for x in names)) if names else []

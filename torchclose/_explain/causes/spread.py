@@ -171,7 +171,7 @@ def noise(scene: Scene) -> list[Cause]:
     if strays > min(scene.mismatches / 2, (1 - thresholds.NEARLY_ALL) * scene.compared):
         return []
     is_added = scene.sample.keeps_expected(scene.sample.level <= scene.sample.wild)
-    if not (math.isfinite(error + size) and error and is_added):
+    if not (math.isfinite(error + size) and 0 < error <= thresholds.SMALL * size and is_added):
         return []
     if max(abs(upward), abs(outward)) > (thresholds.LEAN + 3 / math.sqrt(count)) * error:
         return []

@@ -3,32 +3,56 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..._running.state import State, restoring, with_gradients
-from ..._running.surroundings import Surroundings
+from ..._core.judge import wrong
+from ..._core.text import error_line
+from ..._running.arguments import CallArguments
+from ..._running.state import State, with_gradients
 from .._request import Keywords
-from .calling import Caller, Raised
-from .expectation import Complaint
-from .layouts import check_layouts
-from .memory import check_memory
-from .trial import Trial, error_line, is_of_the_device
-from .values import check_accuracy, check_determinism, check_gradients, check_range
-from .wording import SKIPPABLE, add_lines, report
+from . import layouts, memory, ranges, values
+from .calling import KernelInputs, parameter_names
+from .errors import DeviceFailed, is_of_the_device, show_crashes
+from .terms import Fault, Raised, Variation
+from .trial import Trial, start_trial
+from .wording import report
 
 __tracebackhide__ = True
 
-# Memory comes first, since a fault there is the cause of what the others then find.
-_CHECKS: dict[str, Callable[[Trial], Iterator[Complaint]]] = {
-    "memory": check_memory,
-    "accuracy": check_accuracy,
-    "gradients": check_gradients,
-    "layouts": check_layouts,
-    "range": check_range,
-    "deterministic": check_determinism,
-}
+
+class _KernelCheck(NamedTuple):
+    section: str  # of the message
+    run: Callable[[Trial], Iterator[Fault]]
+    variations: tuple[str, ...] = ()
+
+
+_POISONED = ("uninitialized", "bounds", "incoming_gradient", "saved_output")
+_LAYOUTS = ("contiguous", "gaps", "padded", "transposed", "channels_last", "expanded")
+_RANGE = ("large", "small", "zero", "shifted", "peaked", "masked", "negative")
+# Memory comes first, since a fault there is the cause of what the others then find. Offsets come
+# last, since a kernel that needs aligned memory may take the process or the device with it.
+_CHECKS = (
+    _KernelCheck("memory", memory.check_poisoned, _POISONED),
+    _KernelCheck("memory", memory.check_old_contents, ("old_contents",)),
+    _KernelCheck("memory", memory.check_aliasing, ("aliasing",)),
+    _KernelCheck("accuracy", values.check_accuracy),
+    _KernelCheck("gradients", values.check_gradients),
+    _KernelCheck("gradients", values.check_frozen, ("frozen",)),
+    _KernelCheck("accuracy", values.check_other_calls, ("repeat", "overlap")),
+    _KernelCheck("layouts", layouts.check_layouts, _LAYOUTS),
+    _KernelCheck("range", ranges.check_range, _RANGE),
+    _KernelCheck("deterministic", values.check_determinism),
+    _KernelCheck("layouts", layouts.check_offsets, ("offset",)),
+)
+_SKIPPABLE = (
+    "gradients",
+    "memory",
+    "layouts",
+    "range",
+    *(x for c in _CHECKS for x in c.variations),
+)
 
 
 def _require(is_met: bool, name: str, expected: str, value: Any) -> None:
@@ -38,12 +62,12 @@ def _require(is_met: bool, name: str, expected: str, value: Any) -> None:
         )
 
 
-def _among(name: str, given: Any, allowed: Sequence[Any]) -> list[Any]:
+def _among(name: str, given: Any, allowed: Sequence[Any], aliases: Iterable[str] = ()) -> list[Any]:
     items = [given] if isinstance(given, str | int) else given
     _require(isinstance(items, Iterable), name, "a tuple", given)
     items = list(items)
     for item in items:
-        if type(item) not in (int, str) or item not in allowed:
+        if type(item) not in (int, str) or item not in (*allowed, *aliases):
             raise ValueError(
                 f"torchclose: expected `{name}` to hold some of {list(allowed)}, "
                 f"but got {item!r:.80}"
@@ -108,55 +132,62 @@ def check_kernel(
     has_names = isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)
     _require(has_names, "kwargs", "a dict with strings as keys", kwargs)
     arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-    writable, skipped = _among("mutates", mutates, list(arguments)), _among("skip", skip, SKIPPABLE)
-    factor = Keywords(baseline=True, baseline_factor=baseline_factor).criteria.baseline_factor
-    names = [x for x in _CHECKS if x not in skipped and (deterministic or x != "deterministic")]
-    sections: dict[str, list[str]] = {}
-    device_errors: list[Exception] = []
+    names = parameter_names(kernel)[: len(args)]
+    names += parameter_names(reference)[len(names) : len(args)]
+    positions = {name: at for at, name in enumerate(names) if name not in kwargs}
+    writable = [positions.get(x, x) for x in _among("mutates", mutates, list(arguments), positions)]
+    skipped = frozenset(_among("skip", skip, _SKIPPABLE) + ["deterministic"] * (not deterministic))
+    factor = Keywords(baseline=True, baseline_factor=baseline_factor).criteria.baseline_factor or 0
+    sections: dict[str, list[Fault]] = {check.section: [] for check in _CHECKS}
 
-    def run_checks(state: State) -> None:
-        state.save_tree(arguments, parameters=True)
-        for function in kernel, reference:
-            Surroundings(function).save(state, parameters=True)
-        state.on_restore(torch.clear_autocast_cache)
-        trial = Trial(Caller(state, arguments, writable), kernel, reference, skipped, factor or 0)
-        lines = sections["accuracy"] = []
-        try:
-            trial.start()
-            _require_something_to_compare(trial)
-            sections.clear()
-            for name in names:
-                lines = sections[name] = []
-                add_lines(lines, _CHECKS[name](trial))
-        except Exception as caught:
-            if not is_of_the_device(caught):
-                raise
-            device_errors.append(caught.error if isinstance(caught, Raised) else caught)
-            lines.append(
-                f"- {trial.circumstance}, the device failed with {error_line(device_errors[0])}\n"
-                "  No later check was run, since the device may be unusable now."
-            )
-
-    def prepare(state: State) -> None:
+    def run(state: State) -> None:
+        show_crashes(state)
         if numpy := sys.modules.get("numpy"):  # Triton's interpreter warns of what we provoke
             state.on_restore(partial(numpy.seterr, **numpy.geterr()))
             numpy.seterr(all="ignore")
-        restoring(run_checks)
+        inputs = KernelInputs(CallArguments(arguments), names)
+        begin = partial(start_trial, state, (kernel, reference), inputs, writable, skipped, factor)
+        _run_checks(begin, sections)
 
     error: Exception | None = None
     try:
-        with_gradients(prepare)
+        with_gradients(run)
     except Exception as caught:  # a failed device also fails to restore anything
         error = caught.error if isinstance(caught, Raised) else caught
-    if error and not device_errors:
+    causes = [x.error for faults in sections.values() for x in faults if x.error]
+    if error and not any(map(is_of_the_device, causes)):
         raise error
     if any(sections.values()):
-        raise AssertionError(report(sections)) from next(iter(device_errors), None)
+        raise AssertionError(report(sections, factor)) from next(iter(causes), None)
+
+
+def _run_checks(begin: Callable[[], Trial], sections: dict[str, list[Fault]]) -> None:
+    """The faults so far stay in `sections`, whatever happens."""
+    faults = sections["accuracy"]
+    try:
+        trial = begin()
+        _require_something_to_compare(trial)
+        for section, check, variations in _CHECKS:
+            faults = sections[section]
+            if section in trial.skipped or (variations and trial.skipped.issuperset(variations)):
+                continue
+            for found in check(trial):
+                if found.variation.name not in trial.skipped:
+                    faults.append(found)
+    except Exception as caught:
+        if not is_of_the_device(caught):
+            raise
+        failed = caught if isinstance(caught, DeviceFailed) else DeviceFailed(caught, Variation())
+        for section_faults in sections.values():  # a diagnosis would need the device
+            section_faults[:] = [x._replace(details=None) for x in section_faults]
+        verdict = wrong(f"the device failed with {error_line(failed.error)}")
+        summary = "no later check was run, since the device may be unusable now"
+        faults.append(Fault(verdict, failed.variation, summary=summary, error=failed.error))
 
 
 def _require_something_to_compare(trial: Trial) -> None:
-    if not trial.compared and trial.first.forms == trial.model.forms:
+    if not (trial.compared or trial.found["accuracy"]) and trial.first.forms == trial.model.forms:
         raise ValueError(
-            "torchclose: expected `reference` to return a tensor, or to change an argument that "
-            "`mutates` names, but it does neither"
+            "torchclose: expected `reference` to return a tensor or to write to one, but it does "
+            "neither"
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core.dtypes import is_integer
-from ..._core.memory import has_plain_memory, span
+from ..._core.memory import has_plain_memory, span, write
 from ..._core.text import counted
 from ..._torch.modes import run_from_inside
 
@@ -19,6 +19,8 @@ ZEROS, NAN, LARGE, NEGATIVE = 0x00, 0xFF, 0x7B, 0xFB
 _LEAST_BAND = 1 << 16  # bytes, which hold a tile of 128 by 128 in float32
 # Another device's storage may be a handle, as on MPS, and no address that can be cut.
 TYPES_WITH_BANDS = {"cpu", "cuda", "xpu"}
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _EMPTY = (
     "empty",
@@ -62,14 +64,15 @@ class _Guarded(NamedTuple):
     def damage(self) -> torch.Tensor:
         """How many elements were written before the tensor, between its own, and after it."""
         length = span(self.shape, self.strides)
-        before, inside, after = self.rows.tensor_split([self.start, self.start + length])
-        counts = [(band != self.clean).any(1).sum() for band in (before, after)]
-        between = torch.zeros_like(counts[0])
+        words = self.rows.view(_WORDS[min(self.rows.shape[1], 8)])
+        changed = words != self.clean.view(words.dtype)
+        changed = changed.any(1) if changed.shape[1] > 1 else changed.view(-1)
         if length > torch.Size(self.shape).numel():
-            changed = (inside != self.clean).any(1)
-            changed.as_strided(self.shape, self.strides).fill_(False)
-            between = changed.sum()
-        return torch.stack([counts[0], between, counts[1]])
+            changed.as_strided(self.shape, self.strides, self.start).fill_(False)
+        else:
+            changed[self.start : self.start + length] = False
+        parts = changed.tensor_split([self.start, self.start + length])
+        return torch.stack([part.count_nonzero() for part in parts])
 
 
 class Arena:
@@ -79,12 +82,15 @@ class Arena:
         self._fresh = fresh
         self._live: dict[int, _Guarded] = {}
         self._freed: list[int] = []
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._damage: list[tuple[str, torch.Tensor]] = []
 
     def allocate(
         self, name: str, like: torch.Tensor, strides: Sequence[int], offset: int, fill: int
     ) -> torch.Tensor:
         """A tensor whose storage ends where it does, and begins `offset` elements before it."""
+        if like.is_cuda:
+            self._streams.setdefault(like.device, torch.cuda.current_stream(like.device))
         length = offset + span(like.shape, strides)
         before = _LEAST_BAND // like.itemsize if like.device.type in TYPES_WITH_BANDS else 0
         # A kernel that uses the wrong strides runs on for up to the tensor's own size.
@@ -116,10 +122,21 @@ class Arena:
         if name in ("resize_", "resize_as_") or (outs and name.find("::") < 0):
             return _with_room(func, args, kwargs, args[:1] if name.startswith("resize_") else outs)
         result = run_from_inside(self, func, args, kwargs)
-        if name not in _EMPTY + _WRITTEN or not is_guardable(result) or kwargs.get("pin_memory"):
+        if name not in _EMPTY + _WRITTEN or not is_guardable(result) or _is_in_transit(kwargs):
             return result
+        if result.is_cuda and torch.cuda.current_stream(result.device) != self._stream(result):
+            # It may be from the pool of a CUDA graph, which accounts for every tensor in it.
+            return self._poisoned(result) if name in _EMPTY else result
         fresh = self._fresh_like(result, name)
         return fresh if name in _EMPTY else fresh.copy_(result)
+
+    def _stream(self, tensor: torch.Tensor) -> torch.cuda.Stream:
+        """On which the call began."""
+        return self._streams.get(tensor.device) or torch.cuda.default_stream(tensor.device)
+
+    def _poisoned(self, tensor: torch.Tensor) -> torch.Tensor:
+        write(tensor, filled(1, tensor, self._fresh).view(tensor.dtype).view(()))
+        return tensor
 
     def _fresh_like(self, result: torch.Tensor, name: str) -> torch.Tensor:
         while self._freed:  # or a loop's temporaries would all stay in memory
@@ -142,6 +159,11 @@ class Arena:
                         place = f"{side} {name}"
                         found[place] = f"wrote out of bounds: {counted(count, 'element')} {place}"
         return found
+
+
+def _is_in_transit(kwargs: Any) -> bool:
+    """A non-blocking copy may not have arrived, and pinned memory is there to receive one."""
+    return bool(kwargs.get("non_blocking") or kwargs.get("pin_memory"))
 
 
 def _with_room(func: Any, args: Any, kwargs: Any, written: Sequence[torch.Tensor]) -> Any:

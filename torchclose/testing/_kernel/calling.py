@@ -1,61 +1,113 @@
-"""One call of the kernel or the reference, forward and backward, on copies of the arguments."""
+"""One call of the kernel or the reference, forward and backward, with all its results by name."""
 
+import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ..._core.arrays import as_tensor, is_array
 from ..._core.dtypes import is_integer
-from ..._core.memory import has_plain_memory, same_bits, strided
-from ..._core.trees import Path, replaced
-from ..._running.arguments import Alias, is_several, leaf_name, outputs_of, whole_walk
-from ..._running.state import State, restoring
-from ..._running.watch import storage_of
+from ..._core.memory import has_plain_memory, overlaps_itself, share_memory, strided, write
+from ..._core.trees import Path
+from ..._running.arguments import CallArguments, is_several, leaf_name, outputs_of
+from ..._running.subject import Subject, SubjectCall, has_same_values
 from ..._running.wider import Widened
-from ..._torch.compiled import run_uncompiled
-from ..._torch.modes import Handler, intercepted, run_plainly, written_by
+from ..._torch.compiled import Recompilations, is_recompile_limit
+from ..._torch.modes import Handler
+from .errors import DeviceFailed, is_of_the_device
+from .terms import KernelRun, OtherCall, Raised, SlotKind, Stage, Tensors, TensorSlot, Variation
 
 __tracebackhide__ = True
 
-
-class TensorSlot(NamedTuple):
-    """A tensor that goes into a call or comes out of it."""
-
-    kind: str  # "argument", "parameter", "output", or "incoming" for an output's gradient
-    path: Path
-    is_gradient: bool = False
-
-    def __str__(self) -> str:
-        if self.kind == "incoming":
-            return f"the incoming gradient of {self.path[0]}"
-        name = leaf_name(self.kind, self.path)
-        return f"the gradient of {name}" if self.is_gradient else name
-
-
-Tensors = dict[TensorSlot, torch.Tensor]
-# Makes the copy of a tensor that a call gets.
+_R = TypeVar("_R")
+# Makes the copy of an input that a call gets.
 Placer = Callable[[TensorSlot, torch.Tensor], torch.Tensor]
 
 
-class Raised(Exception):
-    """Tells the user's errors from ours."""
+def parameter_names(function: Any) -> list[str]:
+    """Of its positional parameters, as far as its signature tells."""
+    owner = getattr(function, "__self__", None)
+    is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    if is_apply or isinstance(function, torch.nn.Module):
+        function = (owner if is_apply else function).forward  # type: ignore[union-attr]
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    takes_context = is_apply and owner.setup_context is torch.autograd.Function.setup_context  # type: ignore[union-attr]
+    return names[takes_context:]
 
-    def __init__(self, error: Exception, in_backward: bool) -> None:
-        self.error, self.in_backward = error, in_backward
+
+def _once(tensor: torch.Tensor) -> tuple[slice, ...]:
+    """The index that leaves out what an expanded tensor repeats."""
+    return tuple(slice(None if step else 1) for step in tensor.stride())
 
 
-@dataclass
-class KernelRun:
-    results: Tensors = field(default_factory=dict)
-    forms: dict[TensorSlot, str] = field(default_factory=dict)  # of every output, tensor or not
-    is_several: bool = False
-    differentiable: list[TensorSlot] = field(default_factory=list)
-    changed: list[TensorSlot] = field(default_factory=list)
-    written: list[TensorSlot] = field(default_factory=list)  # perhaps with the same values
-    overruns: dict[str, str] = field(default_factory=dict)
+class KernelInputs:
+    """The tensors that both functions get: the arguments, and the incoming gradients."""
+
+    def __init__(self, arguments: CallArguments, names: Sequence[str]) -> None:
+        self.arguments, self._names = arguments, dict(enumerate(names))
+        self.given: Tensors = {self.slot(path): x for path, x in arguments.tensors.items()}
+        self.incoming: Tensors = {}  # there is no backward pass without any
+        for slot, tensor in self.given.items():
+            if tensor.is_meta:
+                raise TypeError(f"torchclose: expected {slot} to have data, but got a meta tensor")
+
+    def slot(self, path: Path) -> TensorSlot:
+        named = (self._names.get(path[0], path[0]), *path[1:])
+        return TensorSlot(SlotKind.ARGUMENT, path, leaf_name("argument", named))
+
+    def all(self) -> Tensors:
+        return self.given | self.incoming
+
+    def variable(self) -> Tensors:
+        """Those that can get other values or another layout, with no effect on the rest."""
+        tied = {path for overlap in self.arguments.overlaps for path in overlap.members}
+        return {
+            slot: x.detach()
+            for slot, x in self.all().items()
+            if has_plain_memory(x) and x.numel() and slot.path not in tied
+            if not overlaps_itself(x.detach()[_once(x)])
+        }
+
+    def values_in(self, variation: Variation) -> Tensors:
+        values = {slot: x.detach() for slot, x in self.all().items()}
+        for slot, new in variation.values.items():
+            values[slot] = new[_once(values[slot])].expand(new.shape)
+        return values
+
+    def other_values(self) -> Tensors:
+        """In the same domain, but other ones in every place and in every sum."""
+        others = {}
+        for slot, tensor in self.variable().items():
+            if not is_integer(tensor.dtype):
+                wide = tensor if tensor.itemsize > 1 else tensor.float()
+                others[slot] = (wide.flip(list(range(wide.dim()))) / 2).to(tensor.dtype)
+        # Beside real numbers, integers are likely to be indices and offsets, which have rules.
+        matrices = {slot: x for slot, x in self.variable().items() if x.dim() > 1}
+        return others or {slot: x.flip(0, 1) for slot, x in matrices.items()}
+
+    def make_incoming(self, results: Tensors) -> None:
+        """Random, of both signs, and with all the bits that their dtypes have."""
+        generator = torch.Generator().manual_seed(0)
+        for slot, result in results.items():
+            dtype = torch.complex128 if result.is_complex() else torch.float64
+            values = torch.randn(result.shape, generator=generator, dtype=dtype, device="cpu")
+            self.incoming[slot.incoming()] = values.to(result.dtype).to(result.device)
+
+
+class HeldPlace(NamedTuple):
+    """Where one function keeps a tensor that is no argument."""
+
+    path: Path  # empty if its code has no name for it
+    tensor: torch.Tensor | None  # before the calls; None if a call makes it
+    # To the shape of the reference's counterpart.
+    aligned: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
 
 
 def _as_tensor(value: Any) -> Any:
@@ -72,134 +124,199 @@ def _form(value: Any) -> str:
     return repr(value) if is_plain else f"a {type(value).__name__}"
 
 
-def _values(tensor: torch.Tensor) -> torch.Tensor:
-    return strided(tensor.dequantize() if tensor.is_quantized else tensor)
-
-
-def _is_unchanged(copy: torch.Tensor, source: torch.Tensor) -> bool:
-    return same_bits(_values(copy.detach()), _values(source.detach()))
-
-
-def _watched(work: Callable[[], Any], in_backward: bool) -> Any:
+def _at(stage: Stage, work: Callable[[], _R]) -> _R:
     try:
         return work()
     except Exception as error:
-        raise Raised(error, in_backward) from None
+        if is_of_the_device(error) or is_recompile_limit(error):
+            raise
+        raise Raised(error.error if isinstance(error, Raised) else error, stage) from None
 
 
-class Caller:
-    """Every call starts from the same generators, buffers and flags, which `state` holds."""
+@dataclass
+class Callee:
+    """The kernel or the reference. Each run starts from the state that the user gave.
 
-    def __init__(
-        self, state: State, arguments: dict[int | str, Any], mutates: Sequence[Any]
-    ) -> None:
-        self._state, self._arguments, self._mutates = state, arguments, mutates
-        leaves = whole_walk(arguments, "`args` and `kwargs`").tensors()
-        for path, tensor, _ in leaves:
-            if tensor.is_meta:
-                raise TypeError(
-                    f"torchclose: expected {leaf_name('argument', path)} to have data, but got a "
-                    "meta tensor"
-                )
-        # A tensor that is given twice is one tensor in each call too.
-        slots = {id(x.value): TensorSlot("argument", x.path) for x in reversed(leaves)}
-        self.given: Tensors = {slots[id(x.value)]: x.value for x in leaves}
-        self.writable = {slots[id(x.value)] for x in leaves if x.path[0] in mutates}
-        self.incoming: Tensors = {}  # there is no backward pass without any
+    Beside its outputs and the gradients of its arguments, a run reports the arguments in `left`,
+    the tensors in `held`, and the gradients of `leaves`.
+    """
 
-    @property
-    def inputs(self) -> Tensors:
-        return self.given | self.incoming
+    name: str
+    subject: Subject
+    inputs: KernelInputs
+    recompilations: Recompilations
+    left: list[TensorSlot] = field(default_factory=list)
+    held: dict[TensorSlot, HeldPlace] = field(default_factory=dict)
+    leaves: dict[TensorSlot, HeldPlace] = field(default_factory=dict)
 
-    def call(
+    def run(
         self,
-        function: Callable[..., Any],
-        name: str,
-        parameters: Tensors,
+        variation: Variation,
         place: Placer,
-        values: Mapping[TensorSlot, torch.Tensor],
         handler: Handler | None = None,
+        eager: bool = False,
+        observe: Callable[[SubjectCall, Tensors], None] | None = None,
     ) -> KernelRun:
-        """With `values` in the place of some inputs."""
-        self._state.rewind()
-        sources = {slot: values.get(slot, x).detach() for slot, x in self.inputs.items()}
-        copies = {slot: place(slot, x) for slot, x in sources.items()}
-        passed = {slot: self._argument(slot, copies[slot]) for slot in self.given}
-        new = {id(self.given[slot]): x for slot, x in passed.items()}
-        arguments = replaced(self._arguments, new, "`args` and `kwargs`")
-        args = [x for key, x in arguments.items() if isinstance(key, int)]
-        kwargs = {key: x for key, x in arguments.items() if isinstance(key, str)}
-        widened = handler if isinstance(handler, Widened) else None
-
-        def kept(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = _values(tensor.detach())
-            return (widened.widen(tensor) if widened else tensor).clone()  # type: ignore[no-any-return]
-
-        written: set[int] = set()
-
-        def noting(func: Any, args: Any, kwargs: Any) -> Any:
-            written.update(map(storage_of, written_by(func, args, kwargs)))
-            return (handler or run_plainly)(func, args, kwargs)
-
-        def watched(work: Callable[[], Any], in_backward: bool) -> Any:
-            def run(state: State) -> Any:
-                if widened:
-                    run_uncompiled(state.on_restore)
-                return intercepted(noting, lambda: _watched(work, in_backward))
-
-            return restoring(run)
-
-        result = watched(lambda: function(*args, **kwargs), False)
-        leaves = outputs_of(result, name).leaves
-        outputs = {TensorSlot("output", leaf.path): _as_tensor(leaf.value) for leaf in leaves}
-        run = KernelRun(
-            forms={slot: _form(x) for slot, x in outputs.items()}, is_several=is_several(result)
-        )
-        roots = {slot: x for slot, x in outputs.items() if isinstance(x, torch.Tensor)}
-        roots |= {slot: x for slot, x in passed.items() if slot in self.writable}
-        run.results = {slot: kept(x) for slot, x in roots.items()}
-        run.differentiable = [slot for slot, x in roots.items() if x.requires_grad]
-        pairs = [(roots.get(slot.path[0]), copies[slot]) for slot in self.incoming]
-        pairs = [(_values(x), g) for x, g in pairs if x is not None and x.requires_grad]
-        if pairs:
-            wanted = {slot: copies[slot] for slot in self.given if copies[slot].requires_grad}
-            wanted |= parameters
-            if widened:
-                widened.keeps_casts = True
-            ends, incoming = zip(*pairs, strict=True)
-            starts = list(wanted.values())
-            found = watched(
-                lambda: torch.autograd.grad(ends, starts, incoming, allow_unused=True), True
-            )
-            for (slot, x), gradient in zip(wanted.items(), found, strict=True):
-                gradient = torch.zeros_like(x) if gradient is None else gradient
-                run.results[slot._replace(is_gradient=True)] = kept(gradient)
-        if not widened:
-            now = copies | passed | roots
-            if pairs and not self.writable:  # the caller still holds what the forward returned
-                sources |= {slot: run.results[slot] for slot in roots}
-            run.changed = [slot for slot, x in sources.items() if not _is_unchanged(now[slot], x)]
-            run.written = [slot for slot in self.writable if storage_of(passed[slot]) in written]
+        """`observe` gets the call and its outputs, before their effects are undone."""
+        self.recompilations.allow()
+        try:
+            run = _Running(self, variation, place, handler, eager).complete(observe)
+        except Exception as error:
+            if is_of_the_device(error):
+                raise DeviceFailed(error, variation) from error
+            self.subject.rewind()
+            if not (is_recompile_limit(error) and self.recompilations.forget_new()):
+                raise
+            return self.run(variation, place, handler, eager, observe)
+        self.subject.rewind()
         return run
 
-    def _argument(self, slot: TensorSlot, copy: torch.Tensor) -> torch.Tensor:
-        given = self.given[slot]
-        copy.requires_grad_(given.requires_grad)
-        if has_plain_memory(copy):
-            copy = Alias.apply(copy, lambda data: data)  # type: ignore[no-untyped-call]
-            vars(copy).update(vars(given))
-        return copy
+
+class _Forward(NamedTuple):
+    call: SubjectCall
+    copies: Tensors  # of the arguments and the incoming gradients
+    values: Tensors  # that the copies had
+    outputs: dict[TensorSlot, Any]
+
+    def tensors(self) -> Tensors:
+        return {slot: x for slot, x in self.outputs.items() if isinstance(x, torch.Tensor)}
 
 
-def incoming_gradients(results: Tensors) -> Tensors:
-    """Random, of both signs, and with all the bits that their dtypes have."""
-    generator, gradients = torch.Generator().manual_seed(0), {}
-    for slot, result in results.items():
-        if not is_integer(result.dtype):
-            parts = torch.randn(
-                *result.shape, 2, generator=generator, dtype=torch.float64, device="cpu"
-            )
-            values = torch.view_as_complex(parts) if result.is_complex() else parts[..., 0]
-            gradient = values.to(result.dtype).contiguous().to(result.device)
-            gradients[TensorSlot("incoming", (slot,))] = gradient
-    return gradients
+class _Running:
+    """The steps of `Callee.run`."""
+
+    def __init__(
+        self,
+        side: Callee,
+        variation: Variation,
+        place: Placer,
+        handler: Handler | None,
+        eager: bool,
+    ) -> None:
+        self._side, self._inputs, self._variation = side, side.inputs, variation
+        self._place, self._handler, self._eager = place, handler, eager
+        self._widened = handler if isinstance(handler, Widened) else None
+
+    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = strided(tensor.detach())
+        return (self._widened.widen(tensor) if self._widened else tensor).clone()  # type: ignore[no-any-return]
+
+    def _forward(self, new: Mapping[TensorSlot, torch.Tensor]) -> _Forward:
+        inputs = self._inputs
+        by_path = inputs.arguments.copies(lambda path, x: self._place(inputs.slot(path), x))
+        copies = {slot: by_path[slot.path] for slot in inputs.given}
+        copies |= {slot: self._place(slot, x) for slot, x in inputs.incoming.items()}
+        values = inputs.values_in(Variation(values=new))
+        for slot in new:
+            write(copies[slot], values[slot])
+        for slot, given in inputs.given.items():
+            copies[slot].requires_grad_(given.requires_grad and slot != self._variation.frozen)
+        if self._widened:
+            self._widened.keeps_casts = False
+        subject = self._side.subject
+        call = _at(Stage.FORWARD, lambda: subject.call(by_path, self._handler, self._eager))
+        outputs = {
+            TensorSlot(SlotKind.OUTPUT, path, leaf_name("output", path)): _as_tensor(value)
+            for path, value, _ in outputs_of(call.result, self._side.name).leaves
+        }
+        if any(isinstance(x, torch.Tensor) and x.is_cpu for x in outputs.values()):
+            _wait_for_copies(copies)
+        return _Forward(call, copies, values, outputs)
+
+    def _left(self, forward: _Forward) -> dict[TensorSlot, Any]:
+        now = forward.call.arguments_now() if self._side.left else {}
+        return {x: _as_tensor(now[x.path]) for x in self._side.left if x.path in now}
+
+    def _backward(self, forward: _Forward) -> Tensors:
+        """The gradients as autograd returns them, and zeros for None."""
+        roots, copies = forward.outputs | self._left(forward), forward.copies
+        pairs = [
+            (root, copies[slot])
+            for slot in self._inputs.incoming
+            if isinstance(root := roots.get(slot.path[0]), torch.Tensor) and root.requires_grad
+        ]
+        places = {slot: HeldPlace((), copies[slot]) for slot in self._inputs.given}
+        places |= self._side.leaves
+        leaves = {
+            slot: x.tensor
+            for slot, x in places.items()
+            if self._inputs.incoming and x.tensor is not None and x.tensor.requires_grad
+        }
+        found: Sequence[torch.Tensor | None] = [None] * len(leaves)
+        if pairs and leaves:
+            if self._widened:
+                self._widened.keeps_casts = True
+            ends, incoming = [strided(x) for x, _ in pairs], [g for _, g in pairs]
+            starts = list(leaves.values())
+            found = _at(Stage.BACKWARD, lambda: forward.call.gradients(ends, incoming, starts))
+        return {
+            slot.gradient(): places[slot].aligned(torch.zeros_like(x) if g is None else g)
+            for (slot, x), g in zip(leaves.items(), found, strict=True)
+        }
+
+    def _note(self, run: KernelRun, values: dict[TensorSlot, Any]) -> None:
+        run.forms |= {slot: _form(x) for slot, x in values.items()}
+        for slot, value in values.items():
+            if isinstance(value, torch.Tensor):
+                run.results[slot] = self._kept(value)
+                run.differentiable += [slot] if value.requires_grad else []
+
+    def _held(self) -> Tensors:
+        named = self._side.subject.named_now() if self._side.held else {}
+        now = {slot: named.get(x.path, x.tensor) for slot, x in self._side.held.items()}
+        return {
+            slot: self._side.held[slot].aligned(x.detach())
+            for slot, x in now.items()
+            if x is not None
+        }
+
+    def _note_effects(self, run: KernelRun, forward: _Forward) -> None:
+        call, inputs = forward.call, self._inputs
+        before = {slot.path: forward.values[slot] for slot in inputs.given}
+        changed = call.changed_arguments(before)
+        run.changed = [inputs.slot(path) for path in sorted(changed, key=str)]
+        leaves = call.arguments_now() if changed else {}
+        run.replaced = [
+            x for x in run.changed if leaves.get(x.path) is not call.passed.get(x.path, x)
+        ]
+        watch = self._side.subject.watch
+        run.written = [slot for slot in inputs.given if watch.has_written(call.passed[slot.path])]
+        now = {slot: (forward.copies[slot], forward.values[slot]) for slot in inputs.incoming}
+        earlier = {slot: forward.copies[slot] for slot in inputs.given}
+        for slot, output in forward.tensors().items():
+            run.aliases[slot] = [other for other, x in earlier.items() if share_memory(output, x)]
+            earlier[slot] = output
+            if inputs.incoming and not run.aliases[slot]:
+                now[slot] = output, run.results[slot]
+        run.changed += [slot for slot, pair in now.items() if not has_same_values(*pair)]
+
+    def complete(self, observe: Callable[[SubjectCall, Tensors], None] | None) -> KernelRun:
+        variation, other = self._variation, None
+        if variation.frozen and (leaf := self._side.leaves.get(variation.frozen)):
+            self._side.subject.freeze(leaf.tensor)
+        if variation.other_call is OtherCall.BEFORE:
+            others = self._inputs.other_values()
+            _at(Stage.OTHER_CALL, lambda: self._backward(self._forward(others)))
+        forward = self._forward(variation.values)
+        run = KernelRun(is_several=is_several(forward.call.result))
+        if variation.other_call is OtherCall.BETWEEN:
+            other = _at(Stage.OTHER_CALL, lambda: self._forward(self._inputs.other_values()))
+        # An output of a CUDA graph refuses to be read once another call has taken its memory.
+        stage = Stage.OTHER_CALL if other else Stage.FORWARD
+        _at(stage, lambda: self._note(run, forward.outputs | self._left(forward)))
+        gradients = self._backward(forward)
+        if other:
+            _at(Stage.OTHER_CALL, lambda: self._backward(other))
+        run.results |= {slot: self._kept(x) for slot, x in gradients.items()}
+        self._note(run, self._held())
+        if not self._eager:  # no wider or noisy run is asked what it changed
+            self._note_effects(run, forward)
+        if observe:
+            observe(forward.call, forward.tensors())
+        return run
+
+
+def _wait_for_copies(inputs: Tensors) -> None:
+    """An output on the host may be a non-blocking copy that has not arrived."""
+    for device in {x.device for x in inputs.values() if x.is_cuda}:
+        torch.cuda.synchronize(device)

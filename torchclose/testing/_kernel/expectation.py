@@ -1,180 +1,331 @@
-"""What the reference says of some inputs, and whether a kernel's result is as good."""
+"""What the reference says of some inputs, and whether a kernel's results are as good."""
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import torch
 
-from ..._core.accuracy import accuracy_of
-from ..._core.devices import device_for, device_with_float64
-from ..._core.dtypes import is_float8, is_integer, wide_dtype
+from ..._core.dtypes import is_integer
+from ..._core.judge import cannot_tell, noise, wrong
+from ..._core.judge.noise import NudgedErrors, Opinion, ReferenceResult, Spread
 from ..._core.memory import same_bits
-from ..._core.precision import precision_of
-from ..._running.wider import Widened, record_draws
-from ..._torch.modes import Handler
-from .. import _message, _pipeline
-from .._request import Keywords
-from .calling import KernelRun, Placer, Raised, Tensors, TensorSlot
+from ..._running.noise import nudged
+from . import ties, wording
+from .calling import KernelInputs
+from .reference import ReferenceRuns
+from .terms import Fault, KernelRun, Raised, Tensors, TensorSlot, Variation
 
 __tracebackhide__ = True
 
-# Calls the reference, with a handler for its operators.
-ReferenceCall = Callable[[Placer, Handler | None], KernelRun]
 
-# A wider run that is further than this from the plain one computes something else.
-_MOST_RELATIVE_CHANGE = 0.5
-# A result has cancelled to nothing if it is this small beside the reference's own error.
-_CANCELLED = 1e-2
-
-
-class Complaint(NamedTuple):
-    headline: str
-    details: Callable[[], str] | None = None  # a diagnosis takes time, and few are shown
-    summary: str = ""  # for where the details are not shown
-    is_certain: bool = True
-
-
-def copied(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone()
-
-
-def arithmetic(tensor: torch.Tensor) -> torch.Tensor:
-    """PyTorch has few operators for float8."""
-    return tensor.to(wide_dtype(tensor.dtype)) if is_float8(tensor.dtype) else tensor
-
-
-def largest(tensor: torch.Tensor) -> float:
-    """The size of the largest finite element."""
-    return float(arithmetic(tensor).abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
-
-
-def _nudged(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor:
-    """Each element, but for whole numbers, moves by about a rounding, up or down."""
-    if is_integer(tensor.dtype) or is_float8(tensor.dtype) or tensor.layout != torch.strided:
-        return tensor.clone()
-    generator = torch.Generator().manual_seed(1)
-    signs = torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2 - 1
-    moved = tensor + tensor * precision_of(tensor.dtype).eps * signs.to(tensor.device)
-    return moved.where(moved.isfinite() & (tensor != tensor.real.round()), tensor)
-
-
-def mismatch(actual: torch.Tensor, expected: torch.Tensor, request: Keywords) -> Complaint | None:
-    failures = _pipeline.failures(_pipeline.walk(actual, expected, request))
-    if not failures:
-        return None
-    summary = _message.worded(failures, explained=False)[0].summary
-    return Complaint("is wrong", lambda: _message.message(_message.worded(failures)).text, summary)
+def _truths(plain: Tensors, exact: Tensors) -> dict[TensorSlot, ReferenceResult]:
+    return {
+        slot: ReferenceResult(
+            x, exact[slot] if slot in exact and exact[slot].shape == x.shape else None
+        )
+        for slot, x in plain.items()
+        if not is_integer(x.dtype) and x.numel()
+    }
 
 
 class Expectation:
-    """The reference's results in the arguments' dtypes, and in as much precision as it takes."""
+    """The reference's results under one variation, and each element's unit of noise.
 
-    def __init__(self, reference: ReferenceCall, kernel: Tensors) -> None:
-        self._plain = reference(copied, None).results
-        self.exact, self._baseline = self._wider(reference, kernel), self._plain
-        if not self.exact:  # what a rounding of the inputs does stands in for the own error
-            self.exact = self._plain
-            with suppress(Raised):
-                self._baseline = reference(_nudged, None).results
+    All but `plain` is measured when it is first needed. `given` is the expectation on the user's
+    own inputs, if the variation's values are made up.
+    """
 
-    def _wider(self, reference: ReferenceCall, kernel: Tensors) -> Tensors:
-        inexact = [x.dtype for x in self._plain.values() if not is_integer(x.dtype)]
-        own = precision_of(*inexact).dtype.itemsize if inexact else 0
-        draws: list[torch.Tensor] = []
+    def __init__(
+        self,
+        reference: ReferenceRuns,
+        inputs: KernelInputs,
+        variation: Variation,
+        given: "Expectation | None" = None,
+    ) -> None:
+        self.reference, self.inputs, self.variation = reference, inputs, variation
+        self.given = given
+        if variation.name:
+            self.plain, self._exact = reference.plain(variation)
+        else:
+            self.plain, self._exact = reference.on_given[0], lambda: reference.on_given[1]
+
+    @cached_property
+    def exact(self) -> Tensors:
+        return self._exact()
+
+    @cached_property
+    def truths(self) -> dict[TensorSlot, ReferenceResult]:
+        return _truths(self.plain, self.exact)
+
+    @cached_property
+    def usual_sizes(self) -> dict[TensorSlot, float]:
+        return {k: noise.usual_size(noise.finite_size(x.exact)) for k, x in self.truths.items()}
+
+    def nudged_values(self, seed: int, is_coarse: bool = False) -> Tensors:
+        values, variable = self.inputs.values_in(self.variation), self.inputs.variable()
+        # Values that we made up may be equal by our own doing, and so fall on a kink.
+        moved = {x: nudged(values[x], seed, not self.given, is_coarse) for x in variable}
+        return {**self.variation.values, **moved}
+
+    def _spreads(self, runs: Iterator[Tensors]) -> tuple[dict[TensorSlot, Spread], set[TensorSlot]]:
+        """Also the results that no run changed."""
+        spreads = {slot: Spread(truth.anchor()) for slot, truth in self.truths.items()}
+        unmoved = set(spreads)
+        for results in runs:
+            for slot, sample in results.items():
+                if slot in spreads and sample.shape == self.plain[slot].shape:
+                    spreads[slot].add(sample)
+                    if slot in unmoved and not same_bits(sample, self.plain[slot]):
+                        unmoved.remove(slot)
+        return spreads, unmoved
+
+    @cached_property
+    def _noise(self) -> tuple[Tensors, set[TensorSlot]]:
+        seeds, noisy = range(noise.RUNS), self.reference.noisy
+        spreads, unmoved = self._spreads(noisy(self.variation, seed) for seed in seeds)
+        # Code outside PyTorch's operators rounds unseen. Moving its inputs stands in for that.
+        if hidden := [x for x in unmoved if not self._is_exact(x)]:
+            others = (self.variation._replace(values=self.nudged_values(x)) for x in seeds)
+            again, _ = self._spreads(map(noisy, others, seeds))
+            spreads |= {slot: again[slot] for slot in hidden}
+        units = {
+            slot: noise.unit_of(self.truths[slot], spread.rms(), self.reference.working)
+            for slot, spread in spreads.items()
+        }
+        if self.given:
+            units = {
+                slot: x.clamp_(min=self.floor(slot, self.truths[slot].exact))
+                for slot, x in units.items()
+            }
+        return units, {slot for slot, spread in spreads.items() if spread.breaks_down()}
+
+    def _is_exact(self, slot: TensorSlot) -> bool:
+        exact = self.exact.get(slot)
+        return exact is not None and same_bits(noise.widened(self.plain[slot], exact), exact)
+
+    @property
+    def units(self) -> Tensors:
+        return self._noise[0]
+
+    def breaks_down(self, slot: TensorSlot) -> bool:
+        """Whether the reference's result, or an output that it follows from, hangs on roundings."""
+        sources = (x for x in self.truths if x == slot or not x.is_gradient)
+        return any(x in self._noise[1] or self.truths[x].is_unreliable() for x in sources)
+
+    def floor(self, slot: TensorSlot, values: torch.Tensor) -> float:
+        """The least unit on made-up values."""
+        given = self.given.usual_sizes.get(slot, 0.0) if self.given else 0.0
+        own = noise.precision_for(self.plain[slot].dtype, self.reference.working)
+        return noise.made_up_floor(values, given, own, slot.is_gradient)
+
+    @cached_property
+    def _rough_spreads(self) -> Tensors:
+        spreads = {
+            slot: Spread(noise.for_arithmetic(x))
+            for slot, x in self.plain.items()
+            if not is_integer(x.dtype)
+        }
+        for seed in range(noise.FIRST_RUNS):
+            for slot, sample in self.reference.noisy(self.variation, seed).items():
+                if slot in spreads and sample.shape == self.plain[slot].shape:
+                    spreads[slot].add(sample)
+        return {slot: spread.rms() for slot, spread in spreads.items()}
+
+    def is_near_plain(self, slot: TensorSlot, actual: torch.Tensor, limit: float) -> bool:
+        """Within the least unit, or within that of a few runs, which spares measuring the rest."""
+        plain = self.plain[slot]
+        centre = noise.for_arithmetic(plain)
+        unit = noise.least_unit(centre, noise.precision_for(plain.dtype, self.reference.working))
+        unit = unit.clamp_(min=self.floor(slot, centre))
+        if noise.excess(actual, centre, unit) <= limit:
+            return True
+        return noise.excess(actual, centre, unit.maximum(self._rough_spreads[slot])) <= limit
+
+
+class Judge:
+    """Judges one run of the kernel. `rerun` repeats it with other values, for a second opinion.
+
+    `limit` is the excess that passes. `idle` has what a result held before the call, and is None
+    where a lack of power is no fault.
+    """
+
+    def __init__(
+        self,
+        expectation: Expectation,
+        run: KernelRun,
+        rerun: Callable[[Tensors], KernelRun],
+        limit: float,
+        idle: Mapping[TensorSlot, torch.Tensor] | None = None,
+    ) -> None:
+        self._expectation, self._results, self._rerun = expectation, run.results, rerun
+        self._reference, self._limit, self._idle = expectation.reference, limit, idle
+        self._nudged: dict[bool, dict[TensorSlot, NudgedErrors]] = {}
+
+    def fault_in(self, slot: TensorSlot) -> Fault | None:
+        actual, plain = self._results[slot], self._expectation.plain[slot]
+        name = slot.as_result()
+        if actual.shape != plain.shape:
+            shapes = f"{list(actual.shape)}, and the reference's {list(plain.shape)}"
+            return Fault(wrong(f"{name} has the shape {shapes}"), slot=slot)
+        if not actual.numel():
+            return None
+        if is_integer(plain.dtype):
+            return self._fault_in_choices(slot, actual, plain)
+        truth = self._expectation.truths[slot]
+        if truth.exact.isnan().all():
+            text = f"{name} cannot be judged: the reference's is NaN everywhere"
+            return Fault(cannot_tell(text), slot=slot)
+        return self._fault_in_values(slot, actual, truth, self._expectation.units[slot])
+
+    def _samples(self, slot: TensorSlot) -> Iterator[torch.Tensor | None]:
+        variation = self._expectation.variation
+        return (
+            self._reference.noisy(variation, x, self._limit).get(slot) for x in itertools.count()
+        )
+
+    def _fault_in_choices(
+        self, slot: TensorSlot, actual: torch.Tensor, plain: torch.Tensor
+    ) -> Fault | None:
+        if same_bits(actual, plain):
+            return None
+        variation = self._expectation.variation
+        is_wrong = ties.wrong_indices(self._reference, variation, actual, plain, self._limit)
+        why = "repeat an index, or select another score than the reference's and none that ties"
+        if is_wrong is None:
+            exact = self._expectation.exact.get(slot, plain).to(plain.device)
+            is_wrong = (actual != plain) & (actual != exact if exact.shape == plain.shape else True)
+            is_wrong = ties.never_chosen(is_wrong, self._samples(slot), actual.eq)
+            why = "are not what the reference gives, however it rounds"
+        if not is_wrong.any():
+            return None
+        details = partial(wording.diagnosis, actual.where(is_wrong, plain), plain, 0.0)
+        summary = f"{wording.elements(is_wrong)}, {why}"
+        return Fault(wrong(f"{slot.as_result()} is wrong"), Variation(), slot, summary, details)
+
+    def _fault_in_values(
+        self, slot: TensorSlot, actual: torch.Tensor, truth: ReferenceResult, unit: torch.Tensor
+    ) -> Fault | None:
+        centre = truth.nearest(actual)
+        found = noise.measured(actual, centre, unit)
+        excess = noise.excess_in(found)
+        if excess <= self._limit:
+            return self._lack_of_power(slot, truth, unit, excess)
+        opinion = None if found.nonfinite else self._opinion(slot, actual, centre)
+        if not (found.nonfinite or self._accepts(opinion)):
+            settled = self._without_jumps(slot, actual, centre, unit)
+            if settled is not centre:
+                centre, found = settled, noise.measured(actual, settled, unit)
+                excess, opinion = noise.excess_in(found), self._opinion(slot, actual, settled)
+        if excess <= self._limit or self._accepts(opinion):
+            return self._lack_of_power(slot, truth, unit, excess)
+        needed = min(excess, max(opinion[:2]) if opinion else math.inf)
+        # No factor is offered under which zeros would pass.
+        has_room = excess * noise.MARGIN_FOR_ADVICE <= self._idle_excess(slot, truth, unit)[0]
+        opinions = (self._opinion(slot, actual, centre, is_coarse) for is_coarse in (False, True))
+        is_imprecise = has_room and any(x and x.persistent <= self._limit for x in opinions)
+        is_offered = is_imprecise or (has_room and needed <= noise.NEAR_MISS * self._limit)
+        text = "is wrong"
+        if is_imprecise:
+            dtype = str(self._reference.working).removeprefix("torch.")
+            text = f"is right but imprecise: far noisier than {dtype} requires"
+        cut = noise.WORST_ELEMENT * self._limit
+        cut = cut if found.largest > cut or found.nonfinite else noise.WORST_SLICE * self._limit
+        return Fault(
+            wrong(f"{slot.as_result()} {text}"),
+            Variation(),
+            slot,
+            wording.in_units(found, self._limit),
+            partial(wording.diagnosis, actual, centre, unit * cut),
+            needed / self._limit if is_offered else None,
+        )
+
+    def _accepts(self, opinion: Opinion | None) -> bool:
+        return opinion is not None and max(opinion[:2]) <= self._limit
+
+    def _idle_excess(
+        self, slot: TensorSlot, truth: ReferenceResult, unit: torch.Tensor
+    ) -> tuple[float, str]:
+        """Of a kernel that does nothing, unless nothing is what the reference does."""
+        idle = {"zeros": torch.zeros((), dtype=truth.exact.dtype, device=unit.device)}
+        if self._idle and slot in self._idle and self._idle[slot].shape == unit.shape:
+            idle["its old contents"] = noise.widened(self._idle[slot], truth.exact)
+        excesses = [
+            (noise.excess(x.expand(unit.shape), truth.exact, unit), name)
+            for name, x in idle.items()
+            if not noise.is_no_change(truth, x.expand(unit.shape), unit)
+        ]
+        return min(excesses, default=(math.inf, ""))
+
+    def _lack_of_power(
+        self, slot: TensorSlot, truth: ReferenceResult, unit: torch.Tensor, excess: float
+    ) -> Fault | None:
+        if self._idle is None:
+            return None
+        of_idle, idle = self._idle_excess(slot, truth, unit)
+        # The second opinion has more room than the first.
+        if of_idle > (self._limit if excess <= self._limit else excess):
+            return None
+        from_exact = noise.excess(self._results[slot], truth.exact, unit)
+        if from_exact * noise.MARGIN_TO_IDLE <= of_idle:
+            return None
+        text = (
+            f"{slot.as_result()} cannot be judged: rounding moves the reference's so far that "
+            f"{idle} would pass. Use inputs on which it is larger, or a wider dtype"
+        )
+        return Fault(cannot_tell(text), slot=slot)
+
+    def _without_jumps(
+        self, slot: TensorSlot, actual: torch.Tensor, centre: torch.Tensor, unit: torch.Tensor
+    ) -> torch.Tensor:
+        """The centre, moved to the kernel's value where a rare rounding gives that too."""
+        actual, cut = noise.widened(actual, centre), unit * (noise.WORST_ELEMENT * self._limit)
+
+        def agrees(sample: torch.Tensor) -> torch.Tensor:
+            sample = noise.widened(sample, centre)
+            jump = (sample - centre).abs()
+            return (jump > cut) & ((sample - actual).abs() <= jump / noise.MARGIN_TO_IDLE)
+
+        doubtful = (actual - centre).abs() > cut
+        excused = doubtful & ~ties.never_chosen(doubtful, self._samples(slot), agrees)
+        return actual.where(excused, centre) if excused.any() else centre
+
+    def _measure_nudged(self, is_coarse: bool) -> dict[TensorSlot, NudgedErrors]:
+        """Empty if either function refuses the nudged values."""
+        expectation = self._expectation
+        errors = {
+            slot: NudgedErrors(unit, expectation.truths[slot].exact.dtype)
+            for slot, unit in expectation.units.items()
+            if slot in self._results
+        }
         with suppress(Raised):
-            reference(copied, partial(record_draws, draws))
-        dtypes = [x for x in (torch.float64, torch.float32) if x.itemsize > own]
-        # Code outside PyTorch's dispatcher needs wide arguments, and a check of dtypes narrow ones.
-        for dtype, is_cast in itertools.product(dtypes, (True, False)):
-            # A cast to float8 is what the reference computes, and no loss on the way.
-            mode = Widened(dtype, draws, least_bytes=2)
-            with suppress(Raised, TypeError):  # the latter from a device with no float64
-                results = reference(
-                    partial(self._cast, mode, dtype) if is_cast else copied, mode
-                ).results
-                if self._is_credible(results, kernel, is_cast):
-                    return results
+            for seed in range(noise.RUNS):
+                values = expectation.nudged_values(seed, is_coarse)
+                plain, exact = self._reference.plain(expectation.variation._replace(values=values))
+                actual, truths = self._rerun(values).results, _truths(plain, exact())
+                for slot in list(errors):
+                    shapes = {x[slot].shape if slot in x else None for x in (actual, plain)}
+                    if shapes == {expectation.plain[slot].shape}:
+                        errors[slot].add(actual[slot], truths[slot].nearest(actual[slot]))
+                    else:
+                        del errors[slot]
+            return errors
         return {}
 
-    def _cast(
-        self, mode: Widened, dtype: torch.dtype, _: TensorSlot, tensor: torch.Tensor
-    ) -> torch.Tensor:
-        device = device_with_float64(tensor.device) if dtype == torch.float64 else tensor.device
-        return tensor.to(device).to(mode.widen(tensor.dtype), copy=True)
-
-    def _is_credible(self, wide: Tensors, kernel: Tensors, is_cast: bool) -> bool:
-        if {k: x.shape for k, x in wide.items()} != {k: x.shape for k, x in self._plain.items()}:
-            return False
-
-        def change(other: torch.Tensor | None, exact: torch.Tensor) -> float:
-            if other is None or other.shape != exact.shape:
-                return math.inf
-            found = accuracy_of(other.to(exact.device), exact)
-            return found.l2.ratio if found.nonfinite < exact.numel() else math.inf
-
-        changes = [
-            (change(self._plain[slot], x), change(kernel.get(slot), x))
-            for slot, x in wide.items()
-            if not (slot.is_gradient or is_integer(x.dtype)) and x.numel()
-        ]
-        has_effect = is_cast or any(plain for plain, _ in changes)
-        return has_effect and all(min(pair) <= _MOST_RELATIVE_CHANGE for pair in changes)
-
-    def judge(self, slot: TensorSlot, actual: torch.Tensor, factor: float) -> Complaint | None:
-        """The headline is what follows the result's name."""
-        plain, exact = self._plain[slot], self.exact[slot]
-        if actual.shape != plain.shape:
-            return Complaint(f"has the shape {list(actual.shape)}, and not {list(plain.shape)}")
-        if exact.numel() and arithmetic(exact).isnan().all():
-            return Complaint(
-                "cannot be judged: the reference's is NaN everywhere", is_certain=False
-            )
-        if factor >= 1 and same_bits(actual, plain):
+    def _opinion(
+        self, slot: TensorSlot, actual: torch.Tensor, centre: torch.Tensor, is_coarse: bool = False
+    ) -> Opinion | None:
+        if is_coarse not in self._nudged:
+            self._nudged[is_coarse] = self._measure_nudged(is_coarse)
+        if not (errors := self._nudged[is_coarse].get(slot)):
             return None
-        device = device_for(exact) if exact.dtype.to_real() == torch.float64 else actual.device
-        actual, plain, exact = (x.to(device) for x in (actual, plain, exact))
-        if is_integer(actual.dtype):  # rounding may decide an index or a quantized value
-            return mismatch(actual, exact.where(actual == exact, plain), _request())
-        # Where the reference overflows in its own dtype, the kernel may too, but need not.
-        exact = exact.where(
-            arithmetic(plain).isfinite() | ~same_values(actual, plain), plain.to(exact.dtype)
-        )
-        baseline = self._baseline[slot].to(device)
-        rounded = exact.to(actual.dtype)
-        if baseline.shape != exact.shape:
-            baseline = rounded
-        usable = arithmetic(baseline).isfinite() & arithmetic(rounded).isfinite()
-        baseline = baseline.to(exact.dtype).where(usable, exact)
-        return self._against(actual, exact, baseline, factor)
-
-    def _against(
-        self, actual: torch.Tensor, exact: torch.Tensor, baseline: torch.Tensor, factor: float
-    ) -> Complaint | None:
-        noise = largest(arithmetic(baseline) - arithmetic(exact))
-        if largest(exact) < _CANCELLED * noise:
-            return mismatch(actual, exact, _request(rtol=0, atol=8 * factor * noise))
-        try:
-            return mismatch(actual, exact, _request(baseline=baseline, baseline_factor=factor))
-        except ValueError:  # even zeros would pass against that baseline
-            pass
-        with suppress(ValueError):
-            if not mismatch(actual, exact, _request(baseline=exact, baseline_factor=factor)):
-                return None
-        return Complaint(
-            "cannot be judged: the reference's own error in this dtype is so large that zeros "
-            "would pass. Let the reference compute in float32, or lower `baseline_factor`",
-            is_certain=False,
-        )
-
-
-def same_values(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    a, b = arithmetic(a), arithmetic(b)
-    return (a == b) | (a.isnan() & b.isnan())
-
-
-def _request(**options: object) -> Keywords:
-    return Keywords(equal_nan=True, check_dtype=False, **options)  # type: ignore[arg-type]
+        expectation, floor = self._expectation, centre.real.new_zeros(())
+        if slot.is_gradient:
+            floor = noise.rounding_of_usual(expectation.truths[slot], self._reference.working)
+        given = None if expectation.given else errors.in_units(actual, centre)
+        opinion = errors.opinion(given, floor, expectation.usual_sizes[slot])
+        # A backward that reads a saved log-sum-exp loses digits on any large scores.
+        is_spared = expectation.given and slot.is_gradient
+        return opinion._replace(scattered=0.0) if is_spared else opinion

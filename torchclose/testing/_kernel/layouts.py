@@ -1,18 +1,15 @@
 """The check of layouts. One input at a time lies differently in memory."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from ..._core.dtypes import is_integer
 from ..._core.memory import same_bits
-from .arena import NAN, ZEROS, is_guardable
-from .calling import KernelRun, Raised, TensorSlot
-from .expectation import Complaint, Expectation
-from .memory import misdeeds
-from .trial import ROOM, Trial, Variation, is_of_the_device
-from .wording import elements
+from .arena import NAN, is_guardable
+from .differences import difference
+from .terms import Fault, Raised, SlotKind, Stage, TensorSlot, Variation
+from .trial import Trial, raised_by_kernel
 
 __tracebackhide__ = True
 
@@ -25,23 +22,22 @@ def _strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[
     return torch.empty_permuted(shape, list(order), device="meta").stride()
 
 
-def _layouts(tensor: torch.Tensor) -> Iterator[tuple[str, tuple[int, ...], int]]:
-    """Each has a name, strides and an offset."""
+def _layouts(tensor: torch.Tensor) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """Each has a name, words for a message, and strides."""
     shape, dims = tensor.shape, list(range(tensor.dim()))
     long = [dim for dim in dims if shape[dim] > 1]
     if not tensor.is_contiguous():
-        yield "is contiguous", _strides(shape), 0
+        yield "contiguous", "is contiguous", _strides(shape)
     if len(long) == 1:
-        yield "has a gap after each element", tuple(2 * x for x in _strides(shape)), 0
+        yield "gaps", "has a gap after each element", tuple(2 * x for x in _strides(shape))
     if len(long) > 1:
         padded = [*shape[:-1], shape[-1] + min(shape[-1], _PADDING)]
-        yield "has padded rows", _strides(padded), 0
+        yield "padded", "has padded rows", _strides(padded)
     for a, b in zip(long[-2::-1][:2], long[::-1], strict=False):
         order = [{a: b, b: a}.get(dim, dim) for dim in dims]
-        yield f"is transposed in dimensions {a} and {b}", _strides(shape, order), 0
+        yield "transposed", f"is transposed in dimensions {a} and {b}", _strides(shape, order)
     if tensor.dim() == 4 and len(long) > 2:
-        yield "has its channels last", _strides(shape, (0, 2, 3, 1)), 0
-    yield "starts at an odd offset", _strides(shape), 1
+        yield "channels_last", "has its channels last", _strides(shape, (0, 2, 3, 1))
 
 
 def _expansion(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -50,74 +46,65 @@ def _expansion(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor | None:
     # A list of integers may hold offsets, which must rise.
     if len(long) < (2 if is_integer(tensor.dtype) else 1):
         return None
-    part = tensor.detach()
-    for dim in long if slot.kind == "incoming" else long[:1]:
-        part = part.narrow(dim, 0, 1)
-    return (torch.full_like(part, -0.75) if slot.kind == "incoming" else part.contiguous()).expand(
-        tensor.shape
+    if slot.kind is SlotKind.INCOMING:
+        return tensor.new_full((), -0.75).expand(tensor.shape)
+    return tensor.narrow(long[0], 0, 1).contiguous().expand(tensor.shape)
+
+
+def _fault_under(trial: Trial, slot: TensorSlot, variation: Variation) -> Fault | None:
+    try:
+        run = trial.call(variation)
+    except Raised as raised:
+        # A caller can avoid a layout of an argument, but autograd chooses that of a gradient.
+        is_unavoidable = slot.kind is SlotKind.INCOMING and raised.stage is Stage.BACKWARD
+        return raised_by_kernel(raised, variation) if is_unavoidable else None
+    if not variation.values:
+        return difference(trial, variation, run)
+    dense = _strides(variation.values[slot].shape), 0
+    usual = trial.attempt(variation._replace(places={slot: dense}))
+    return difference(trial, variation, run, usual) if usual else None
+
+
+def _reads_around(trial: Trial, slot: TensorSlot) -> bool:
+    """In the given layout too, which is for the check of memory to report."""
+    run = trial.attempt(Variation("bounds", f"with NaN around {slot}", around={slot: NAN}))
+    steady = (x for x in trial.compared if x not in trial.unsteady)
+    return not run or not all(
+        x in run.results and same_bits(trial.first.results[x], run.results[x]) for x in steady
     )
 
 
-def _difference(
-    trial: Trial, usual: KernelRun, run: KernelRun, expect: Callable[[], Expectation]
-) -> Complaint | None:
-    """The first thing that is worse in `run`."""
-    known = misdeeds(trial, usual)
-    for slot in trial.compared:
-        before, now = usual.results.get(slot), run.results.get(slot)
-        if before is None or slot in trial.relapses or (now is not None and same_bits(before, now)):
-            continue
-        if now is None or run.forms.get(slot) != usual.forms.get(slot):
-            return Complaint(f"{slot} is {run.forms.get(slot, 'missing')}")
-        complaint = expect().judge(slot, now, ROOM * trial.factor(slot))
-        if complaint and not complaint.is_certain:
-            continue
-        if complaint and not expect().judge(slot, before, trial.factor(slot)):
-            return complaint._replace(headline=f"{slot} {complaint.headline}")
-        # It is wrong anyway, but the layout must still make no difference.
-        is_wrong = complaint or (usual is trial.first and trial.verdicts[slot])
-        if is_wrong and (where := trial.moved(slot, before, now)) is not None:
-            return Complaint(f"{slot} changes in {elements(where)}")
-    return next((Complaint(x) for key, x in misdeeds(trial, run).items() if key not in known), None)
+def _try(trial: Trial, slot: TensorSlot, variation: Variation) -> Iterator[Fault]:
+    if variation.name not in trial.skipped:
+        found = _fault_under(trial, slot, variation._replace(around={slot: NAN}))
+        if found and _reads_around(trial, slot):
+            found = _fault_under(trial, slot, variation)
+        yield from [found] if found else []
 
 
-def _try_layout(trial: Trial, slot: TensorSlot, variation: Variation) -> Complaint | None:
-    if not (run := trial.attempt(variation)):
-        return None
-    tensor, (strides, _) = trial.caller.inputs[slot], variation.places[slot]
-    try:
-        if variation.values:
-            usual = trial.attempt(variation._replace(places={slot: (_strides(tensor.shape), 0)}))
-            expect = functools.cache(lambda: trial.expectation_for(variation.values, run))
-            return _difference(trial, usual, run, expect) if usual else None
-        complaint = _difference(trial, trial.first, run, lambda: trial.expectation)
-        if not (complaint and complaint.details):
-            return complaint
-        # The reference may follow the layout too, as random numbers are drawn in memory's order.
-        alike = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
-        expectation = trial.expectation_for({slot: alike}, run)
-        results = ((x, run.results[x]) for x in trial.compared if x in run.results)
-        is_wrong = any(expectation.judge(x, now, ROOM * trial.factor(x)) for x, now in results)
-        return complaint if is_wrong else None
-    except Raised as raised:  # repeated values may lie outside the reference's domain
-        if is_of_the_device(raised):
-            raise
-        return None if variation.values else complaint
+def _movable(trial: Trial) -> dict[TensorSlot, torch.Tensor]:
+    return {slot: x for slot, x in trial.inputs.variable().items() if is_guardable(x)}
 
 
-def _variations(trial: Trial, slot: TensorSlot, tensor: torch.Tensor) -> Iterator[Variation]:
-    around = {slot: NAN if trial.ignores_surroundings else ZEROS}
-    for name, strides, offset in _layouts(tensor):
-        circumstance = f"when {slot} {name} (strides {strides})"
-        yield Variation(circumstance, places={slot: (strides, offset)}, around=around)
-    is_written = slot in trial.caller.writable or slot in trial.first.changed
-    if not is_written and (values := _expansion(slot, tensor)) is not None:
-        circumstance = f"when {slot} is expanded (strides {values.stride()})"
-        yield Variation(circumstance, {slot: values}, {slot: (values.stride(), 0)}, around)
+def check_layouts(trial: Trial) -> Iterator[Fault]:
+    for slot, tensor in _movable(trial).items():
+        for name, words, strides in _layouts(tensor):
+            circumstance = f"when {slot} {words} (strides {strides})"
+            yield from _try(trial, slot, Variation(name, circumstance, {}, {slot: (strides, 0)}))
+        is_written = slot in trial.first.changed or slot in trial.kernel.left
+        is_kept = slot.kind is SlotKind.INCOMING or not (
+            is_written or slot.path[0] in trial.writable
+        )
+        if is_kept and (values := _expansion(slot, tensor)) is not None:
+            circumstance = f"when {slot} is expanded (strides {values.stride()})"
+            places = {slot: (values.stride(), 0)}
+            yield from _try(
+                trial, slot, Variation("expanded", circumstance, {slot: values}, places)
+            )
 
 
-def check_layouts(trial: Trial) -> Iterator[Complaint]:
-    for slot, tensor in trial.caller.inputs.items():
-        for variation in _variations(trial, slot, tensor) if is_guardable(tensor) else ():
-            if complaint := _try_layout(trial, slot, variation):
-                yield complaint._replace(headline=f"{variation.circumstance}, {complaint.headline}")
+def check_offsets(trial: Trial) -> Iterator[Fault]:
+    for slot, tensor in _movable(trial).items():
+        circumstance = f"when {slot} starts at an odd offset"
+        places = {slot: (_strides(tensor.shape), 1)}
+        yield from _try(trial, slot, Variation("offset", circumstance, {}, places))

@@ -1,14 +1,23 @@
-"""The check of memory. Only what lies in unwritten memory changes between its calls."""
+"""The check of memory: what the kernel reads, writes and shares beside what it should."""
 
 from collections.abc import Iterator
 
 import torch
 
 from ..._core.dtypes import is_integer
+from ..._core.memory import same_bits
 from .arena import LARGE, NAN, NEGATIVE, ZEROS, filled, is_guardable
-from .calling import KernelRun, Raised, TensorSlot
-from .expectation import Complaint, same_values
-from .trial import Trial, Variation, error_line, is_of_the_device
+from .differences import misdeeds
+from .terms import (
+    Fault,
+    KernelRun,
+    Raised,
+    SlotKind,
+    TensorSlot,
+    Variation,
+    fault,
+)
+from .trial import Trial, raised_by_kernel, same_values
 from .wording import elements
 
 __tracebackhide__ = True
@@ -17,104 +26,116 @@ __tracebackhide__ = True
 _FILLS = ((NAN, NAN), (LARGE, NEGATIVE), (NEGATIVE, LARGE))
 
 
-def misdeeds(trial: Trial, run: KernelRun) -> dict[object, str]:
-    """What a call wrote to and should not have."""
-    found: dict[object, str] = {x: f"the kernel {text}" for x, text in run.overruns.items()}
-    for slot in run.changed:
-        if slot.kind == "incoming":
-            found[slot] = f"the backward changed {slot}, which autograd may give to others too"
-        elif slot.kind == "output":
-            found[slot] = f"the backward changed {slot}, which the caller still holds"
-        elif slot not in trial.caller.writable:
-            who = "the kernel or its backward" if trial.caller.incoming else "the kernel"
-            found[slot] = f"{who} changed {slot}. If it may, pass mutates={slot.path[:1]!r}"
-    return found
-
-
 def _holds(tensor: torch.Tensor, fill: int) -> torch.Tensor:
     rows = tensor.resolve_conj().contiguous().view(-1).view(torch.uint8).view(-1, tensor.itemsize)
     return (rows == filled(1, tensor, fill)).all(1).view(tensor.shape)
 
 
 def _effects(trial: Trial, run: KernelRun) -> dict[TensorSlot, torch.Tensor]:
-    first = trial.first.results
-    moved = {slot: trial.moved(slot, first[slot], run.results.get(slot)) for slot in trial.compared}
-    return {slot: where for slot, where in moved.items() if where is not None}
+    """Where the results differ from the first. One that repeats to the bit has no allowance."""
+    effects = {}
+    for slot in trial.compared:
+        first, now = trial.first.results[slot], run.results.get(slot)
+        if now is None or (now.shape, now.dtype) != (first.shape, first.dtype):
+            effects[slot] = torch.ones_like(first, dtype=torch.bool)
+        elif not same_bits(first, now):
+            if slot not in trial.unsteady:
+                where = ~same_values(first, now)
+            elif is_integer(now.dtype):  # as where atomic operations break a tie
+                where = _holds(first, ZEROS) & _holds(now, NAN) & ~trial.unsteady[slot]
+            else:
+                where = trial.beyond_noise(slot, first, now)
+            effects |= {slot: where} if where.any() else {}
+    return effects
 
 
-def _of_fresh_memory(trial: Trial, fill: int) -> Iterator[Complaint]:
-    run = trial.call(Variation("with other contents in the memory that it allocates", fresh=fill))
+def _of_fresh_memory(trial: Trial, fill: int) -> Iterator[Fault]:
+    circumstance = "with other contents in the memory that it allocates"
+    run = trial.call(Variation("uninitialized", circumstance, fresh=fill))
     for slot, where in _effects(trial, run).items():
         first, now = trial.first.results[slot], run.results.get(slot)
-        if now is not None and now.shape == first.shape:
-            unwritten = _holds(first, ZEROS) & _holds(now, fill)
-            if unwritten.any():
-                yield Complaint(f"{slot} was never written in {elements(unwritten)}")
-                continue
-        yield Complaint(
-            f"{slot} depends on uninitialized memory, in or beside a tensor that the kernel "
-            f"allocated, in {elements(where)}"
+        text = (
+            "depends on uninitialized memory, in or beside a tensor that the kernel allocated, "
+            f"in {elements(where)}"
         )
+        is_alike = now is not None and now.shape == first.shape
+        if is_alike and (unwritten := _holds(first, ZEROS) & _holds(now, fill)).any():  # type: ignore[arg-type]
+            text = f"was never written in {elements(unwritten)}"
+        yield fault(f"{slot.as_result()} {text}", "uninitialized", slot)
+        if not slot.is_gradient:
+            return  # the other results may only follow from this one
 
 
-def _of_surroundings(trial: Trial, source: TensorSlot, fill: int) -> Iterator[Complaint]:
-    run = trial.call(Variation(f"with other contents around {source}", around={source: fill}))
+def _of_surroundings(trial: Trial, source: TensorSlot, fill: int) -> Iterator[Fault]:
+    run = trial.call(
+        Variation("bounds", f"with other contents around {source}", around={source: fill})
+    )
     for slot, where in _effects(trial, run).items():
-        yield Complaint(
-            f"the kernel read out of bounds of {source}: what lies around that tensor changes "
-            f"{slot} in {elements(where)}"
-        )
+        text = f"what lies around that tensor changes {slot} in {elements(where)}"
+        yield fault(f"the kernel read out of bounds of {source}: {text}", "bounds", slot)
         return
 
 
-def _causes(trial: Trial, guarded: list[TensorSlot], fresh: int, fill: int) -> Iterator[Complaint]:
-    yield from _of_fresh_memory(trial, fresh)
-    for slot in guarded:
-        yield from _of_surroundings(trial, slot, fill)
+def check_poisoned(trial: Trial) -> Iterator[Fault]:
+    """Only what lies in unwritten memory changes between these calls."""
+    yield from trial.found["memory"]
+    poisons_fresh, poisons_bands = (
+        "uninitialized" not in trial.skipped,
+        "bounds" not in trial.skipped,
+    )
+    guarded = [slot for slot, x in trial.inputs.all().items() if poisons_bands and is_guardable(x)]
+    written, read = misdeeds(trial, trial.first), list[Fault]()
+    circumstance = "with other contents in uninitialized memory and around the inputs"
+    for fresh, fill in _FILLS if poisons_fresh or poisons_bands else ():
+        fresh = fresh if poisons_fresh else ZEROS
+        variation = Variation("", circumstance, around=dict.fromkeys(guarded, fill), fresh=fresh)
+        try:
+            run = trial.call(variation)
+            written = misdeeds(trial, run) | written
+            if not read and (effects := _effects(trial, run)):
+                read = list(_of_fresh_memory(trial, fresh))
+                read += [x for slot in guarded for x in _of_surroundings(trial, slot, fill)]
+                read = read or [fault(f"{next(iter(effects))} is different {circumstance}")]
+        except Raised as raised:
+            read.append(raised_by_kernel(raised, variation))
+            break
+    yield from written.values()
+    yield from read
 
 
-def _of_old_contents(trial: Trial, target: TensorSlot) -> Iterator[Complaint]:
+def check_old_contents(trial: Trial) -> Iterator[Fault]:
     """Where the reference overwrites an argument, what that held must not matter."""
-    given = trial.caller.given[target]
-    stale = {target: filled(given.numel(), given, NAN).view(given.dtype).view(given.shape)}
-    run = trial.attempt(Variation(f"with NaN in {target}", stale))
-    effects = _effects(trial, run) if run else {}
-    theirs = trial.reference_on(stale) if effects else {}
-    for slot in (slot for slot in effects if slot in theirs and not slot.is_gradient):
-        if theirs[slot].shape == effects[slot].shape:
+    for target, given in trial.inputs.variable().items():
+        if target not in trial.compared or is_integer(given.dtype):
+            continue
+        stale = {target: filled(given.numel(), given, NAN).view(given.dtype).view(given.shape)}
+        variation = Variation("old_contents", f"with NaN in {target}", stale)
+        run = trial.attempt(variation)
+        effects = _effects(trial, run) if run else {}
+        theirs = expectation.plain if effects and (expectation := trial.expect(variation)) else {}
+        for slot in (slot for slot in effects if slot in theirs and not slot.is_gradient):
+            if theirs[slot].shape != effects[slot].shape:
+                continue
             where = effects[slot] & same_values(theirs[slot], trial.model.results[slot])
             if where.any():
-                yield Complaint(
+                text = (
                     f"{slot} depends on what {target} held before the call, and the reference's "
                     f"does not, in {elements(where)}. The kernel leaves those unwritten, "
                     "or adds to them"
                 )
-                return
+                yield fault(text, "old_contents", slot)
+                break
 
 
-def check_memory(trial: Trial) -> Iterator[Complaint]:
-    guarded = [slot for slot, x in trial.caller.inputs.items() if is_guardable(x)]
-    written = misdeeds(trial, trial.first)
-    read: list[Complaint] = []
-    circumstance = "with other contents in uninitialized memory and around the inputs"
-    try:
-        for fresh, fill in _FILLS:
-            run = trial.call(
-                Variation(circumstance, around=dict.fromkeys(guarded, fill), fresh=fresh)
-            )
-            written = misdeeds(trial, run) | written
-            if not read and (effects := _effects(trial, run)):
-                vague = Complaint(f"{next(iter(effects))} is different {circumstance}")
-                read = list(_causes(trial, guarded, fresh, fill)) or [vague]
-    except Raised as raised:
-        if is_of_the_device(raised):
-            raise
-        read.append(
-            Complaint(f"{trial.circumstance}, the kernel raised {error_line(raised.error)}")
-        )
-    trial.ignores_surroundings = not read
-    yield from map(Complaint, written.values())
-    yield from read
-    for slot in guarded:
-        if slot in trial.compared and not is_integer(trial.caller.given[slot].dtype):
-            yield from _of_old_contents(trial, slot)
+def check_aliasing(trial: Trial) -> Iterator[Fault]:
+    """A caller that writes to an output must not change an input by surprise."""
+    for slot, ours in trial.first.aliases.items():
+        theirs = trial.model.aliases.get(slot, ours)
+        for other in ours:
+            is_scratch = other.kind is SlotKind.ARGUMENT and other.path[0] in trial.writable
+            if other not in theirs and not (is_scratch and other not in trial.kernel.left):
+                text = f"{slot} shares memory with {other}, and the reference's does not"
+                yield fault(text, "aliasing")
+        # A view in the reference is just how PyTorch says "these values", unless it works in place.
+        for other in (x for x in theirs if x in trial.kernel.left and x not in ours):
+            yield fault(f"{slot} is a copy, and the reference returns {other} itself", "aliasing")

@@ -1,215 +1,249 @@
 """A kernel, its reference and their first results: what every check starts from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..._core.dtypes import is_integer
-from ..._core.memory import same_bits
+from ..._core.dtypes import is_float8, is_integer
+from ..._core.judge import Outcome, noise, wrong
+from ..._core.memory import same_bits, strided, write
 from ..._core.precision import precision_of
-from ..._core.text import printable
-from ..._torch.modes import Handler
+from ..._core.text import error_line
+from ..._running.state import State
+from ..._running.subject import Subject
+from ..._torch.compiled import Recompilations
+from . import held
 from .arena import ZEROS, Arena, is_guardable
-from .calling import Caller, KernelRun, Placer, Raised, Tensors, TensorSlot, incoming_gradients
-from .expectation import Complaint, Expectation, arithmetic, copied, largest
+from .calling import Callee, KernelInputs
+from .errors import announced
+from .expectation import Expectation, Judge
+from .reference import ReferenceRuns, run_as_given
+from .terms import Fault, KernelRun, Raised, Stage, Tensors, TensorSlot, Variation
 
 __tracebackhide__ = True
 
-# One of many calls may be unlucky, or take another path whose sums round differently.
-ROOM = 2
-_FEW = 64
 _ALIGNMENT = 256  # bytes; a copy is as aligned within these as the original is in its storage
-_DEVICE_ERRORS = (
-    *("cuda error", "hip error", "triton error [", "cudnn_status_execution", "ur_result_error"),
-    *(
-        "cublas_status_execution",
-        "illegal memory access",
-        "misaligned address",
-        "device-side assert",
-    ),
-)
+_REPEATS = 4  # of a call, to see whether its bits vary
 
 
-def is_of_the_device(error: BaseException | None) -> bool:
-    """Extensions raise these as a plain RuntimeError, or wrap them in an error of their own."""
-    while error is not None:
-        if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
-            return True
-        if isinstance(error, RuntimeError) and any(x in str(error).lower() for x in _DEVICE_ERRORS):
-            return True
-        error = error.error if isinstance(error, Raised) else error.__cause__
-    return False
+def run_kernel(
+    side: Callee, guards: bool, variation: Variation, observe: held.Observer | None = None
+) -> KernelRun:
+    """Each input lies between guard bands, and with `guards` so does what the kernel allocates."""
+    arena = Arena(variation.fresh)
+
+    def place(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor:
+        if not is_guardable(tensor):
+            return tensor.clone()
+        own = tensor.stride(), int(tensor.storage_offset()) % (_ALIGNMENT // tensor.itemsize)
+        strides, offset = variation.places.get(slot, own)
+        copy = arena.allocate(str(slot), tensor, strides, offset, variation.around.get(slot, ZEROS))
+        write(copy, tensor)
+        return copy
+
+    work = partial(side.run, variation, place, arena if guards else None, observe=observe)
+    run = announced(variation, work)
+    run.overruns = arena.overruns()
+    return run
 
 
-def error_line(error: Exception) -> str:
-    return printable(f"{type(error).__name__}: {error}".splitlines()[0][:300])
+def same_values(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    a, b = (x.float() if is_float8(x.dtype) else x for x in (a, b))
+    return (a == b) | (a.isnan() & b.isnan())
 
 
-class Variation(NamedTuple):
-    """How one call of the kernel differs from the first."""
-
-    circumstance: str = "on the given arguments"
-    values: Mapping[TensorSlot, torch.Tensor] = {}
-    places: Mapping[TensorSlot, tuple[Sequence[int], int]] = {}  # strides and an offset
-    around: Mapping[TensorSlot, int] = {}  # the fill of an input's guard bands and gaps
-    fresh: int = ZEROS  # the fill of what the kernel allocates
+def raised_by_kernel(raised: Raised, variation: Variation) -> Fault:
+    who = "the kernel's backward" if raised.stage is Stage.BACKWARD else "the kernel"
+    return Fault(wrong(f"{who} raised {error_line(raised.error)}"), variation, error=raised.error)
 
 
-def _parameters(function: Any) -> Tensors:
-    named = function.named_parameters() if isinstance(function, torch.nn.Module) else ()
-    # torch.compile wraps a module under that name.
-    return {
-        TensorSlot("parameter", (name.replace("_orig_mod.", ""),)): x
-        for name, x in named
-        if x.requires_grad
-    }
-
-
+@dataclass(frozen=True)
 class Trial:
-    def __init__(
-        self,
-        caller: Caller,
-        kernel: Callable[..., Any],
-        reference: Callable[..., Any],
-        skip: Sequence[str],
-        factor: float,
-    ) -> None:
-        self.caller, self._factor, self._kernel, self._reference = caller, factor, kernel, reference
-        self._takes_allocations = "memory" not in skip
-        self.circumstance = Variation().circumstance
-        self.ignores_surroundings = False  # which the check of memory may establish
-        ours, theirs = _parameters(kernel), _parameters(reference)
-        shared = [x for x in ours if x in theirs and ours[x].shape == theirs[x].shape]
-        self._ours, self._theirs = ({x: side[x] for x in shared} for side in (ours, theirs))
-        wants_gradients = shared or any(x.requires_grad for x in caller.given.values())
-        self.has_gradients = bool(wants_gradients) and "gradients" not in skip
-        self.backward_error: Exception | None = None
+    """The checks read it and change nothing, so none depends on another having run."""
 
-    def start(self) -> None:
-        self.model, self.first = self.call_reference({}, copied, None), self.call(Variation())
-        # An argument that the reference leaves alone is the kernel's scratch space.
-        self._scratch = self.caller.writable.difference(self.model.changed, self.model.written)
-        if self.has_gradients:
-            both = [x for x in self.model.differentiable if x in self.first.differentiable]
-            self.caller.incoming = incoming_gradients(
-                {x: self.model.results[x] for x in both if self.is_comparable(x)}
-            )
-        try:
-            self.first = self.call(Variation()) if self.caller.incoming else self.first
-        except Raised as raised:
-            if is_of_the_device(raised) or not raised.in_backward:
-                raise
-            self.backward_error, self.caller.incoming = raised.error, {}
-        self.compared = [x for x in self.first.results if x.is_gradient or self.is_comparable(x)]
+    kernel: Callee
+    reference: ReferenceRuns
+    first: KernelRun  # the kernel's, on the given arguments
+    model: KernelRun  # the reference's
+    compared: list[TensorSlot]  # the results that have one form on both sides
+    writable: Sequence[int | str]  # the arguments in `mutates`
+    skipped: frozenset[str]
+    limit: float  # the excess that passes
+    wants_gradients: bool
+    # What `start_trial` came across, by the check that reports it.
+    found: dict[str, list[Fault]]
 
-    def factor(self, slot: TensorSlot) -> float:
-        """A loss's gradient carries the rounding of a few numbers, in which either may be lucky."""
-        is_of_few = sum(x.numel() for x in self.caller.incoming.values()) < _FEW
-        return self._factor * (ROOM if slot.is_gradient and is_of_few else 1)
-
-    def is_comparable(self, slot: TensorSlot) -> bool:
-        has_same_form = self.first.forms.get(slot) == self.model.forms.get(slot)
-        return has_same_form and slot not in self._scratch
-
-    def call_reference(
-        self, values: Mapping[TensorSlot, torch.Tensor], place: Placer, handler: Handler | None
-    ) -> KernelRun:
-        return self.caller.call(self._reference, "reference", self._theirs, place, values, handler)
+    @property
+    def inputs(self) -> KernelInputs:
+        return self.kernel.inputs
 
     def call(self, variation: Variation) -> KernelRun:
-        self.circumstance, arena = variation.circumstance, Arena(variation.fresh)
-
-        def place(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor:
-            given = self.caller.inputs[slot]
-            if not is_guardable(given):
-                return tensor.clone()
-            own = given.stride(), int(given.storage_offset()) % (_ALIGNMENT // given.itemsize)
-            strides, offset = variation.places.get(slot, own)
-            copy = arena.allocate(
-                str(slot), given, strides, offset, variation.around.get(slot, ZEROS)
-            )
-            once = tuple(slice(None if step else 1) for step in strides)
-            copy[once] = tensor[once]
-            return copy
-
-        handler = arena if self._takes_allocations else None
-        run = self.caller.call(self._kernel, "kernel", self._ours, place, variation.values, handler)
-        run.overruns = arena.overruns()
-        return run
+        return run_kernel(self.kernel, "memory" not in self.skipped, variation)
 
     def attempt(self, variation: Variation) -> KernelRun | None:
-        """None if the kernel refuses these inputs."""
+        """None if the kernel refuses the variation."""
         try:
             return self.call(variation)
-        except Raised as raised:
-            if is_of_the_device(raised):
-                raise
+        except Raised:
             return None
-
-    def reference_on(self, values: Mapping[TensorSlot, torch.Tensor]) -> Tensors:
-        """Empty if the reference refuses these values."""
-        try:
-            return self.call_reference(values, copied, None).results
-        except Raised as raised:
-            if is_of_the_device(raised):
-                raise
-            return {}
-
-    def expectation_for(
-        self, values: Mapping[TensorSlot, torch.Tensor], run: KernelRun
-    ) -> Expectation:
-        return Expectation(partial(self.call_reference, values), run.results)
 
     @cached_property
     def expectation(self) -> Expectation:
-        return self.expectation_for({}, self.first)
+        return Expectation(self.reference, self.inputs, Variation())
+
+    def expect(self, variation: Variation, is_made_up: bool = False) -> Expectation | None:
+        """None if the reference refuses the variation."""
+        try:
+            given = self.expectation if is_made_up else None
+            return Expectation(self.reference, self.inputs, variation, given)
+        except Raised:
+            return None
+
+    def judge(
+        self,
+        expectation: Expectation,
+        variation: Variation,
+        run: KernelRun,
+        room: float,
+        idle: Tensors | None = None,
+    ) -> Judge:
+        def rerun(values: Tensors) -> KernelRun:
+            return self.call(variation._replace(values=values))
+
+        return Judge(expectation, run, rerun, room * self.limit, idle)
 
     @cached_property
-    def verdicts(self) -> dict[TensorSlot, Complaint | None]:
-        judge, results = self.expectation.judge, self.first.results
-        return {x: judge(x, results[x], self.factor(x)) for x in self.compared}
+    def faults(self) -> dict[TensorSlot, Fault]:
+        """In the results on the given arguments."""
+        old = {x.path: x.value for x in self.inputs.arguments.leaves}
+        idle = {slot: old.get(slot.path) for slot in self.kernel.left}
+        idle |= {
+            slot: x.aligned(x.tensor)
+            for slot, x in self.kernel.held.items()
+            if x.tensor is not None
+        }
+        tensors = {k: strided(x.detach()) for k, x in idle.items() if isinstance(x, torch.Tensor)}
+        judge = self.judge(self.expectation, Variation(), self.first, 1.0, tensors)
+        return {slot: found for slot in self.compared if (found := judge.fault_in(slot))}
+
+    def first_fault(
+        self,
+        expectation: Expectation,
+        variation: Variation,
+        run: KernelRun,
+        slots: Iterable[TensorSlot],
+        room: float = noise.ROOM_FOR_ANOTHER_CALL,
+    ) -> Fault | None:
+        """Among results that are right on the given arguments."""
+        judge = self.judge(expectation, variation, run, room)
+        for slot in slots:
+            if slot not in self.faults and slot in expectation.plain:
+                found = judge.fault_in(slot)
+                if found and found.verdict.outcome is Outcome.WRONG:
+                    return found._replace(variation=variation)
+        return None
 
     @cached_property
-    def _second(self) -> Tensors:
-        return self.call(Variation("in a repeated call")).results
-
-    @cached_property
-    def relapses(self) -> dict[TensorSlot, Complaint]:
-        """Results that are right only once, as where a workspace is kept and not cleared."""
-        found = {}
-        for slot, now in self._second.items():
-            if slot in self.compared and not same_bits(self.first.results[slot], now):
-                complaint = self.expectation.judge(slot, now, ROOM * self.factor(slot))
-                if complaint and complaint.is_certain and not self.verdicts[slot]:
-                    headline = f"is right at first, but in a repeated call it {complaint.headline}"
-                    found[slot] = complaint._replace(headline=headline)
+    def unsteady(self) -> dict[TensorSlot, torch.Tensor]:
+        """Where the results differ between calls that are alike, as with atomic additions."""
+        found: dict[TensorSlot, torch.Tensor] = {}
+        for _ in range(_REPEATS):
+            again = self.call(Variation(circumstance="in a repeated call")).results
+            for slot in (x for x in self.compared if x not in found):
+                first, now = self.first.results[slot], again.get(slot)
+                if now is None or (now.shape, now.dtype) != (first.shape, first.dtype):
+                    found[slot] = torch.ones_like(first, dtype=torch.bool)
+                elif not same_bits(first, now):
+                    found[slot] = ~same_values(first, now)
         return found
 
-    @cached_property
-    def _noise(self) -> dict[TensorSlot, float]:
-        """How far two calls that are alike may lie apart, as with atomic additions."""
-        noise = {}
-        for slot in self.compared:
-            first, second = self.first.results[slot], self._second.get(slot)
-            is_steady = second is not None and same_bits(first, second)
-            if second is None or second.shape != first.shape or is_integer(first.dtype):
-                noise[slot] = 0.0 if is_steady else torch.inf
-            else:
-                rounding = min(16 * precision_of(first.dtype).eps, 1 / 8) * largest(first)
-                noise[slot] = max(rounding, 8 * largest(arithmetic(first) - arithmetic(second)))
-        return noise
+    def is_near_first(self, slot: TensorSlot, now: torch.Tensor) -> bool:
+        """Whether a result is so near the first that it is as good."""
+        if slot not in self.expectation.units or now.shape != self.first.results[slot].shape:
+            return False
+        first = noise.widened(self.first.results[slot], self.expectation.truths[slot].exact)
+        return noise.excess(now, first, self.expectation.units[slot]) <= self.limit
 
-    def moved(
-        self, slot: TensorSlot, before: torch.Tensor, now: torch.Tensor | None
-    ) -> torch.Tensor | None:
-        """The elements that differ by more than that noise, or None if there are none."""
-        if now is None or now.shape != before.shape or now.dtype != before.dtype:
-            return torch.ones_like(before, dtype=torch.bool)
-        if same_bits(before, now) or self._noise[slot] == torch.inf or slot in self.relapses:
-            return None
-        where = ~torch.isclose(
-            arithmetic(now), arithmetic(before), 0, self._noise[slot], equal_nan=True
-        )
-        return where if where.any() else None
+    def beyond_noise(
+        self, slot: TensorSlot, before: torch.Tensor, now: torch.Tensor
+    ) -> torch.Tensor:
+        """Where two results of the kernel lie further apart than rounding allows."""
+        differs = ~same_values(before, now)
+        if is_integer(now.dtype) or slot not in self.expectation.units:
+            return differs
+        unit = self.expectation.units[slot]
+        cut = noise.between_calls(unit) * self.limit
+        like = self.expectation.truths[slot].exact
+        is_near = (noise.widened(now, like) - noise.widened(before, like)).abs() <= cut
+        return differs & ~is_near.to(differs.device)
+
+
+def _working_dtype(tensors: Iterable[torch.Tensor | None]) -> torch.dtype:
+    dtypes = [x.dtype for x in tensors if x is not None]
+    rounded = [x for x in dtypes if not (is_integer(x) or is_float8(x))]
+    return precision_of(*rounded).dtype if rounded else torch.float32
+
+
+def start_trial(
+    state: State,
+    functions: tuple[Callable[..., Any], Callable[..., Any]],
+    inputs: KernelInputs,
+    writable: Sequence[int | str],
+    skipped: frozenset[str],
+    factor: float,
+) -> Trial:
+    """Calls the kernel and the reference until it is known what their results are."""
+    recompilations = Recompilations(state.on_restore)
+    kernel, reference = (
+        Callee(name, Subject(state, function, inputs.arguments), inputs, recompilations)
+        for name, function in zip(("kernel", "reference"), functions, strict=True)
+    )
+    call_kernel = partial(run_kernel, kernel, "memory" not in skipped, Variation())
+    model, theirs = held.observed(reference, partial(run_as_given, reference))
+    first, ours = held.observed(kernel, call_kernel)
+    found: dict[str, list[Fault]] = {"accuracy": [], "gradients": [], "memory": []}
+
+    def is_comparable(slot: TensorSlot) -> bool:
+        return first.forms.get(slot) == model.forms.get(slot) and slot in model.results
+
+    # An argument that only the kernel writes to is its scratch space.
+    kernel.left = reference.left = list(dict.fromkeys(model.changed + model.written))
+    held.require_apart(theirs, inputs.given, model.changed)
+    held.require_apart(ours, inputs.given, first.changed)
+    if kernel.left:
+        model, first = run_as_given(reference), call_kernel()
+
+    has_leaves = ours.leaves or theirs.leaves or any(x.requires_grad for x in inputs.given.values())
+    wants_gradients = bool(has_leaves) and "gradients" not in skipped
+    if wants_gradients:
+        leaves, found["gradients"] = held.pair_leaves(ours, theirs)
+        kernel.leaves, reference.leaves = leaves.kernel, leaves.reference
+        both = [x for x in model.differentiable if x in first.differentiable and is_comparable(x)]
+        inputs.make_incoming({slot: model.results[slot] for slot in both})
+    if inputs.incoming:
+        try:
+            first, ours = held.observed(kernel, call_kernel)
+        except Raised as raised:
+            if raised.stage is not Stage.BACKWARD:
+                raise
+            found["gradients"].append(raised_by_kernel(raised, Variation()))
+            inputs.incoming.clear()
+        model, theirs = held.observed(reference, partial(run_as_given, reference))
+
+    changes, found["accuracy"] = held.pair_changes(ours, theirs)
+    found["memory"] = list(held.damage_to_held(ours, theirs, changes))
+    if changes.kernel:
+        kernel.held, reference.held = changes.kernel, changes.reference
+        model, first = run_as_given(reference), call_kernel()
+
+    compared = list(filter(is_comparable, first.results))
+    weights = [x.tensor for x in ours.read + ours.leaves]
+    working = _working_dtype([*inputs.given.values(), *model.results.values(), *weights])
+    runs = ReferenceRuns(reference, model, working)
+    limit = factor / noise.DEFAULT_FACTOR
+    return Trial(
+        kernel, runs, first, model, compared, writable, skipped, limit, wants_gradients, found
+    )

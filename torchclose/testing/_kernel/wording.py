@@ -1,15 +1,24 @@
 """The text of a failure."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 
+from ..._core._units import InUnits
+from ..._core.comparison import compare_under
 from ..._core.indexing import unravel
-from .expectation import Complaint
+from ..._core.judge import noise
+from ..._core.text import counted
+from ..._core.tolerance import tolerance_for
+from ..._explain.diagnosis import diagnose
+from ..._torch.context import isolated
+from .terms import Fault
 
-SKIPPABLE = ("gradients", "memory", "layouts", "range")
-
-_MOST_HEADLINES = 10
+_MOST_FAULTS = 4  # in one check
+_MOST_CAUSES = 3
+# A factor is offered with this much to spare, for the variations that it lets be judged.
+_SPARE = 1.5
 
 
 def elements(where: torch.Tensor) -> str:
@@ -25,28 +34,94 @@ def elements(where: torch.Tensor) -> str:
     return f"{count} of {len(flat)} elements, {place}"
 
 
-def add_lines(lines: list[str], complaints: Iterable[Complaint]) -> None:
-    """Only the first diagnosis is given in full. The lines so far survive an error."""
-    count, is_explained = 0, False
-    for count, (headline, details, summary, _) in enumerate(complaints, 1):
-        if count > _MOST_HEADLINES:
-            continue
-        if is_explained or not details:
-            lines.append(f"- {headline}. {summary}" if summary else f"- {headline}")
-        else:
-            lines.append(f"- {headline}:")
-            lines += [f"    {line}".rstrip() for line in details().splitlines()]
-            is_explained = True
-    if count > _MOST_HEADLINES:
-        lines.append(f"- and {count - _MOST_HEADLINES} more")
+def _times(units: float) -> str:
+    figure = f"{units:.3g}" if units < 999 else f"{units:,.0f}" if units < 1e6 else "over a million"
+    return f"{figure} times its noise"
 
 
-def report(sections: dict[str, list[str]]) -> str:
-    failed = [name for name, lines in sections.items() if lines]
+def in_units(found: InUnits, limit: float) -> str:
+    """Which limit a result is beyond."""
+    if found.nonfinite:
+        return f"a NaN or an infinity does not match in {counted(found.nonfinite, 'element')}"
+    if found.largest > (most := noise.WORST_ELEMENT * limit):
+        return f"the worst element is off by {_times(found.largest)}, and {most:g} pass"
+    slices = [x for x in (found.whole, *found.slices) if x.elements >= noise.LEAST_IN_SLICE]
+    worst, most = slices[0], noise.WORST_SLICE * limit
+    worst = worst if worst.rms > most else max(slices, key=lambda x: x.rms)
+    place = f"the slice {worst.start}:{worst.stop} of dimension {worst.dim}"
+    place = "the whole" if worst.dim < 0 else place
+    return f"{place} is typically off by {_times(worst.rms)}, and {most:g} pass"
+
+
+def diagnosis(
+    actual: torch.Tensor, expected: torch.Tensor, atol: float | torch.Tensor
+) -> list[str]:
+    """What is wrong and where, and the worst element."""
+    actual = actual.to(expected.device)
+    tolerance = tolerance_for(actual, expected, 0.0, atol, True, False, None)
+    with isolated():
+        if (found := compare_under(actual, expected, tolerance)).close:
+            return []
+        names = "actual", "expected"
+        told = diagnose(actual, expected, tolerance, found, names, tolerance_was_given=False)
+    causes = [line for line in told.pattern if line.startswith("What")]
+    lines = causes[:_MOST_CAUSES] + [line for line in told.pattern if line not in causes]
+    for worst in told.notable.by_tolerance_used[:1]:
+        values = f"actual {worst.actual:.7g}, expected {worst.expected:.7g}"
+        lines.append(f"Worst: {values}" + f", at index {worst.index}." * bool(actual.dim()))
+    return lines
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _lines(alike: Sequence[Fault], is_explained: bool) -> Iterator[str]:
+    """Of one statement, which these faults make under several variations."""
+    first, *others = alike
+    circumstance = first.variation.circumstance
+    yield (
+        f"- {circumstance}, {first.verdict.reason}" if circumstance else f"- {first.verdict.reason}"
+    )
+    if first.details and is_explained:
+        yield from (f"    {line}" for line in first.details())
+    if first.summary:
+        yield f"    {_sentence(first.summary)}"
+    if others:
+        more = f", and in {counted(len(others) - 1, 'more way')}" if others[1:] else ""
+        yield f"    Also {others[0].variation.circumstance}{more}."
+
+
+def _section(faults: Sequence[Fault], said: set[object]) -> Iterator[str]:
+    """Only the first fault has a diagnosis, and none if an earlier check has named its cause."""
+    statements: dict[str, list[Fault]] = {}
+    for found in faults:
+        statements.setdefault(found.verdict.reason, []).append(found)
+    for number, alike in enumerate(list(statements.values())[:_MOST_FAULTS]):
+        slot = alike[0].slot
+        follows = slot in said or (slot is not None and slot.is_gradient and bool(said))
+        yield from _lines(alike, number == 0 and not follows)
+    if len(statements) > _MOST_FAULTS:
+        yield f"- and {len(statements) - _MOST_FAULTS} more"
+    said.update(x.slot for x in faults if x.slot and not x.variation.circumstance)
+
+
+def _ways_out(sections: dict[str, list[Fault]], factor: float) -> Iterator[str]:
+    faults = [found for section in sections.values() for found in section]
+    if needed := [x.factor for x in faults if x.factor]:
+        least = factor * max(needed) * _SPARE
+        step = 10 ** max(math.floor(math.log10(least)) - 1, 0)
+        offer = f"baseline_factor={math.ceil(least / step) * step}"
+        which = "this" if len(needed) == len(faults) else "the smaller errors"
+        yield f"If that is precise enough, {offer} accepts {which}."
+    if names := tuple(dict.fromkeys(x.variation.name for x in faults if x.variation.name)):
+        yield f"To leave a variation out, name it in `skip`, as in skip={names!r}."
+
+
+def report(sections: dict[str, list[Fault]], factor: float) -> str:
+    """`sections` has the faults by the check that found them."""
+    failed = {name: faults for name, faults in sections.items() if faults}
     paragraphs = [f"The kernel failed these checks: {', '.join(failed)}."]
-    paragraphs += ["\n".join([f"{name}:", *sections[name]]) for name in failed]
-    if skippable := tuple(name for name in failed if name in SKIPPABLE):
-        paragraphs.append(f"To leave a check out, name it in `skip`, as in skip={skippable!r}.")
-    else:
-        paragraphs.append(f"`skip` can leave out {', '.join(SKIPPABLE)}, but no other check.")
-    return "\n\n".join(paragraphs)
+    said: set[object] = set()
+    paragraphs += ["\n".join([f"{name}:", *_section(x, said)]) for name, x in failed.items()]
+    return "\n\n".join(filter(None, [*paragraphs, "\n".join(_ways_out(failed, factor))]))
