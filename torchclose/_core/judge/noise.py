@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._units import InUnits, in_units
+from ..accuracy import InUnits, in_units
 from ..dtypes import is_float8
 from ..precision import Precision, precision_of
 

@@ -88,27 +88,29 @@ def check_kernel(
 ) -> None:
     """Asserts that a kernel computes what its reference does, whatever lies in memory and how.
 
-    It checks the results and the gradients against the reference's in float64, and allows about
-    the reference's own error in the arguments' dtypes. It then calls the kernel with poisoned
-    memory, with other strides and on scaled inputs.
+    Whatever the reference returns, writes to or differentiates is compared. Each element may be
+    off by a few times its noise, which is measured by running the reference with random roundings.
+    The kernel is then called with poisoned memory, with other strides and on other values.
 
     Args:
         kernel: Any callable: a Triton wrapper, a custom operator, a compiled function, a module.
         reference: The same computation in plain PyTorch, which takes the same arguments.
         args: The positional arguments. The gradient of each tensor that requires grad is checked.
         kwargs: The keyword arguments.
-        mutates: The positions or keywords of the arguments that the kernel may write to.
+        mutates: The positions or names of the arguments that the kernel may write to.
         deterministic: Whether repeated calls must give the same bits.
-        skip: Any of "gradients", "memory", "layouts" and "range".
-        baseline_factor: How many times the reference's own error the kernel's may be.
+        skip: Any of "gradients", "memory", "layouts" and "range", or the name of one variation,
+            as a failure prints it.
+        baseline_factor: Scales the limits. At 2, an element may be off by 6 times its noise.
 
     Returns:
-        None. The arguments and the random generators are as they were.
+        None. The arguments, all that a call touched and the random generators are as they were.
 
     Raises:
         AssertionError: Lists every check that failed, each with its diagnosis.
         TypeError: An argument has the wrong type, or a tensor lies in a set or an iterator.
-        ValueError: `mutates`, `skip` or `baseline_factor` is invalid, or nothing can be compared.
+        ValueError: `mutates`, `skip` or `baseline_factor` is invalid, nothing can be compared,
+            or tensors overlap in a way that copies cannot.
 
     Example:
         >>> import torch

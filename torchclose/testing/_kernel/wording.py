@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..._core._units import InUnits
+from ..._core.accuracy import InUnits
 from ..._core.comparison import compare_under
 from ..._core.indexing import unravel
 from ..._core.judge import noise
