@@ -55,7 +55,7 @@ def test_one_error_lists_every_check_and_how_to_skip_a_variation():
         return scaled(x.as_strided(x.shape, x.stride(), 0), 2).exp().log()
 
     x = sample(grad=True)
-    with pytest.raises(AssertionError, match=r"skip=\('large', 'offset'\)\.$"):
+    with pytest.raises(AssertionError, match=r"skip=\('offset', 'large'\)\.$"):
         check_kernel(kernel, torch.clone, x, skip=("gradients", "shifted", "masked"))
     found = failed_checks(kernel, torch.clone, x)
     assert set(found) == {"gradients", "layouts", "range"}

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support.gradients import scaled
+from support.gradients import altered, scaled
 from support.kernels import failed_checks
 from torch import nn
 
@@ -127,6 +127,29 @@ def test_what_is_put_into_an_argument():
         lambda x, log: x + 1, lambda x, log: log.append(x) or x + 1, (WEIGHT, [])
     )
     assert args[1].keys is WEIGHT and args[1].length == 4
+
+
+def test_what_the_backward_writes_to_an_argument():
+    def accumulating(factor):
+        return lambda x, total: altered(x, lambda g: (total.add_(factor * g), g)[1])
+
+    args = torch.randn(4, 6, requires_grad=True), torch.zeros(4, 6)
+    assert not failure(accumulating(1), accumulating(1), args, mutates=(1,))
+    assert "'total', after the call" in failure(
+        accumulating(2), accumulating(1), args, mutates=(1,)
+    )
+
+
+def test_a_count_of_calls_that_only_the_reference_keeps():
+    class Warmup(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    assert not failure(Warmup(), Warmup(), WEIGHT)
+    assert "after an earlier call" in failure(torch.clone, Warmup(), WEIGHT)
 
 
 def test_arguments_that_overlap_still_do():

@@ -171,6 +171,14 @@ def test_made_up_values_keep_a_triangle_and_a_symmetry():
     )
 
 
+def test_a_layout_that_only_the_reference_refuses():
+    def kernel(x):
+        return 2 * x.as_strided((x.numel(),), (1,))
+
+    found = failed_checks(kernel, lambda x: 2 * x.view(-1), X, skip=("range", "expanded"))
+    assert "padded rows" in found["layouts"]
+
+
 def test_one_fault_is_said_once():
     def kernel(left, right):
         flat = (x.as_strided(x.shape, (40, 1), 0) if x.stride(0) else x for x in (left, right))

@@ -137,8 +137,8 @@ def _at(stage: Stage, work: Callable[[], _R]) -> _R:
 class Callee:
     """The kernel or the reference. Each run starts from the state that the user gave.
 
-    Beside its outputs and the gradients of its arguments, a run reports the arguments in `left`,
-    the tensors in `held`, and the gradients of `leaves`.
+    Beside its outputs and the gradients of its arguments, a run reports the arguments in `left`
+    and `left_by_backward`, the tensors in `held`, and the gradients of `leaves`.
     """
 
     name: str
@@ -146,6 +146,7 @@ class Callee:
     inputs: KernelInputs
     recompilations: Recompilations
     left: list[TensorSlot] = field(default_factory=list)
+    left_by_backward: list[TensorSlot] = field(default_factory=list)
     held: dict[TensorSlot, HeldPlace] = field(default_factory=dict)
     leaves: dict[TensorSlot, HeldPlace] = field(default_factory=dict)
 
@@ -223,9 +224,10 @@ class _Running:
             _wait_for_copies(copies)
         return _Forward(call, copies, values, outputs)
 
-    def _left(self, forward: _Forward) -> dict[TensorSlot, Any]:
-        now = forward.call.arguments_now() if self._side.left else {}
-        return {x: _as_tensor(now[x.path]) for x in self._side.left if x.path in now}
+    def _left(self, forward: _Forward, by_backward: bool = False) -> dict[TensorSlot, Any]:
+        slots = self._side.left_by_backward if by_backward else self._side.left
+        now = forward.call.arguments_now() if slots else {}
+        return {x: _as_tensor(now[x.path]) for x in slots if x.path in now}
 
     def _backward(self, forward: _Forward) -> Tensors:
         """The gradients as autograd returns them, and zeros for None."""
@@ -308,7 +310,7 @@ class _Running:
         if other:
             _at(Stage.OTHER_CALL, lambda: self._backward(other))
         run.results |= {slot: self._kept(x) for slot, x in gradients.items()}
-        self._note(run, self._held())
+        self._note(run, self._held() | self._left(forward, by_backward=True))
         if not self._eager:  # no wider or noisy run is asked what it changed
             self._note_effects(run, forward)
         if observe:

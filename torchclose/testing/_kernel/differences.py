@@ -2,7 +2,8 @@
 
 from ..._core.judge import wrong
 from ..._core.memory import same_bits
-from .terms import Fault, KernelRun, SlotKind, TensorSlot, Variation, fault
+from .expectation import Expectation
+from .terms import Fault, KernelRun, OtherCall, SlotKind, TensorSlot, Variation, fault
 from .trial import Trial
 from .wording import elements
 
@@ -32,35 +33,64 @@ def misdeeds(trial: Trial, run: KernelRun) -> dict[object, Fault]:
     return {key: x for key, x in found.items() if x.variation.name not in trial.skipped}
 
 
+def _expectation_under(trial: Trial, variation: Variation) -> Expectation | None:
+    """The reference may follow a variation too, as its random numbers follow a layout.
+
+    If it refuses one that should change nothing, its first results still hold.
+    """
+    is_made_up = bool(variation.values)
+    found = trial.expect(variation, is_made_up)
+    if not found and variation.places:
+        found = trial.expect(variation._replace(places={}), is_made_up)
+    return found or (None if is_made_up or trial.kernel.held else trial.expectation)
+
+
+def _suspects(
+    trial: Trial, variation: Variation, usual: KernelRun, run: KernelRun
+) -> list[TensorSlot]:
+    """The results that have changed, or that an earlier call changes in the reference."""
+    slots = [x for x in trial.compared if x in usual.results and x in run.results]
+    moved = {x for x in slots if not same_bits(usual.results[x], run.results[x])}
+    if not variation.values:
+        moved = {x for x in moved if not trial.is_near_first(x, run.results[x])}
+    if variation.other_call is OtherCall.BEFORE and (later := trial.expect(variation)):
+        moved |= {
+            x
+            for x, now in later.plain.items()
+            if not same_bits(now, trial.model.results.get(x, now))
+        }
+    return [x for x in slots if x in moved]
+
+
 def _moved(trial: Trial, variation: Variation, usual: KernelRun, run: KernelRun) -> Fault | None:
-    moved: list[TensorSlot] = []
     for slot in trial.compared:
         before, now = usual.results.get(slot), run.results.get(slot)
-        if before is None or (variation.frozen and slot == variation.frozen.gradient()):
-            continue
-        if now is None or run.forms.get(slot) != usual.forms.get(slot):
+        if (
+            slot in usual.forms
+            and before is not None
+            and (now is None or now.dtype != before.dtype)
+        ):
             return fault(f"{slot.as_result()} is {run.forms.get(slot, 'missing')}", slot=slot)
-        if not same_bits(before, now):
-            moved.append(slot)
-    is_given = not variation.values
-    if is_given:
-        moved = [x for x in moved if not trial.is_near_first(x, run.results[x])]
-    # The reference may follow the variation too, as its random numbers follow a layout.
-    if not moved or not (expectation := trial.expect(variation, is_made_up=not is_given)):
+    moved = _suspects(trial, variation, usual, run)
+    if not moved or not (expectation := _expectation_under(trial, variation)):
         return None
-    found = trial.first_fault(expectation, variation, run, moved)
-    if (
-        found and found.slot and not is_given
-    ):  # the values may be to blame, which is not this check's question
+    if found := trial.first_fault(expectation, variation, run, moved):
+        # Made-up values may be to blame, which is not this check's question.
         as_usual = variation._replace(places={})
-        found = None if trial.first_fault(expectation, as_usual, usual, [found.slot]) else found
+        slots = [x for x in moved if x == found.slot and variation.values]
+        if not trial.first_fault(expectation, as_usual, usual, slots):
+            return found
+        moved = slots
+    else:
+        moved = [x for x in moved if x in trial.faults]
     # A result that is wrong anyway must still not depend on the variation.
-    for slot in (x for x in moved if x in trial.faults and x not in trial.unsteady and not found):
-        is_alike = not is_given or same_bits(expectation.plain[slot], trial.model.results[slot])
+    for slot in (x for x in moved if x not in trial.unsteady):
+        first = trial.model.results[slot]
+        is_alike = variation.values or same_bits(expectation.plain.get(slot, first), first)
         where = trial.beyond_noise(slot, usual.results[slot], run.results[slot])
         if is_alike and where.any():
             return Fault(wrong(f"{slot.as_result()} changes"), slot=slot, summary=elements(where))
-    return found
+    return None
 
 
 def difference(
@@ -72,7 +102,9 @@ def difference(
         return found._replace(variation=variation)
     known = misdeeds(trial, usual) | misdeeds(trial, trial.first)
     for key, found in misdeeds(trial, run).items():
-        if key not in known:
+        # A log or a cache gains an item in each call.
+        is_grown = variation.other_call is not OtherCall.NEVER and key in run.replaced
+        if key not in known and not is_grown:
             name = found.variation.name or variation.name
             return found._replace(variation=variation._replace(name=name))
     return None

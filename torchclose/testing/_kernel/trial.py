@@ -119,7 +119,7 @@ class Trial:
     def faults(self) -> dict[TensorSlot, Fault]:
         """In the results on the given arguments."""
         old = {x.path: x.value for x in self.inputs.arguments.leaves}
-        idle = {slot: old.get(slot.path) for slot in self.kernel.left}
+        idle = {x: old.get(x.path) for x in self.kernel.left + self.kernel.left_by_backward}
         idle |= {
             slot: x.aligned(x.tensor)
             for slot, x in self.kernel.held.items()
@@ -171,10 +171,11 @@ class Trial:
         self, slot: TensorSlot, before: torch.Tensor, now: torch.Tensor
     ) -> torch.Tensor:
         """Where two results of the kernel lie further apart than rounding allows."""
-        differs = ~same_values(before, now)
-        if is_integer(now.dtype) or slot not in self.expectation.units:
+        if before.shape != now.shape:
+            return torch.ones_like(before, dtype=torch.bool)
+        differs, unit = ~same_values(before, now), self.expectation.units.get(slot)
+        if unit is None or unit.shape != now.shape:
             return differs
-        unit = self.expectation.units[slot]
         cut = noise.between_calls(unit) * self.limit
         like = self.expectation.truths[slot].exact
         is_near = (noise.widened(now, like) - noise.widened(before, like)).abs() <= cut
@@ -235,7 +236,9 @@ def start_trial(
 
     changes, found["accuracy"] = held.pair_changes(ours, theirs)
     found["memory"] = list(held.damage_to_held(ours, theirs, changes))
-    if changes.kernel:
+    late = [slot for slot in model.changed if slot not in kernel.left]
+    if changes.kernel or late:
+        kernel.left_by_backward = reference.left_by_backward = late
         kernel.held, reference.held = changes.kernel, changes.reference
         model, first = run_as_given(reference), call_kernel()
 
