@@ -171,6 +171,28 @@ def test_an_exchange_of_the_final_weight_and_bias(check, names):
     assert [check(renamed(x, META | names), original)[0] for x in (original, wrong)] == [0, 1]
 
 
+@pytest.mark.parametrize(("order", "status"), [(("gate", "up"), 0), (("up", "gate"), 1)])
+def test_the_name_of_a_fused_weight_tells_its_order(check, order, status):
+    a = llama()
+    for mlp in (f"model.layers.{layer}.mlp" for layer in range(3)):
+        pieces = [a.pop(f"{mlp}.{name}_proj.weight") for name in order]
+        a[f"{mlp}.gate_up_proj.weight"] = torch.cat(pieces)
+    assert check(a, llama())[0] == status
+    out = check(fused(exchanged(llama(), "k_proj", "v_proj")), llama())[1]
+    assert "check: layers.*.attention.wqkv.weight has its pieces in another order" in out
+
+
+def test_an_embedding_in_the_place_of_the_head(check):
+    original = {**llama(), "lm_head.weight": llama()["model.embed_tokens.weight"].flip(0)}
+    wrong, names = exchanged(original, "lm_head", "model.embed_tokens"), META | {"lm_head": "head"}
+    assert [check(renamed(x, names), original)[0] for x in (original, wrong)] == [0, 1]
+
+
+def test_permuted_gains_that_are_all_near_one(check):
+    original = changed(llama(extras=True), lambda x: 1 + x / 100, "norm.weight")
+    assert check(renamed(permuted(original)), original)[0] == 0
+
+
 def test_one_family_may_pair_with_several(check):
     generator, a, b = torch.Generator().manual_seed(0), {}, {}
     for stage in range(3):

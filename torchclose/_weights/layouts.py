@@ -10,9 +10,18 @@ from typing import NamedTuple
 
 import torch
 
-from .sketches import INTEGERS, SAMPLES, Excerpt, Shape, dimension_orders, picked, places
+from .sketches import (
+    INTEGERS,
+    LARGEST_HEAD,
+    SAMPLES,
+    Excerpt,
+    Shape,
+    dimension_orders,
+    picked,
+    places,
+)
 
-_HEAD_SIZES = range(4, 513, 2)
+_HEAD_SIZES = range(4, LARGEST_HEAD + 1, 2)
 _ROTATED_SHARES = (1, 2, 4)  # RoPE turns all of a head, its first half or its first quarter
 _CLEARLY_NEARER = 0.5  # of the distance that the samples have as they are
 

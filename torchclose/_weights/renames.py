@@ -27,8 +27,8 @@ def _by_content(a: dict[Key, Sketch], b: dict[Key, Sketch]) -> dict[Key, Key]:
     for _ in range(_ROUNDS):
         claims = defaultdict(list)
         for key in waiting:
-            _, stored, reordered, transposed = a[key]
-            ties = catalog.ties(key, stored, reordered, *transposed, taken=owners)
+            _, stored, reordered, rearranged = a[key]
+            ties = catalog.ties(key, stored, reordered, *rearranged, taken=owners)
             if (near := likeliest(key, ties)) is None:
                 continue
             if not stored.is_constant and sum(x.key.family == near.key.family for x in ties) > 1:

@@ -15,6 +15,7 @@ from .._core.devices import HOST
 
 SAMPLES = 64
 _LINES = 8
+LARGEST_HEAD = 512  # rows
 _MOST_TRANSPOSED = 5  # dimensions, as in a Conv3d
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -45,7 +46,7 @@ class Sketch(NamedTuple):
     shape: Shape
     stored: Excerpt
     reordered: Excerpt | None  # with the rows in another order, which a counterpart may have
-    transposed: tuple[Excerpt, ...]  # with the dimensions in each other order
+    rearranged: tuple[Excerpt, ...]  # transposed; or for a vector, permuted as one head of RoPE
 
     def mark(self) -> tuple[object, ...]:
         """The same for equal tensors."""
@@ -115,12 +116,13 @@ def sample_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Excerpt
 
 def sketch_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Sketch:
     plain = tensor.squeeze()
-    return Sketch(
-        tuple(tensor.shape),
-        sample_of(tensor),
-        None if rows is None else sample_of(tensor, rows),
-        tuple(sample_of(plain.permute(order)) for order in dimension_orders(plain.dim())),
-    )
+    others = [sample_of(plain.permute(order)) for order in dimension_orders(plain.dim())]
+    # The gains of a head's norm are so alike that, as they are, they would pair with any other.
+    if plain.dim() == 1 and len(plain) % 2 == 0 and len(plain) <= LARGEST_HEAD:
+        numbers = torch.arange(len(plain), device=HOST)
+        others += [sample_of(plain, numbers.view(x).T.flatten()) for x in ((2, -1), (-1, 2))]
+    reordered = None if rows is None else sample_of(tensor, rows)
+    return Sketch(tuple(tensor.shape), sample_of(tensor), reordered, tuple(others))
 
 
 def outline_of(tensor: torch.Tensor) -> Outline:

@@ -14,6 +14,7 @@ from .sampling import Sketches
 _MOSTLY_WRONG = 0.1  # of the elements
 # Where so many tensors have changed, as by training, only those that are far off are looked for.
 _MANY, _FAR_OFF = 64, 0.4
+_PROBES = 16  # of many that are far off. If none of them is a copy, the two models are unrelated
 
 
 def _mostly_wrong(compared: dict[tuple[Key, Key], Pair]) -> list[Key]:
@@ -65,6 +66,9 @@ def find_copies(
     shapes_in_b = {y: pair.shapes[1] for (_, y), pair in compared.items()}
     if wrong:
         shapes_in_b.update({key: x.shape for key, x in sketches.of(lone[1]).items()})
+    if len(wrong) >= _MANY:
+        probes = dict(list(wrong.items())[:: len(wrong) // _PROBES])
+        wrong = wrong if _copies(probes, b, shapes_in_b, partners, sketches) else {}
     proposed = [
         *_copies({**lone[0], **wrong}, b, shapes_in_b, partners, sketches).items(),
         *((x, y) for y, x in _copies(lone[1], a, shapes_in_a, {}, sketches).items()),

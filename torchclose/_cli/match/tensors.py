@@ -8,9 +8,10 @@ from ..._weights.keys import Key
 from ..._weights.layouts import Arrangement
 from ..._weights.renames import find_renames
 from ..read.entries import Entry
-from .checks.exchanges import find_exchanges
+from .checks.exchanges import find_exchanges, find_misordered
 from .checks.layouts import find_disagreements, find_unpermuted, find_unturned
 from .checks.order import find_oddities
+from .checks.words import letters_of_qkv
 from .comparing import NEEDS_DEQUANTIZING, Pair, Skipped, compare_again, compare_pair, with_progress
 from .copies import find_copies
 from .flags import Flags
@@ -125,6 +126,8 @@ def _check_names(result: Result, a: Side, b: Side, sketches: Sketches) -> None:
     edges = (x.edges[0] for x in relations if x.kind == "renamed")
     renamed = {(x, y): sketch for x, y in edges if (sketch := sketches.get(a[x]))}
     result.oddities.extend([*find_oddities(told), *find_exchanges(told, renamed)])
+    result.oddities.extend(find_misordered(told))
+    result.doubts.extend(find_misordered(told, letters_of_qkv))
 
 
 def _check_layouts(result: Result, links: list[KeyedPair], flags: Flags, is_llama: bool) -> None:

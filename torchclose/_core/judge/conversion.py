@@ -15,7 +15,7 @@ NEAR_MISS = 0.02
 
 def _one_rounding(dtype: torch.dtype) -> tuple[float, float]:
     limits = torch.finfo(dtype.to_real())
-    # torch.finfo gives float8_e5m2fnuz the epsilon of three bits, but it has two.
+    # torch 2.11 gives float8_e5m2fnuz the epsilon of three bits, but it has two.
     eps = 0.25 if dtype == torch.float8_e5m2fnuz else limits.eps
     # A little over half a step, since a cast from float64 rounds to float32 on its way.
     relative = WORST_ERROR * eps + torch.finfo(torch.float32).eps * (dtype.to_real().itemsize < 4)

@@ -60,6 +60,20 @@ def _against_the_words(sketches: Mapping[_Edge, Sketch]) -> Iterator[_Edge]:
     return (edge for edge, _ in sorted(_in_circles(arrows)))
 
 
+def find_misordered(
+    told: list[Relation], spelled: Callable[[Key], list[str]] = words_of
+) -> Iterator[Oddity]:
+    """Fused weights whose names list the pieces in another order, as `gate_up` of up and gate."""
+    for relation in told:
+        (whole, *_), pieces = sorted((relation.a, relation.b), key=len)
+        # Of experts, the first will do: the others are held to its order.
+        words = [set(words_of(key)) for key in pieces if key.indices == pieces[0].indices]
+        name, shared = spelled(whole), set.intersection(*words)
+        named = [[at for at, word in enumerate(name) if word in own - shared] for own in words]
+        if all(len(places) == 1 for places in named) and named != sorted(named):
+            yield Oddity(str(whole), "has its pieces in another order than its name says")
+
+
 def find_exchanges(told: list[Relation], renamed: Mapping[_Edge, Sketch]) -> list[Oddity]:
     """`told` are the relations that content leaves no doubt of. `renamed` has A's sketches."""
     found = dict.fromkeys(_against_the_words(renamed))

@@ -10,6 +10,7 @@ _SYNONYMS = {
     **dict.fromkeys(("wk", "key"), "k"),
     **dict.fromkeys(("wv", "value"), "v"),
     **dict.fromkeys(("gamma", "kernel", "scale"), "weight"),
+    **dict.fromkeys(("embd", "embedding", "embeddings", "wte"), "embed"),
     "beta": "bias",
 }
 
@@ -21,6 +22,11 @@ def _plain(word: str) -> str:
 def words_of(key: Key) -> list[str]:
     """`h.3.attn.wq.kernel` gives h, attn, q and weight."""
     return [_plain(word) for word in _WORD.findall(key.family.name) if word != "*"]
+
+
+def letters_of_qkv(key: Key) -> list[str]:
+    """`wqkv` gives q, k and v. Some models have that name for another order."""
+    return list("qkv") if "qkv" in key.name.lower() else []
 
 
 def role_in(key: Key) -> tuple[Key, str] | None:
