@@ -151,6 +151,14 @@ def test_a_kernel_for_one_dtype(fn, dtype):
         assert outcome(lambda x, factor=factor: fn(scaled(x, factor)), x) == "blamed"
 
 
+@pytest.mark.parametrize("fn", [lambda x: x.var(), lambda x: (20 * x).sin(), torch.relu])
+def test_a_small_factor_in_a_kernel_for_float32_alone(fn):
+    x, fn = torch.randn(6), kernel(fn, torch.float32)
+    check_numeric_gradient(fn, x)
+    with pytest.raises(AssertionError, match=r"about 1\.00[789] times numeric"):
+        check_numeric_gradient(lambda x: fn(scaled(x, 128 / 127)), x)
+
+
 @pytest.mark.parametrize("factor", [0, 1, 2])
 @pytest.mark.parametrize(
     "fn", [lambda x: x.mean() + 300, lambda x: torch.cat([x[:2] + 999, x[2:]])]

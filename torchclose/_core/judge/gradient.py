@@ -56,6 +56,10 @@ OF_ENTRY = Allowance(32, 4)
 OF_OUTPUT = Allowance(4, 8)
 # A factor common to all entries. Most errors average out in it, but not that of a shared scalar.
 OF_FACTOR = Allowance(4, 2)
+# The tolerance of that factor in any dtype, since its truncation error is measured.
+FACTOR_RTOL = TOLERANCES[torch.float64].rtol
+# Near zero, an entry may lose this many of its dtype's smallest steps: one in each of two products.
+UNDERFLOW_STEPS = 2
 
 # The scatter comes from runs that round to grids which are scaled by these. The first rounds as the
 # dtype itself does, and so takes the same side of each kink.
@@ -101,6 +105,8 @@ SMOOTH = 4
 # Noise is what a cubic leaves of this many points on a line: four for the fit, and four beyond it.
 LINE_POINTS = 8
 CUBIC_TERMS = 4
+# In float64 they stray by up to this share of their spacing, lest rounding errors lie on a line.
+LINE_JITTER = 1 / 3
 # The largest noise among many calls, in standard deviations that are estimated from four.
 NOISE_DEVIATIONS = 6
 # Points lie at most this share of a value apart, so that a cubic fits the function itself.

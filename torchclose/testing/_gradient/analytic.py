@@ -98,6 +98,7 @@ class InputCheck:
     Attributes:
         own: The tolerances that suit the input's dtype.
         defaults: Those that apply, which are stricter if the differences have more precision.
+        factor_rtol: The tolerance of a factor that all entries share.
         negligible: Noise below which a gradient that does not show counts as zero.
     """
 
@@ -113,6 +114,8 @@ class InputCheck:
             self.own, limits.TOLERANCES.get(self.reference.precision.dtype, self.own)
         )
         self.rtol = self.defaults.rtol if settings.rtol is None else settings.rtol
+        is_free = settings == UserChoices(None, None, None)
+        self.factor_rtol = limits.FACTOR_RTOL if is_free else self.rtol
         is_float64 = self.reference.precision.dtype == torch.float64
         self.negligible = self.defaults.atol if is_float64 else 0.0
 

@@ -134,8 +134,8 @@ class Differences:
         that autograd expects to move.
         """
         places = torch.arange(1, limits.LINE_POINTS + 1, dtype=torch.float64, device="cpu")
-        if self._dtype == torch.float64:  # at even places, rounding errors may lie on a line too
-            places += random_shares(len(places), Seed.PLACES, places.device) / 3
+        if self._dtype == torch.float64:
+            places += random_shares(len(places), Seed.PLACES, places.device) * limits.LINE_JITTER
         basis = torch.linalg.qr(
             torch.linalg.vander(places, N=limits.CUBIC_TERMS), mode="complete"
         ).Q

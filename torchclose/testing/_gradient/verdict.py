@@ -41,6 +41,7 @@ class Judgement:
         self._error = (self._given - numeric.value).abs().nan_to_num(torch.inf, torch.inf)
         self._uncertainty = numeric.noise + numeric.spread
         self._eps = check.reference.rounding.eps
+        self._underflow = limits.UNDERFLOW_STEPS * precision_of(check.dtype).rounding(0)
         slopes = _by_row(numeric.value)
         if elements != EVERY:  # most have no slope of their own, so autograd's give the scale
             slopes = slopes.maximum(_by_row(check.given))
@@ -91,6 +92,8 @@ class Judgement:
         doubtful = (~self._agrees | self._blind()).any(0)
         zero = self._is_flat() and largest(self._numeric.noise) <= self._check.negligible
         decided = self._explicit or zero or self._resolves(0.0)
+        if self._check.rtol > self._check.factor_rtol:  # a factor may hide within each entry's rtol
+            decided = decided and self._wrong_factor(self._error.isfinite()) is None
         return doubtful if decided else torch.ones_like(doubtful)
 
     def _blind(self) -> torch.Tensor:
@@ -119,11 +122,6 @@ class Judgement:
         hidden = value.abs() <= limits.CERTAIN * self._uncertainty
         return negligible > 0 and bool((flat | (hidden & (self._uncertainty <= negligible))).all())
 
-    @cached_property
-    def _underflow(self) -> float:
-        """The least weight is a half, and two roundings of that may each lose a subnormal step."""
-        return 2 * precision_of(self._check.dtype).rounding(0)
-
     def _allowance(self, scatter: torch.Tensor | float, peak: torch.Tensor | float) -> _Rounding:
         """Given the scatter of each entry, and the largest in its output."""
         check, entry, output = self._check, limits.OF_ENTRY, limits.OF_OUTPUT
@@ -142,6 +140,9 @@ class Judgement:
         scatter = check.analytic.scatter[check.entry]
         peak = check.rows.peaks(_by_row(scatter))
         likely, possible = self._allowance(scatter[:, self._elements], peak)
+        # A small entry may be what cancellation inside a kernel left, which no scatter shows.
+        if check.reference.widening:
+            likely = (check.own.rtol * self._numeric.size + likely).clamp(max=possible)
         # A few entries may jump when rounding crosses a kink, but not the gradient as a whole.
         excess = (self._error - self._tolerance - self._uncertainty).clamp(min=0).nan_to_num(0)
         size = check.given.nan_to_num(0, 0, 0).norm()
@@ -172,7 +173,8 @@ class Judgement:
             return float(total / values.square().sum())
 
         off = share(self._given - self._numeric.value, values)
-        slack = self._tolerance + limits.CERTAIN * self._uncertainty + self._underflow
+        slack = check.factor_rtol * self._numeric.size + self._floor + self._underflow
+        slack += limits.CERTAIN * self._uncertainty
         allowed = share(slack, values.abs()) + allowance.roundings * self._eps
         if abs(off) > allowed:
             scatter = check.analytic.scatter[check.entry]
@@ -204,10 +206,10 @@ class Judgement:
             if is_rounded and (wrong & self._stays_wrong).any():
                 text += f"\nThe backward is wrong in {check.reference.precision.name} too."
             return messages.wrong(check, text)
-        may_be_scaled = self._elements == EVERY and not (self._explicit or self.is_within.all())
+        may_be_scaled = self._elements == EVERY and not self._explicit
         if may_be_scaled and (factor := self._wrong_factor(settled & ~spoiled)) is not None:
             text = (
-                f"autograd gives about {factor:.3g} times {against}, which is more than rounding."
+                f"autograd gives about {factor:.4g} times {against}, which is more than rounding."
             )
             return messages.wrong(check, text)
         if not (verdict := self._doubt(allowed, spoiled)):
