@@ -191,7 +191,7 @@ TORCHCLOSE_INLINE Totals add_element(Value actual, Value expected, Value baselin
              !is_nonfinite_close(x, expected, problem.equal_nan);
     };
     tallies.sums[kError] += misses(actual) ? 1 : 0;
-    tallies.sums[kBaselineError] += misses(baseline) ? 1 : 0;
+    tallies.sums[kBaselineError] += !in_units && misses(baseline) ? 1 : 0;
     return {};
   }
   const double size = magnitude(expected);

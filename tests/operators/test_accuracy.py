@@ -147,6 +147,12 @@ def test_the_worst_slice_is_found_with_both_of_its_errors(dim):
     )
 
 
+def test_a_tensor_of_one_value_has_the_errors_of_its_parts():
+    expected = torch.full((40, 50), 3.0)
+    found = accuracy_of(expected * 1.001, expected)
+    assert [x.ratio for x in found.findings] == pytest.approx([0.001] * 6, rel=1e-3)
+
+
 def test_lazy_views_are_read_as_they_show():
     z = torch.randn(20, 30, dtype=torch.complex64)
     assert accuracy_of(z.conj(), z.conj().resolve_conj()).ratio == 0

@@ -95,6 +95,12 @@ def other_criteria(mesh):
     rough = exact * (1 + 2**-10)
     unwritten = spread(rough.index_fill(0, torch.tensor(37), 0), mesh)
     fails(unwritten, spread(exact, mesh), "the slice [37, :]: 1,", baseline=spread(rough, mesh))
+    scores, future = torch.linspace(-1, 1, 40 * 44).view(40, 44), exact.triu(1) > 0
+    filled = (spread(x.masked_fill(future, -100), mesh) for x in (scores * 0, scores))
+    fails(*filled, f"without the {future.sum()} elements", max_relative_l2=0.05)
+    ids, tie, wrong = (spread(x.long(), mesh) for x in (ONES * 100, off * 100, ONES * 101))
+    assert agreed(tie, ids, baseline=tie) == (None, "")
+    fails(wrong, ids, "24 / 24", baseline=tie)
     fails(actual, expected, "`baseline` to be a DTensor", kind=TypeError, baseline=ONES)
 
 

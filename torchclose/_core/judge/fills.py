@@ -46,9 +46,9 @@ def sizes_of_fill(sample: torch.Tensor, nearness: float, is_complete: bool) -> t
     on its device, for which nothing waits. For a fill of -100 among values up to 30 it is
     (100, 100, 240), and for a mask of -1e4 that was added to them it is (inf, inf, 240).
     """
-    sizes = sample[SIZE]
-    is_shared = sample[ERROR].maximum(sample[BASELINE]) <= sizes * nearness
-    shared = (sizes * is_shared).sort().values
+    is_shared = sample[ERROR].maximum(sample[BASELINE]) <= sample[SIZE] * nearness
+    # The searches are quicker for sizes that come in order.
+    sizes, shared = torch.stack([sample[SIZE], sample[SIZE] * is_shared]).sort().values
     below = torch.searchsorted(shared, torch.stack([sizes / _APART, sizes / _FLAT, sizes]))
     up_to = torch.searchsorted(shared, torch.stack([sizes, sizes * _FLAT]), right=True)
     repeats, alike = up_to[0] - below[2], up_to[1] - below[1]

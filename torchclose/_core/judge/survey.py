@@ -101,7 +101,9 @@ def accuracy_in(cells: Cells, precision: Precision, has_baseline: bool) -> Accur
     if cells.fills.elements and not cells.has_other_values:
         # All values but zeros have one size, so none hides another. And the parts lack them.
         typical = cells.fills.largest[SIZE]
-        worst.maxima += [] if has_baseline else [largest]
+        if not has_baseline:
+            worst.maxima = [largest]
+            worst.means = worst.middles = worst.bands = [l2]
     else:
         typical = float(sample[SIZE].median()) if sample.shape[1] else 0.0
         for family in cells.families if cells.rest.elements else ():
