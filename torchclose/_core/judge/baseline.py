@@ -18,15 +18,15 @@ ROOM_OF_WORST = 2
 ROOM_OF_MEDIAN = 1.1
 
 
-class _Allowance(NamedTuple):
+class _Leeway(NamedTuple):
     """A baseline's error counts `times`, but as `least` to `most` roundings, and never as less."""
 
     times: float
     least: float
     most: float
 
-    def towards(self, other: "_Allowance", share: float) -> "_Allowance":
-        return _Allowance(*(x + share * (y - x) for x, y in zip(self, other, strict=True)))
+    def towards(self, other: "_Leeway", share: float) -> "_Leeway":
+        return _Leeway(*(x + share * (y - x) for x, y in zip(self, other, strict=True)))
 
     def of_number(self, error: float, rounding: float) -> float:
         return max(error, self.least * rounding, min(self.times * error, self.most * rounding))
@@ -38,12 +38,12 @@ class _Allowance(NamedTuple):
 # Each pair is for many elements, and for one, where a baseline can be accurate by luck.
 # A 16-bit kernel sums in float32, so it gets no more than what rounding its result once does: half
 # a rounding at worst, and about a quarter in a mean or a norm.
-_NARROW_LARGEST = _Allowance(1, WORST_ERROR, 4), _Allowance(4, 1, 4)
-_NARROW_POOLED = _Allowance(1, 0.25, 4), _Allowance(4, 1, 4)
+_NARROW_LARGEST = _Leeway(1, WORST_ERROR, 4), _Leeway(4, 1, 4)
+_NARROW_POOLED = _Leeway(1, 0.25, 4), _Leeway(4, 1, 4)
 # In float32 and float64 a kernel has no wider accumulator to give it a lead, and another order of
 # summation alone changes the error several times over. One sum that cancels is off by hundreds of
 # roundings of what is left.
-_WIDE = _Allowance(3, 2, 32), _Allowance(15, 32, 1032)
+_WIDE = _Leeway(3, 2, 32), _Leeway(15, 32, 1032)
 _FLOAT32 = precision_of(torch.float32)
 
 # Where the baseline is off by so many roundings of a part's own size, the part has cancelled.
@@ -69,7 +69,7 @@ _LEAST_PARTS_WITH_OUTLIER = 4
 _ROUNDING_OF_SMALL_PART = 1 / 8
 
 
-def _allowance(precision: Precision, narrow: tuple[_Allowance, ...], count: float) -> _Allowance:
+def _leeway(precision: Precision, narrow: tuple[_Leeway, ...], count: float) -> _Leeway:
     many, one = _WIDE if 0 < precision.eps <= _FLOAT32.eps else narrow
     return many.towards(one, 1 / max(count, 1))
 
@@ -80,12 +80,12 @@ def of_whole(values: Population, precision: Precision) -> tuple[Finding, Finding
     # How many elements the figures effectively rest on.
     count = 2 * values.elements * quotient(rms, size) ** 2 - 1
     other = values.largest[BASELINE]
-    unit = _allowance(precision, _NARROW_LARGEST, count).of_number(other, precision.rounding(size))
+    unit = _leeway(precision, _NARROW_LARGEST, count).of_number(other, precision.rounding(size))
     largest = Finding(values.largest[ERROR], other, unit)
     other, unit = quotient(values.rms[BASELINE], rms), math.inf
     if size > 0:
         rounding = quotient(precision.rounding(rms), rms)
-        unit = _allowance(precision, _NARROW_POOLED, count).of_number(other, rounding)
+        unit = _leeway(precision, _NARROW_POOLED, count).of_number(other, rounding)
     return largest, Finding(quotient(values.rms[ERROR], rms), other, unit)
 
 
@@ -126,8 +126,8 @@ def units_of(parts: Parts, precision: Precision) -> torch.Tensor:
     # An error in single elements could have struck any part.
     stray = relative.where(spreads[BASELINE] < _STRAY, 0.0).amax(1, keepdim=True)
     elsewhere = _nearly_largest(relative, len(scales)).maximum(stray)
-    allowance = _allowance(precision, _NARROW_POOLED, math.inf)
-    units = allowance.of_tensor(own.fmax(elsewhere * scales), precision.eps * scales)
+    leeway = _leeway(precision, _NARROW_POOLED, math.inf)
+    units = leeway.of_tensor(own.fmax(elsewhere * scales), precision.eps * scales)
     large = _nearly_largest(sizes, int(sizes[0].count_nonzero()))
     noise = _NOISE_OF_FLOAT32 * min(precision.eps, _FLOAT32.eps) * large
     # A result in integers has been rounded to whole numbers.
