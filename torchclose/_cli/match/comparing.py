@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -80,6 +81,8 @@ class _NeedsDequantizing(Exception):
 
 
 def with_progress(items: Collection[_T], task: str) -> Iterable[_T]:
+    # Its own lock is a semaphore, of which Python 3.14 warns after a Ctrl-C.
+    tqdm.set_lock(threading.RLock())
     shown: Iterable[_T] = tqdm(
         items, task, unit="tensor", leave=False, disable=not (items and os.isatty(2))
     )
