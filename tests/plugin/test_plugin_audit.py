@@ -131,8 +131,8 @@ def test_a_gradient_check_is_one_comparison(sites):
     assert sites["gradient"]["calls"] == 1
 
 
-def test_each_call_under_vmap_is_counted_as_not_measured(alone):
-    assert alone[2]["not_measured"] == 3  # one is the subclass in passes.py
+def test_what_is_left_alone_is_counted_as_not_measured(alone):
+    assert alone[2]["not_measured"] == 8  # two under vmap, a subclass, and five under the profiler
 
 
 def test_the_terminal_shows_every_kind_on_one_screen(alone, sites):
@@ -142,7 +142,7 @@ def test_the_terminal_shows_every_kind_on_one_screen(alone, sites):
     calls, meant = (sum(x[key] for x in report["sites"]) for key in ("calls", "meant_to_fail"))
     assert lines[0] == (
         f"{calls} comparisons at {len(report['sites'])} sites, {meant} of them meant to fail, "
-        "2 without figures; 3 more could not be measured."
+        "2 without figures; 8 more could not be measured."
     )
     assert "4 nothing compared, 1 all NaN, 5 likely flaky, 1 very loose." in lines[1]
     warnings = "zeros would pass", "with itself", "nothing is compared", "NaN everywhere"

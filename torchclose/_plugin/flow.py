@@ -7,6 +7,7 @@ followed, the flow says that it is lost.
 import ast
 import functools
 import re
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ _ASSERTS_EQUALITY = re.compile(r"assert(\w*Equal|Is|IsNot)")
 
 _SHOWS = re.compile("print|info|debug|warn|warning|error|log|str|repr|format")
 _EXPECTS_ERROR = re.compile("raises|suppress", re.IGNORECASE)
+_SUBTEST = re.compile("subTest")
 
 _TRUTHY = Truth(True)
 
@@ -290,7 +292,17 @@ def may_call_equal(place: CallPlace) -> bool:
 
 
 def is_meant_to_raise(stack: Stack) -> bool:
-    """Whether the call stands inside `pytest.raises` or its like, at any depth."""
+    """Whether the call stands inside `pytest.raises` or its like."""
+    return _stands_in(stack, _EXPECTS_ERROR)
+
+
+def is_reported_late(stack: Stack) -> bool:
+    """Python 3.10 reports failed subtests only once the whole test has ended."""
+    return sys.version_info < (3, 11) and _stands_in(stack, _SUBTEST)
+
+
+def _stands_in(stack: Stack, name: re.Pattern[str]) -> bool:
+    """Whether a call or a `with` of that name is around the call, at any depth."""
     around = (
         node
         for place in stack
@@ -299,6 +311,6 @@ def is_meant_to_raise(stack: Stack) -> bool:
     )
     for node in around:
         calls = [x.context_expr for x in node.items] if isinstance(node, ast.With) else [node]
-        if any(isinstance(x, ast.Call) and _EXPECTS_ERROR.search(callee(x)) for x in calls):
+        if any(isinstance(x, ast.Call) and name.search(callee(x)) for x in calls):
             return True
     return False

@@ -70,7 +70,7 @@ class Interceptor:
         listen(_aten.equal.default, self._equal, undo)
         for name in _VERDICTS:
             listen(getattr(_ours, name).default, functools.partial(self._operator, name), undo)
-        listen_under_vmap(ledger.batched, undo)
+        listen_under_vmap(ledger.unmeasured, undo)  # the kernel sees only pieces of the batch
         judge = functools.partial(self._assert_close, torch.testing.assert_close)
         self._wrap(torch.testing, "assert_close", operands.of_assert_close, judge)
         self._wrap(testing, "assert_close", operands.of_assert_close)
@@ -157,8 +157,11 @@ class Interceptor:
 
         @never_compiled
         def noting(*args: Any, **options: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(*args, **options)
             # PyTorch lets one rank assert on DTensors alone; we would wait for the others.
-            if torch.compiler.is_compiling() or dtensors_in(args, options):
+            if dtensors_in(args, options):
+                ledger.unmeasured(sys._getframe())
                 return original(*args, **options)
             compared = functools.partial(describe, *args, **options) if describe else None
             with scope():

@@ -13,7 +13,7 @@ from .._torch.context import isolated
 from .._torch.host import without_warning
 from .._torch.listening import Snapshot, is_profiled, unseen
 from .audit import Audit
-from .flow import Flow, Trail, flow_of, is_meant_to_raise, may_call_equal
+from .flow import Flow, Trail, flow_of, is_meant_to_raise, is_reported_late, may_call_equal
 from .operands import Compared, message_for
 from .sites import Fate, Site
 from .stack import Stack, function_of, suite_stack
@@ -109,17 +109,20 @@ class Ledger:
     ) -> None:
         """Notes a call that leaves it to the caller to fail. `verdict()` may wait for a GPU."""
         is_idle = verdict is True and not (self._audit or self._suspects)
-        if is_idle or self.busy.depth or is_profiled():
+        if is_idle or self.busy.depth:
             return
+        if is_profiled():
+            return self.unmeasured(sys._getframe())
         with self.busy, contextlib.suppress(Exception), unseen():
             stack = suite_stack(sys._getframe())
             if not stack or (function == "torch.equal" and not may_call_equal(stack[0])):
                 return
             passed = verdict() if callable(verdict) else verdict
-            if stack in self._suspects and not flow_of(stack).is_collected:
+            awaits_report = stack in self._suspects and is_reported_late(stack)
+            if stack in self._suspects and not (awaits_report or flow_of(stack).is_collected):
                 del self._suspects[stack]
                 self._pass_over(stack)
-            if not passed and (flow := flow_of(stack)).sinks:
+            if not passed and not awaits_report and (flow := flow_of(stack)).sinks:
                 snapshot = _snapshot(compared) if self._explains else None
                 self._suspects[stack] = Miss(function, stack, snapshot, flow)
             if self._audit and self._audit.is_a_check(stack, passed):
@@ -129,7 +132,10 @@ class Ledger:
         self, function: str, passed: bool, compared: Compared | None, explains_itself: bool
     ) -> Miss | None:
         """Notes a call that raises if it fails."""
-        if self.busy.depth or (passed and not self._audit) or is_profiled():
+        if self.busy.depth or (passed and not self._audit):
+            return None
+        if is_profiled():
+            self.unmeasured(sys._getframe())
             return None
         miss = None
         with self.busy, contextlib.suppress(Exception), unseen():
@@ -143,9 +149,9 @@ class Ledger:
                 self._measure(self._audit, stack, function, compared, passed, None)
         return miss
 
-    def batched(self, caller: FrameType) -> None:
-        """Notes a call of an operator under vmap, whose kernel sees only pieces of the batch."""
-        if self._audit and not self.busy.depth and not is_profiled():
+    def unmeasured(self, caller: FrameType) -> None:
+        """Notes a call that the audit must leave alone, lest it say that all is well."""
+        if self._audit and not self.busy.depth:
             with contextlib.suppress(Exception):
                 if (stack := suite_stack(caller)) and self._audit.is_a_check(stack, False):
                     self._audit.findings.not_measured += 1
