@@ -21,6 +21,8 @@ OLDEST, NEWEST = "3.10", "3.14"
 # What leans on the interpreter: walks over objects, frames and syntax trees, pickles and zip
 # archives, and interrupts.
 TESTS = ["core", "plugin", "*/test_*pickles.py", "*/test_*_state.py"]
+TESTS += ["*/test_*_process.py", "*/test_*_coverage.py"]
+NEEDS_INSTALL = "--deselect=tests/cli/test_cli_process.py::test_a_missing_build_is_trouble[script]"
 NOT_NEEDED = re.compile("torch|triton|nvidia|cuda")
 
 
@@ -47,10 +49,20 @@ def passes(packages: Path, version: str) -> bool:
         subprocess.check_call(describe, cwd=ROOT)
         # Some tests move HOME, and would each compile an adapter of their own.
         paths = {"PYTHONPATH": f"{ROOT}{os.pathsep}{folder}", "XDG_CACHE_HOME": str(CACHE.parent)}
+        # Bytecode is written for what gets imported, which is quicker than pip's for all.
+        env = {**os.environ, **paths, "PYTHONDONTWRITEBYTECODE": ""}
         done = subprocess.run(
-            [python, "-m", "pytest", "-p", "no:cacheprovider", *(sys.argv[1:] or tests)],
+            [
+                python,
+                "-m",
+                "pytest",
+                "-p",
+                "no:cacheprovider",
+                NEEDS_INSTALL,
+                *(sys.argv[1:] or tests),
+            ],
             cwd=ROOT,
-            env={**os.environ, **paths},
+            env=env,
             stdout=subprocess.PIPE,
             text=True,
         )

@@ -32,6 +32,7 @@ Tiling tiling_for(const Problem& problem, int64_t widest, Passes passes) {
 // It is too large for a small stack, and to allocate it for each call would slow the small ones.
 Reader& reader_for(const Problem& problem, const Kernels& kernels) {
   thread_local const auto of_thread = std::make_unique<std::optional<Reader>>();
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDelete): it takes a thread_local for a local
   return of_thread->emplace(problem, kernels);
 }
 
