@@ -10,6 +10,7 @@ import torch
 
 from ..._core.arrays import as_tensor, is_array
 from ..._core.dtypes import is_integer
+from ..._core.judge.noise import for_arithmetic
 from ..._core.memory import has_plain_memory, overlaps_itself, share_memory, strided, write
 from ..._core.trees import Path
 from ..._running.arguments import CallArguments, is_several, leaf_name, outputs_of
@@ -86,7 +87,7 @@ class KernelInputs:
         others = {}
         for slot, tensor in self.variable().items():
             if not is_integer(tensor.dtype):
-                wide = tensor if tensor.itemsize > 1 else tensor.float()
+                wide = for_arithmetic(tensor)
                 others[slot] = (wide.flip(list(range(wide.dim()))) / 2).to(tensor.dtype)
         # Beside real numbers, integers are likely to be indices and offsets, which have rules.
         matrices = {slot: x for slot, x in self.variable().items() if x.dim() > 1}

@@ -21,11 +21,6 @@ _SCALES = (("large", "32", 2.0**5), ("large", "1024", 2.0**10), ("small", "2**-1
 _PEAK = 32
 
 
-def _arithmetic(tensor: torch.Tensor) -> torch.Tensor:
-    """PyTorch has few operators for float8."""
-    return tensor.float() if is_float8(tensor.dtype) else tensor
-
-
 def _changed(tensors: Tensors, change: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
     """Zeros stay and equal values stay equal, since a kernel may rely on a triangle or a symmetry.
 
@@ -33,9 +28,9 @@ def _changed(tensors: Tensors, change: Callable[[torch.Tensor], torch.Tensor]) -
     """
     changed = {}
     for slot, tensor in tensors.items():
-        wide = tensor.to(torch.promote_types(_arithmetic(tensor).dtype, torch.float32))
+        wide = noise.for_arithmetic(tensor)
         values = change(wide).where(wide.isfinite() & (wide != 0), wide).to(tensor.dtype)
-        if torch.equal(_arithmetic(values).isfinite(), wide.isfinite()):
+        if torch.equal(noise.for_arithmetic(values).isfinite(), wide.isfinite()):
             changed[slot] = values
     return changed
 
@@ -47,7 +42,7 @@ def _scalings(name: str, tensors: Tensors) -> Iterator[Variation]:
 
 
 def _has_both_signs(tensor: torch.Tensor) -> bool:
-    values = _arithmetic(tensor)
+    values = noise.for_arithmetic(tensor)
     return not tensor.is_complex() and bool((values > 0).any() and (values < 0).any())
 
 
@@ -57,7 +52,7 @@ def _with_peaks(height: float, tensor: torch.Tensor) -> torch.Tensor:
 
 def _reshapings(slot: TensorSlot, tensor: torch.Tensor) -> Iterator[Variation]:
     """Of an argument that has both signs. One that has not may be a probability or a decay."""
-    size = noise.usual_size(noise.finite_size(_arithmetic(tensor)))
+    size = noise.usual_size(noise.finite_size(noise.for_arithmetic(tensor)))
     if is_float8(tensor.dtype) or not size:
         return
     # At this mean, a sum of squares keeps nothing of the variance, and the values half their bits.
@@ -93,12 +88,12 @@ def _groups(trial: Trial) -> Iterator[list[Variation]]:
 
 def _is_extreme(tensor: torch.Tensor) -> torch.Tensor:
     """Near the end of the range, one rounding decides whether a value overflows."""
-    return ~(_arithmetic(tensor).abs() < torch.finfo(tensor.dtype).max / 2)
+    return ~(noise.for_arithmetic(tensor).abs() < torch.finfo(tensor.dtype).max / 2)
 
 
 def _has_broken_down(trial: Trial, slot: TensorSlot, plain: torch.Tensor) -> bool:
     if is_integer(plain.dtype) or is_float8(plain.dtype):
-        return not is_integer(plain.dtype) and bool(_arithmetic(plain).isnan().any())
+        return not is_integer(plain.dtype) and bool(noise.for_arithmetic(plain).isnan().any())
     given = trial.model.results.get(slot, plain[None])
     extreme = _is_extreme(plain)
     return bool((extreme & ~_is_extreme(given) if given.shape == plain.shape else extreme).any())
@@ -116,7 +111,10 @@ def _fault_under(trial: Trial, variation: Variation, run: KernelRun) -> Fault | 
     for slot in slots:
         actual = run.results[slot]
         if actual.shape == plain[slot].shape and not is_integer(actual.dtype) and actual.numel():
-            lost = ~_arithmetic(actual).isfinite() & _arithmetic(plain[slot]).isfinite()
+            lost = (
+                ~noise.for_arithmetic(actual).isfinite()
+                & noise.for_arithmetic(plain[slot]).isfinite()
+            )
             if lost.any():
                 if expectation.breaks_down(slot):
                     continue

@@ -51,7 +51,7 @@ def run_kernel(
 
 
 def same_values(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    a, b = (x.float() if is_float8(x.dtype) else x for x in (a, b))
+    a, b = (x if is_integer(x.dtype) else noise.for_arithmetic(x) for x in (a, b))
     return (a == b) | (a.isnan() & b.isnan())
 
 
