@@ -111,6 +111,10 @@ def usual_nearby(sizes: torch.Tensor) -> torch.Tensor:
     return usual
 
 
+def at_least_usual(units: torch.Tensor) -> torch.Tensor:
+    return units.maximum(usual_nearby(units))
+
+
 class ReferenceResult:
     """One result of the reference: in its own dtype, and in as much precision as it takes.
 
@@ -188,7 +192,7 @@ def unit_of(truth: ReferenceResult, spread: torch.Tensor, working: torch.dtype) 
     No unit is below the reference's own error, so that the reference itself would pass.
     """
     has_cancelled = spread > _CANCELLED * finite_size(truth.exact)
-    spread = spread.maximum(usual_nearby(spread)).where(has_cancelled, spread)
+    spread = at_least_usual(spread).where(has_cancelled, spread)
     own_error = finite_size(widened(truth.plain, truth.exact) - truth.anchor())
     least = least_unit(truth.exact, precision_for(truth.dtype, working))
     return spread.maximum(own_error).maximum(least)
@@ -212,7 +216,7 @@ def made_up_floor(values: torch.Tensor, given: float, own: Precision, is_gradien
 
 def between_calls(unit: torch.Tensor) -> torch.Tensor:
     """How far two results of one kernel may lie apart, if its bits vary from call to call."""
-    return unit.maximum(usual_nearby(unit)) * (WORST_ELEMENT * ROOM_FOR_ANOTHER_CALL)
+    return at_least_usual(unit) * (WORST_ELEMENT * ROOM_FOR_ANOTHER_CALL)
 
 
 def excess_in(found: InUnits) -> float:

@@ -97,7 +97,7 @@ class Expectation:
         }
         if self.given:
             units = {
-                slot: x.clamp_(min=self.floor(slot, self.truths[slot].exact))
+                slot: noise.at_least_usual(x).clamp_(min=self.floor(slot, self.truths[slot].exact))
                 for slot, x in units.items()
             }
         return units, {slot for slot, spread in spreads.items() if spread.breaks_down()}
@@ -142,7 +142,8 @@ class Expectation:
         unit = unit.clamp_(min=self.floor(slot, centre))
         if noise.excess(actual, centre, unit) <= limit:
             return True
-        return noise.excess(actual, centre, unit.maximum(self._rough_spreads[slot])) <= limit
+        rough = self._rough_spreads[slot]
+        return noise.excess(actual, centre, unit.maximum(noise.at_least_usual(rough))) <= limit
 
 
 class Judge:
