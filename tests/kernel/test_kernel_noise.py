@@ -83,6 +83,22 @@ def test_a_small_row_counts(dtype, size):
     assert "actual is zero" in failure(with_rows(layer, 7, torch.zeros_like), layer, args)
 
 
+def test_a_single_number_has_a_tighter_limit_than_the_worst_of_many():
+    def loss(count):
+        return lambda x: (x.float().square().sum() / count).bfloat16()
+
+    x = torch.randn(32, 8).bfloat16()
+    assert not failure(rounded_once(lambda x: x.square().mean()), loss(256), x)
+    assert "is wrong" in failure(loss(248), loss(256), x)
+
+
+def test_a_nan_that_is_swallowed():
+    x = torch.tensor([1.0, torch.nan, -1.0])
+    text = failure(lambda x: x.where(x > 0, 0), torch.relu, x)
+    assert "a NaN or an infinity does not match" in text.lower().replace("nan", "NaN")
+    assert "baseline_factor" not in text
+
+
 def test_the_same_call_gives_the_same_words():
     args = torch.randn(2, 32, 32).bfloat16().unbind()
     first, second = (failure(times(1.02)(layer), layer, args) for _ in range(2))
@@ -96,11 +112,11 @@ def test_a_sum_in_16_bits_is_imprecise_and_the_offered_factor_accepts_it():
             total += a[:, k, None] * b[k]
         return total
 
-    args = torch.randn(32, 256).half(), torch.randn(256, 32).half()
-    text = failure(kernel, torch.matmul, args)
-    assert "is right but imprecise: far noisier than float16 requires" in text
+    args = torch.randn(16, 128).half(), torch.randn(128, 16).half()
+    text = failure(kernel, torch.matmul, args, skip=("layouts", "memory"))
+    assert "is right but imprecise: far noisier than its dtype requires" in text
     factor = float(re.search(r"baseline_factor=(\d+)", text)[1])
-    check_kernel(kernel, torch.matmul, args, skip=QUICK, baseline_factor=factor)
+    check_kernel(kernel, torch.matmul, args, skip=("layouts", "memory"), baseline_factor=factor)
 
 
 def test_no_factor_is_offered_for_a_gross_error():
@@ -186,6 +202,8 @@ def test_a_quantizer_may_take_either_side_of_a_tie():
     assert not torch.equal(kernel(x), reference(x))
     assert not failure(kernel, reference, x)
     assert "is wrong" in failure(quantizer(torch.int8, 127, dividing, torch.trunc), reference, x)
+    off = quantizer(torch.int8, 127, lambda x, amax, top: x * (126 / amax))
+    assert "is wrong" in failure(off, reference, x[:16])
     as_floats = [lambda x, f=f: f(x).float() / 127 for f in (kernel, reference)]
     assert not failure(*as_floats, x)
 
@@ -214,7 +232,16 @@ def test_a_top_k_may_choose_among_equal_scores(scores):
     assert "is wrong" in failure(lambda x: last_of_equals(x)[:, 1:5], reference, x)
     assert "is wrong" in failure(lambda x: last_of_equals(x)[:, :4] + 64, reference, x)
     x = torch.ones(8, 64).bfloat16()
-    assert "repeat an index" in failure(lambda x: reference(x)[:, [0, 1, 2, 2]], reference, x)
+    assert "An index is repeated" in failure(lambda x: reference(x)[:, [0, 1, 2, 2]], reference, x)
+
+
+def test_a_whole_stable_sort_has_one_answer():
+    def reversing(x):
+        return 31 - x.flip(-1).argsort(dim=-1, stable=True)
+
+    x = torch.randn(4, 32).round()
+    assert failure(reversing, lambda x: x.argsort(dim=-1, stable=True), x)
+    assert not failure(reversing, lambda x: x.argsort(dim=-1), x)
 
 
 def test_a_choice_between_raw_scores_is_exact():

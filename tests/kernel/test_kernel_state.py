@@ -5,6 +5,7 @@ import multiprocessing
 import threading
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,6 +95,83 @@ def test_a_write_that_no_operator_makes():
     assert not failure(kernel, reference, (torch.randn(4, 6), 1))
     assert "'ours.total', after the call, is wrong" in failure(kernel, reference, (WEIGHT, 2))
     assert not ours.total.any() and not theirs.total.any()
+
+
+def test_the_state_of_an_optimizer():
+    def stepping(beta):
+        weight = nn.Parameter(WEIGHT.clone())
+        optimizer = torch.optim.Adam([weight], betas=(0.9, beta))
+
+        def step(gradient):
+            weight.grad = gradient
+            optimizer.step()
+
+        return step, optimizer
+
+    (right, _), (wrong, _), (reference, optimizer) = map(stepping, (0.999, 0.99, 0.999))
+    assert not failure(right, reference, WEIGHT + 1)
+    assert "exp_avg_sq" in failure(wrong, reference, WEIGHT + 1)
+    assert not optimizer.state
+
+
+def test_a_loss_that_a_module_keeps_has_a_gradient():
+    class Router(nn.Module):
+        def __init__(self, slope):
+            super().__init__()
+            self.slope = slope
+
+        def forward(self, x):
+            self.loss = scaled(x, self.slope).square().mean()
+            return x.softmax(-1)
+
+    x = torch.randn(4, 6, requires_grad=True)
+    assert not failure(Router(1), Router(1), x)
+    assert "the gradient of argument 'x' is wrong" in failure(Router(0), Router(1), x)
+
+
+def test_a_cache_that_keeps_the_argument_itself():
+    def keeping(copied):
+        return lambda x, cache: cache.update(last=copied(x))
+
+    text = failure(keeping(lambda x: x), keeping(torch.clone), (WEIGHT, {}))
+    assert "shares memory with argument 'x'" in text
+
+
+def test_a_cache_that_is_replaced_where_the_reference_writes_to_it():
+    def kernel(x, cache):
+        cache["sum"] = cache["sum"] + x
+
+    def reference(x, cache):
+        cache["sum"].add_(x)
+
+    text = failure(kernel, reference, (WEIGHT, {"sum": WEIGHT + 1}), mutates=(1,))
+    assert "the kernel replaces argument 'cache'['sum']" in text
+
+
+def test_an_argument_keeps_its_grad():
+    def stepping(rate, kept=0):
+        @torch.no_grad()
+        def step(weight):
+            weight.sub_(weight.grad, alpha=rate).grad.mul_(kept)
+
+        return step
+
+    weight, options = nn.Parameter(WEIGHT.clone()), {"mutates": (0,)}
+    weight.grad = WEIGHT + 1
+    checks = [
+        failed_checks(stepping(*x), stepping(0.1), weight, skip=("gradients", *QUICK), **options)
+        for x in ((0.1,), (0.2,), (0.1, 1))
+    ]
+    assert not checks[0] and "'weight', after the call, is wrong" in checks[1]["accuracy"]
+    assert "'weight'.grad, after the call, is wrong" in checks[2]["accuracy"]
+    assert torch.equal(weight.grad, WEIGHT + 1)
+
+
+def test_a_generator_in_a_closure():
+    generator = numpy.random.default_rng(0)
+    noisy = lambda x: x + generator.random()  # noqa: E731
+    assert not failure(noisy, noisy, WEIGHT)
+    assert generator.random() == numpy.random.default_rng(0).random()
 
 
 def test_a_table_that_the_reference_keeps_is_no_result():

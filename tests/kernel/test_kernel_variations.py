@@ -179,6 +179,16 @@ def test_a_layout_that_only_the_reference_refuses():
     assert "padded rows" in found["layouts"]
 
 
+def test_a_path_for_arguments_that_all_lie_alike():
+    def kernel(a, b):
+        return a - b if a.stride() == b.stride() == (1, 6) else a + b
+
+    assert (
+        "when each argument"
+        in failed_checks(kernel, torch.add, (X, 2 * X), skip="range")["layouts"]
+    )
+
+
 def test_one_fault_is_said_once():
     def kernel(left, right):
         flat = (x.as_strided(x.shape, (40, 1), 0) if x.stride(0) else x for x in (left, right))

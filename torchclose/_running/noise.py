@@ -286,6 +286,7 @@ class Selection(NamedTuple):
 
     scores: torch.Tensor
     indices: torch.Tensor
+    is_stable: bool
 
 
 def noting_selections(selections: list[Selection], inner: Handler) -> Handler:
@@ -304,5 +305,6 @@ def _note_selection(
             if dim is None:
                 scores, indices, dim = scores.flatten(), indices.view(1), 0
             indices = indices if indices.dim() == scores.dim() else indices.unsqueeze(dim)
-            selections.append(Selection(*(x.movedim(dim, -1).clone() for x in (scores, indices))))
+            scores, indices = (x.movedim(dim, -1).clone() for x in (scores, indices))
+            selections.append(Selection(scores, indices, bool(kwargs.get("stable"))))
     return result

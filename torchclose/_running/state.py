@@ -143,6 +143,12 @@ class State:
                     self.on_restore(_restore_slot, value, name, slot, held)
 
 
+def is_generator(value: Any) -> bool:
+    """Of random numbers: PyTorch's, NumPy's or Python's."""
+    is_of_numpy = str(type(value).__module__).startswith("numpy.random")
+    return is_of_numpy or isinstance(value, torch.Generator | random.Random)
+
+
 def restoring(
     work: Callable[Concatenate[State, _P], _R], *args: _P.args, **kwargs: _P.kwargs
 ) -> _R:

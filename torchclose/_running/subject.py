@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from .._core.memory import has_plain_memory, same_bits, strided
-from .._core.trees import Path, Walk
+from .._core.trees import Attribute, Path, Walk
 from .._torch.compiled import run_uncompiled
 from .._torch.graph import leaves_under
 from .._torch.modes import Handler, can_intercept, intercepted, run_plainly
@@ -18,6 +18,7 @@ from .watch import Watch, storage_of
 __tracebackhide__ = True
 
 _R = TypeVar("_R")
+_GRAD = Attribute("grad")
 
 
 class Subject:
@@ -127,6 +128,7 @@ class SubjectCall:
         eager: bool,
     ) -> None:
         self._subject, self._handler, self._eager = subject, handler, eager
+        self._grads: dict[Path, torch.Tensor] = {}
         self.passed = {path: self._passed(path, x) for path, x in tensors.items()}
         self.tree = subject.arguments.with_tensors(self.passed)
         subject.watch.note_given(self.passed.values())
@@ -140,12 +142,17 @@ class SubjectCall:
         if not has_plain_memory(tensor):
             return tensor
         passed: torch.Tensor = Alias.apply(tensor, lambda data: data)  # type: ignore[no-untyped-call]
-        vars(passed).update(vars(self._subject.arguments.tensors[path]))
+        given = self._subject.arguments.tensors[path]
+        vars(passed).update(vars(given))
+        if given.is_leaf and given.grad is not None:  # an optimizer reads it
+            passed.grad = given.grad.to(passed.device, passed.dtype, copy=True)
+            self._grads[path] = given.grad
         return passed
 
     def arguments_now(self) -> dict[Path, Any]:
         """Every leaf of the arguments, those that the call put there too."""
-        return {x.path: x.value for x in Walk(self.tree, self._subject.arguments.name).leaves}
+        now = {x.path: x.value for x in Walk(self.tree, self._subject.arguments.name).leaves}
+        return now | {(*path, _GRAD): self.passed[path].grad for path in self._grads}
 
     def changed_arguments(self, before: Mapping[Path, torch.Tensor]) -> set[Path]:
         """The leaves that the call added, removed, replaced or changed.
@@ -155,6 +162,9 @@ class SubjectCall:
         arguments, now = self._subject.arguments, self.arguments_now()
         paths = {id(x): path for path, x in arguments.tensors.items()}
         changed = now.keys() ^ {leaf.path for leaf in arguments.leaves}
+        for path, grad in self._grads.items():
+            if (left := now[(*path, _GRAD)]) is not None and has_same_values(left, grad.to(left)):
+                changed.remove((*path, _GRAD))
         for path, given, _ in (x for x in arguments.leaves if x.path in now):
             if id(given) not in paths:
                 is_same = now[path] is given or _is_same_number(now[path], given)

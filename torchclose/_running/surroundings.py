@@ -18,9 +18,9 @@ from torch import nn
 
 from .._core.trees import Attribute, Leaf, Path, Walk, items_of
 from .._torch.compiled import WRAPPED
-from .state import State
+from .state import State, is_generator
 
-_LIBRARIES = {"torch", "torchclose", "triton", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "torchclose", "triton", "numpy", "_pytest", *sys.stdlib_module_names}
 _CODE = (FunctionType, MethodType, ModuleType, type)
 
 
@@ -87,7 +87,7 @@ class _Holder:
                     state.save_tree(value, "the model", parameters)
             elif isinstance(value, torch.Tensor):
                 state.save_tensor(value, parameters or not isinstance(value, nn.Parameter))
-            elif isinstance(value, torch.Generator):
+            elif is_generator(value):
                 state.save_object(value)
             elif not _is_end_of_walk(value):
                 structure.save_object(value)
@@ -110,6 +110,24 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def _is_of_a_library(value: Any) -> bool:
     name = value.__name__ if isinstance(value, ModuleType) else value.__module__
     return str(name).partition(".")[0] in _LIBRARIES
+
+
+def _with_names_of_methods(kind: type, names: frozenset[str]) -> frozenset[str]:
+    """`optimizer.step()` leads to `optimizer.state`, in whatever file its class is."""
+    if str(kind.__module__).partition(".")[0] in _LIBRARIES - {"torch"}:
+        return names
+    found, pending = set(names), list(names)
+    while pending:
+        name = pending.pop()
+        for method in (inspect.unwrap(vars(x)[name]) for x in kind.__mro__ if _has_method(x, name)):
+            new = set(_names_in(method.__code__)) - found if hasattr(method, "__code__") else set()
+            found |= new
+            pending += new
+    return frozenset(found)
+
+
+def _has_method(kind: type, name: str) -> bool:
+    return isinstance(vars(kind).get(name), FunctionType)
 
 
 class _Search:
@@ -150,7 +168,10 @@ class _Search:
             if not _is_of_a_library(value):
                 self._hold(path, value)
         elif type(getattr(value, "__dict__", None)) is dict:
+            outer = self._followed
+            self._followed = _with_names_of_methods(type(value), outer)
             self._hold(path, value)
+            self._followed = outer
             self._hold(path, {"": type(value)}, "")
 
     def _enter(self, function: FunctionType, path: Path) -> None:
@@ -192,10 +213,18 @@ class Surroundings:
 
     def tensors(self) -> dict[Path, torch.Tensor]:
         """As they are now, by paths such as `self.norm.running_mean`. One may have several."""
-        found = {}
+        found, numbers = {}, dict[int, int]()
+
+        def plain(step: Any) -> Any:
+            """An optimizer's state has parameters for its keys."""
+            is_tensor = isinstance(step, torch.Tensor)
+            return numbers.setdefault(id(step), len(numbers)) if is_tensor else step
+
         for root, value, _ in (leaf for holder in self._holders for leaf in holder.leaves()):
             if isinstance(value, torch.Tensor | nn.Module):
                 for path, tensor, _ in Walk(value, "the model").tensors():
-                    steps = tuple(x for x in (*root, *path) if x not in ("", WRAPPED))
+                    steps = tuple(x for x in map(plain, (*root, *path)) if x not in ("", WRAPPED))
                     found[steps] = tensor
+                    if tensor.is_leaf and not _is_lazy(tensor) and tensor.grad is not None:
+                        found[(*steps, Attribute("grad"))] = tensor.grad
         return {path: x for path, x in found.items() if not _is_lazy(x)}

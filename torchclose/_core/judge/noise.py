@@ -25,7 +25,8 @@ FIRST_RUNS = 2
 # under the first limit. A matmul in bfloat16 that is 1% too large is beyond the second.
 WORST_ELEMENT = 6.0
 WORST_SLICE = 1.2  # as a root mean square
-# In fewer elements, luck decides a root mean square.
+# Luck has a say in a root mean square of fewer elements. Thinner slices are joined, and a smaller
+# result gets the fourth root of what it lacks as room: 2.9 times its noise for a single number.
 LEAST_IN_SLICE = 32
 
 # Another layout may take another path, and one of many calls may be unlucky.
@@ -44,6 +45,9 @@ NEAR_MISS = 8.0
 # A tie is given up after so many noisy runs in a row have explained nothing more. A code that
 # rounding changes in one run of four is then missed once in a thousand times.
 FRUITLESS_RUNS = 24
+# A kernel may take the other side of so many times the ties that a noisy run does. One that rounds
+# as it should takes under half as many, and one whose scale is a rounding off twice as many.
+_MOST_TIES = 1.25
 # Two scores tie if they are within so many times the noise of their difference.
 TIED_SCORES = 3.0
 
@@ -71,6 +75,8 @@ _ROOM_FOR_ONE_DRAW = 3.0
 # Where the noise is below this share of the values, as in float32, a bug is at thousands of units,
 # and approximations such as a fast exp at about ten.
 _FINE_NOISE, _ROOM_FOR_FINE_NOISE = 2.0**-16, 4.0
+# Of that, for an error that persists on the given inputs. A weight decay may be a few roundings.
+_ROOM_FOR_FINE_BIAS = 2.0
 
 _FLOAT32 = precision_of(torch.float32)
 
@@ -219,10 +225,19 @@ def between_calls(unit: torch.Tensor) -> torch.Tensor:
     return at_least_usual(unit) * (WORST_ELEMENT * ROOM_FOR_ANOTHER_CALL)
 
 
+def room_for_few(count: int) -> float:
+    return float(max(LEAST_IN_SLICE / max(count, 1), 1) ** 0.25)
+
+
 def excess_in(found: InUnits) -> float:
-    slices = [x.rms for x in (*found.slices, found.whole) if x.elements >= LEAST_IN_SLICE]
-    worst = max(found.largest / WORST_ELEMENT, max(slices, default=0) / WORST_SLICE)
+    slices = [x.rms / room_for_few(x.elements) for x in (found.whole, *found.slices)]
+    worst = max(found.largest / WORST_ELEMENT, max(slices) / WORST_SLICE)
     return math.inf if found.nonfinite else worst
+
+
+def has_too_many_ties(kernel: int, noisy: float) -> bool:
+    """By how many elements differ from the reference's, beyond three deviations of chance."""
+    return kernel > _MOST_TIES * noisy + 3 * math.sqrt(noisy + 1)
 
 
 def measured(actual: torch.Tensor, centre: torch.Tensor, unit: torch.Tensor) -> InUnits:
@@ -245,7 +260,11 @@ class Opinion(NamedTuple):
 
     persistent: float
     scattered: float
-    room: float  # what both were granted for noise that is fine
+    changes: bool  # whether most of the error changes with the inputs
+
+    @property
+    def excess(self) -> float:
+        return max(self.persistent, self.scattered)
 
 
 class NudgedErrors:
@@ -285,6 +304,8 @@ class NudgedErrors:
         anywhere = least.maximum(usual_unit / self._unit)
         largest = excess(rms if given is None else given, zero, anywhere) / ROOM_FOR_ANOTHER_CALL
         moving = (scatter / least)[scatter > 0]
-        median = float(moving.median()) if len(moving) >= LEAST_IN_SLICE else 0.0
+        median = float(moving.median()) / room_for_few(len(moving)) if len(moving) else 0.0
         room = _ROOM_FOR_FINE_NOISE if usual_unit < _FINE_NOISE * size else 1.0
-        return Opinion(persistent / room, max(largest, median / _MOST_SCATTER) / room, room)
+        persistent /= room if given is None else min(room, _ROOM_FOR_FINE_BIAS)
+        changes = bool(scatter.sum() > mean.abs().sum())
+        return Opinion(persistent, max(largest, median / _MOST_SCATTER) / room, changes)

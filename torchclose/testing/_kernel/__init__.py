@@ -42,6 +42,7 @@ _CHECKS = (
     _KernelCheck("gradients", values.check_frozen, ("frozen",)),
     _KernelCheck("accuracy", values.check_other_calls, ("repeat", "overlap")),
     _KernelCheck("layouts", layouts.check_layouts, _LAYOUTS),
+    _KernelCheck("layouts", layouts.check_layouts_together),
     _KernelCheck("range", ranges.check_range, _RANGE),
     _KernelCheck("deterministic", values.check_determinism),
     _KernelCheck("layouts", layouts.check_offsets, ("offset",)),

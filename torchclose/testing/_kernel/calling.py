@@ -232,7 +232,7 @@ class _Running:
 
     def _backward(self, forward: _Forward) -> Tensors:
         """The gradients as autograd returns them, and zeros for None."""
-        roots, copies = forward.outputs | self._left(forward), forward.copies
+        roots, copies = forward.outputs | self._left(forward) | self._held(), forward.copies
         pairs = [
             (root, copies[slot])
             for slot in self._inputs.incoming
@@ -267,11 +267,7 @@ class _Running:
     def _held(self) -> Tensors:
         named = self._side.subject.named_now() if self._side.held else {}
         now = {slot: named.get(x.path, x.tensor) for slot, x in self._side.held.items()}
-        return {
-            slot: self._side.held[slot].aligned(x.detach())
-            for slot, x in now.items()
-            if x is not None
-        }
+        return {slot: self._side.held[slot].aligned(x) for slot, x in now.items() if x is not None}
 
     def _note_effects(self, run: KernelRun, forward: _Forward) -> None:
         call, inputs = forward.call, self._inputs
@@ -286,11 +282,16 @@ class _Running:
         run.written = [slot for slot in inputs.given if watch.has_written(call.passed[slot.path])]
         now = {slot: (forward.copies[slot], forward.values[slot]) for slot in inputs.incoming}
         earlier = {slot: forward.copies[slot] for slot in inputs.given}
+        kept = {x: y for x, y in self._left(forward).items() if x in run.replaced} | self._held()
         for slot, output in forward.tensors().items():
             run.aliases[slot] = [other for other, x in earlier.items() if share_memory(output, x)]
             earlier[slot] = output
             if inputs.incoming and not run.aliases[slot]:
                 now[slot] = output, run.results[slot]
+        for slot, value in kept.items():  # a cache may keep a tensor, or a copy of it
+            if isinstance(value, torch.Tensor):
+                others = ((other, x) for other, x in earlier.items() if other != slot)
+                run.aliases[slot] = [other for other, x in others if share_memory(value, x)]
         run.changed += [slot for slot, pair in now.items() if not has_same_values(*pair)]
 
     def complete(self, observe: Callable[[SubjectCall, Tensors], None] | None) -> KernelRun:

@@ -194,16 +194,18 @@ class Judge:
             return None
         variation = self._expectation.variation
         is_wrong = ties.wrong_indices(self._reference, variation, actual, plain, self._limit)
-        why = "repeat an index, or select another score than the reference's and none that ties"
+        why = "an index is repeated, or selects a score that does not tie with the reference's"
         if is_wrong is None:
             exact = self._expectation.exact.get(slot, plain).to(plain.device)
             is_wrong = (actual != plain) & (actual != exact if exact.shape == plain.shape else True)
             is_wrong = ties.never_chosen(is_wrong, self._samples(slot), actual.eq)
-            why = "are not what the reference gives, however it rounds"
+            why = "no rounding in the reference gives the kernel's value"
+            if not is_wrong.any() and ties.are_too_many(actual, plain, self._samples(slot)):
+                is_wrong, why = actual != plain, "more differ than rounding would change"
         if not is_wrong.any():
             return None
         details = partial(wording.diagnosis, actual.where(is_wrong, plain), plain, 0.0)
-        summary = f"{wording.elements(is_wrong)}, {why}"
+        summary = f"{why}: {wording.elements(is_wrong)}"
         return Fault(wrong(f"{slot.as_result()} is wrong"), Variation(), slot, summary, details)
 
     def _fault_in_values(
@@ -222,16 +224,18 @@ class Judge:
                 excess, opinion = noise.excess_in(found), self._opinion(slot, actual, settled)
         if excess <= self._limit or self._accepts(opinion):
             return self._lack_of_power(slot, truth, unit, excess)
-        needed = min(excess, max(opinion[:2]) if opinion else math.inf)
+        needed = min(excess, opinion.excess if opinion else math.inf)
         # No factor is offered under which zeros would pass.
-        has_room = excess * noise.MARGIN_FOR_ADVICE <= self._idle_excess(slot, truth, unit)[0]
+        has_room = excess * noise.MARGIN_FOR_ADVICE < self._idle_excess(slot, truth, unit)[0]
         opinions = (self._opinion(slot, actual, centre, is_coarse) for is_coarse in (False, True))
-        is_imprecise = has_room and any(x and x.persistent <= self._limit for x in opinions)
-        is_offered = is_imprecise or (has_room and needed <= noise.NEAR_MISS * self._limit)
-        text = "is wrong"
-        if is_imprecise:
-            dtype = str(self._reference.working).removeprefix("torch.")
-            text = f"is right but imprecise: far noisier than {dtype} requires"
+        is_made_up = self._expectation.given is not None
+        is_imprecise = (has_room and not is_made_up) and any(
+            x and x.changes and x.persistent <= self._limit for x in opinions
+        )
+        is_near = is_made_up or needed <= noise.NEAR_MISS * self._limit
+        is_offered = is_imprecise or (has_room and is_near)
+        text = "is right but imprecise: far noisier than its dtype requires"
+        text = text if is_imprecise else "is wrong"
         cut = noise.WORST_ELEMENT * self._limit
         cut = cut if found.largest > cut or found.nonfinite else noise.WORST_SLICE * self._limit
         return Fault(
@@ -244,7 +248,7 @@ class Judge:
         )
 
     def _accepts(self, opinion: Opinion | None) -> bool:
-        return opinion is not None and max(opinion[:2]) <= self._limit
+        return opinion is not None and opinion.excess <= self._limit
 
     def _idle_excess(
         self, slot: TensorSlot, truth: ReferenceResult, unit: torch.Tensor
@@ -253,10 +257,12 @@ class Judge:
         idle = {"zeros": torch.zeros((), dtype=truth.exact.dtype, device=unit.device)}
         if self._idle and slot in self._idle and self._idle[slot].shape == unit.shape:
             idle["its old contents"] = noise.widened(self._idle[slot], truth.exact)
+        # To miss a NaN or an infinity shows no power over the other elements.
+        idle = {name: x.where(truth.exact.isfinite(), truth.exact) for name, x in idle.items()}
         excesses = [
-            (noise.excess(x.expand(unit.shape), truth.exact, unit), name)
+            (noise.excess(x, truth.exact, unit), name)
             for name, x in idle.items()
-            if not noise.is_no_change(truth, x.expand(unit.shape), unit)
+            if not noise.is_no_change(truth, x, unit)
         ]
         return min(excesses, default=(math.inf, ""))
 

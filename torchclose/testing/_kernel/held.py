@@ -37,18 +37,17 @@ def _observe_once(side: Callee, run: Callable[[Observer], KernelRun]) -> tuple[K
 
     def observe(call: SubjectCall, outputs: Tensors) -> None:
         watch, paths = side.subject.watch, dict[int, Path]()
+        roots = [*outputs.values(), *call.arguments_now().values()]
         held = [(path, x) for path, x in side.subject.named_now().items() if not x.is_meta]
         for path, tensor in [*held, *(((), x) for x in watch.outside)]:
-            if (
-                paths.setdefault(id(tensor), path) == path
-                or side.subject.named.get(path) is not tensor
-            ):
+            is_new_here = bool(path) and side.subject.named.get(path) is not tensor
+            if paths.setdefault(id(tensor), path) == path or is_new_here:
+                roots.extend([tensor] * is_new_here * (tensor.grad_fn is not None))
                 facts = watch.has_used(tensor), watch.depends_on_arguments(tensor)
                 after.append((path, tensor, strided(tensor.detach()).clone(), *facts))
                 returned.extend(
                     (at, tensor) for at, x in outputs.items() if share_memory(x, tensor)
                 )
-        roots = [*outputs.values(), *call.arguments_now().values()]
         leaves = call.other_leaves([x for x in roots if isinstance(x, torch.Tensor)])
         touched.leaves.extend(HeldPlace(paths.get(id(x), ()), x) for x in leaves)
 
@@ -166,9 +165,8 @@ def _paired(ours: list[HeldPlace], theirs: list[HeldPlace], purpose: str) -> Hel
         [x for i, x in enumerate(theirs) if i not in pairs],
     )
     for i, j in sorted(pairs.items()):
-        slot = TensorSlot(
-            SlotKind.HELD, (purpose, i), name_of(ours[j] if ours[j].path else theirs[i])
-        )
+        path = purpose, *(theirs[i].path or [id(theirs[i].tensor)])
+        slot = TensorSlot(SlotKind.HELD, path, name_of(ours[j] if ours[j].path else theirs[i]))
         found.kernel[slot] = _by_values(ours[j], theirs[i]) or ours[j]
         found.reference[slot] = theirs[i]
     return found

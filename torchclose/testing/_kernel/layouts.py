@@ -103,6 +103,19 @@ def check_layouts(trial: Trial) -> Iterator[Fault]:
             )
 
 
+def check_layouts_together(trial: Trial) -> Iterator[Fault]:
+    """A kernel may have a path of its own for arguments that all lie alike."""
+    arguments = {k: x for k, x in _movable(trial).items() if k.kind is SlotKind.ARGUMENT}
+    for kind, words in ("transposed", "is transposed"), ("channels_last", "has its channels last"):
+        places = {}
+        for slot, tensor in arguments.items():
+            if found := [strides for name, _, strides in _layouts(tensor) if name == kind]:
+                places[slot] = found[0], 0
+        if len(places) > 1:
+            variation = Variation(kind, f"when each argument {words}", {}, places)
+            yield from _try(trial, next(iter(places)), variation)
+
+
 def check_offsets(trial: Trial) -> Iterator[Fault]:
     for slot, tensor in _movable(trial).items():
         circumstance = f"when {slot} starts at an odd offset"

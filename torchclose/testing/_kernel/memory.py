@@ -114,7 +114,7 @@ def check_old_contents(trial: Trial) -> Iterator[Fault]:
         effects = _effects(trial, run) if run else {}
         theirs = expectation.plain if effects and (expectation := trial.expect(variation)) else {}
         for slot in (slot for slot in effects if slot in theirs and not slot.is_gradient):
-            if theirs[slot].shape != effects[slot].shape:
+            if theirs[slot].shape != effects[slot].shape or slot in trial.faults:
                 continue
             where = effects[slot] & same_values(theirs[slot], trial.model.results[slot])
             if where.any():
@@ -129,12 +129,17 @@ def check_old_contents(trial: Trial) -> Iterator[Fault]:
 
 def check_aliasing(trial: Trial) -> Iterator[Fault]:
     """A caller that writes to an output must not change an input by surprise."""
+    for slot in trial.first.replaced:
+        if slot in trial.model.changed and slot not in trial.model.replaced:
+            yield fault(f"the kernel replaces {slot}, and the reference writes to it", "aliasing")
     for slot, ours in trial.first.aliases.items():
         theirs = trial.model.aliases.get(slot, ours)
         for other in ours:
             is_scratch = other.kind is SlotKind.ARGUMENT and other.path[0] in trial.writable
             if other not in theirs and not (is_scratch and other not in trial.kernel.left):
-                text = f"{slot} shares memory with {other}, and the reference's does not"
+                text = (
+                    f"{slot.as_result()} shares memory with {other}, and the reference's does not"
+                )
                 yield fault(text, "aliasing")
         # A view in the reference is just how PyTorch says "these values", unless it works in place.
         for other in (x for x in theirs if x in trial.kernel.left and x not in ours):

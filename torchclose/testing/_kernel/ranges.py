@@ -91,11 +91,15 @@ def _is_extreme(tensor: torch.Tensor) -> torch.Tensor:
     return ~(noise.for_arithmetic(tensor).abs() < torch.finfo(tensor.dtype).max / 2)
 
 
-def _has_broken_down(trial: Trial, slot: TensorSlot, plain: torch.Tensor) -> bool:
+def _has_broken_down(trial: Trial, slot: TensorSlot, plain: torch.Tensor, is_masked: bool) -> bool:
     if is_integer(plain.dtype) or is_float8(plain.dtype):
         return not is_integer(plain.dtype) and bool(noise.for_arithmetic(plain).isnan().any())
     given = trial.model.results.get(slot, plain[None])
     extreme = _is_extreme(plain)
+    if is_masked and plain.numel() and given.numel():  # the reference may write -1e30 for -inf
+        sizes = [noise.finite_size(noise.for_arithmetic(x)).max() for x in (plain, given)]
+        if sizes[0] * precision_of(plain.dtype).eps > sizes[1]:
+            return True
     return bool((extreme & ~_is_extreme(given) if given.shape == plain.shape else extreme).any())
 
 
@@ -103,9 +107,17 @@ def _fault_under(trial: Trial, variation: Variation, run: KernelRun) -> Fault | 
     if not (expectation := trial.expect(variation, is_made_up=True)):
         return None
     plain, room = expectation.plain, noise.ROOM_FOR_MADE_UP_VALUES
-    slots = [x for x in trial.compared if x in run.results and x in plain and x not in trial.faults]
+    slots = [
+        x
+        for x in trial.compared
+        if x in run.results and x in plain and not trial.is_plainly_wrong(x)
+    ]
     slots = [x for x in slots if not same_bits(run.results[x], plain[x])]
-    broken = [x for x in plain if _has_broken_down(trial, x, plain[x])] if slots else []
+    broken = (
+        [x for x in plain if _has_broken_down(trial, x, plain[x], variation.name == "masked")]
+        if slots
+        else []
+    )
     # Where the reference breaks down, nobody is blamed.
     slots = [x for x in slots if all(k.is_gradient and not x.is_gradient for k in broken)]
     for slot in slots:
@@ -138,4 +150,5 @@ def check_range(trial: Trial) -> Iterator[Fault]:
             run = trial.attempt(variation)
             if run and (found := _fault_under(trial, variation, run)):
                 yield found
-                break
+                if not found.is_quiet:
+                    break

@@ -105,6 +105,7 @@ class Fault(NamedTuple):
     details: Callable[[], list[str]] | None = None  # a diagnosis takes time, and few are shown
     factor: float | None = None  # a `baseline_factor` that would accept it, if that is sensible
     error: Exception | None = None
+    is_quiet: bool = False  # it follows from another fault, and counts only for its factor
 
 
 def fault(statement: str, name: str = "", slot: TensorSlot | None = None) -> Fault:

@@ -1,5 +1,6 @@
 """Where a result is a choice, rounding may decide it: a code, an index, the side of a kink."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -27,6 +28,15 @@ def never_chosen(
         before, left = left, int(doubtful.sum())
         fruitless = 0 if left < before else fruitless + 1
     return doubtful
+
+
+def are_too_many(
+    actual: torch.Tensor, plain: torch.Tensor, samples: Iterator[torch.Tensor | None]
+) -> bool:
+    """A scale that is a little off moves no code further than rounding could, but moves more."""
+    runs = [x for x in itertools.islice(samples, noise.FIRST_RUNS) if x is not None]
+    changed = [int((x != plain).sum()) for x in runs if x.shape == plain.shape]
+    return bool(changed) and noise.has_too_many_ties(int((actual != plain).sum()), max(changed))
 
 
 def _as_selected(
@@ -81,6 +91,8 @@ def wrong_indices(
                 spread = _noise_of_scores(reference, variation, number, scores)
             ours = view(actual).long()
             is_wrong = _beyond_a_tie(ours, theirs, scores, spread * size)
+            if selection.is_stable and ours.shape == scores.shape and not spread.any():
+                is_wrong = ours != theirs  # a whole stable sort promises the order of equals
             places = view(torch.arange(plain.numel(), device=plain.device).view(plain.shape))
             flat = is_wrong.new_empty(plain.numel()).scatter_(
                 0, places.flatten(), is_wrong.flatten()

@@ -129,6 +129,9 @@ class Trial:
         judge = self.judge(self.expectation, Variation(), self.first, 1.0, tensors)
         return {slot: found for slot in self.compared if (found := judge.fault_in(slot))}
 
+    def is_plainly_wrong(self, slot: TensorSlot) -> bool:
+        return slot in self.faults and self.faults[slot].factor is None
+
     def first_fault(
         self,
         expectation: Expectation,
@@ -137,13 +140,16 @@ class Trial:
         slots: Iterable[TensorSlot],
         room: float = noise.ROOM_FOR_ANOTHER_CALL,
     ) -> Fault | None:
-        """Among results that are right on the given arguments."""
+        """Among results that are right on the given arguments, or that a factor would accept."""
         judge = self.judge(expectation, variation, run, room)
         for slot in slots:
-            if slot not in self.faults and slot in expectation.plain:
+            if not self.is_plainly_wrong(slot) and slot in expectation.plain:
                 found = judge.fault_in(slot)
                 if found and found.verdict.outcome is Outcome.WRONG:
-                    return found._replace(variation=variation)
+                    is_quiet = slot in self.faults and found.factor is not None
+                    # A fault on made-up values has a way out that loosens nothing else.
+                    factor = found.factor if is_quiet or not expectation.given else None
+                    return found._replace(variation=variation, factor=factor, is_quiet=is_quiet)
         return None
 
     @cached_property
@@ -214,7 +220,9 @@ def start_trial(
     kernel.left = reference.left = list(dict.fromkeys(model.changed + model.written))
     held.require_apart(theirs, inputs.given, model.changed)
     held.require_apart(ours, inputs.given, first.changed)
-    if kernel.left:
+    changes, _ = held.pair_changes(ours, theirs)
+    kernel.held, reference.held = changes.kernel, changes.reference
+    if kernel.left or kernel.held:
         model, first = run_as_given(reference), call_kernel()
 
     has_leaves = ours.leaves or theirs.leaves or any(x.requires_grad for x in inputs.given.values())
@@ -237,7 +245,7 @@ def start_trial(
     changes, found["accuracy"] = held.pair_changes(ours, theirs)
     found["memory"] = list(held.damage_to_held(ours, theirs, changes))
     late = [slot for slot in model.changed if slot not in kernel.left]
-    if changes.kernel or late:
+    if changes.kernel.keys() != kernel.held.keys() or late:
         kernel.left_by_backward = reference.left_by_backward = late
         kernel.held, reference.held = changes.kernel, changes.reference
         model, first = run_as_given(reference), call_kernel()

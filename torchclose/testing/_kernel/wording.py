@@ -45,11 +45,11 @@ def in_units(found: InUnits, limit: float) -> str:
         return f"a NaN or an infinity does not match in {counted(found.nonfinite, 'element')}"
     if found.largest > (most := noise.WORST_ELEMENT * limit):
         return f"the worst element is off by {_times(found.largest)}, and {most:g} pass"
-    slices = [x for x in (found.whole, *found.slices) if x.elements >= noise.LEAST_IN_SLICE]
-    worst, most = slices[0], noise.WORST_SLICE * limit
-    worst = worst if worst.rms > most else max(slices, key=lambda x: x.rms)
+    worst = found.whole
+    most = round(noise.WORST_SLICE * noise.room_for_few(worst.elements) * limit, 1)
+    worst = worst if worst.rms > most else max((worst, *found.slices), key=lambda x: x.rms)
     place = f"the slice {worst.start}:{worst.stop} of dimension {worst.dim}"
-    place = "the whole" if worst.dim < 0 else place
+    place = "it" if worst.dim < 0 else place
     return f"{place} is typically off by {_times(worst.rms)}, and {most:g} pass"
 
 
@@ -67,7 +67,9 @@ def diagnosis(
     causes = [line for line in told.pattern if line.startswith("What")]
     lines = causes[:_MOST_CAUSES] + [line for line in told.pattern if line not in causes]
     for worst in told.notable.by_tolerance_used[:1]:
-        values = f"actual {worst.actual:.7g}, expected {worst.expected:.7g}"
+        a, b = f"{worst.actual:.7g}", f"{worst.expected:.7g}"
+        a, b = (repr(worst.actual), repr(worst.expected)) if a == b else (a, b)
+        values = f"actual {a}, expected {b}"
         lines.append(f"Worst: {values}" + f", at index {worst.index}." * bool(actual.dim()))
     return lines
 
@@ -114,14 +116,17 @@ def _ways_out(sections: dict[str, list[Fault]], factor: float) -> Iterator[str]:
         offer = f"baseline_factor={math.ceil(least / step) * step}"
         which = "this" if len(needed) == len(faults) else "the smaller errors"
         yield f"If that is precise enough, {offer} accepts {which}."
-    if names := tuple(dict.fromkeys(x.variation.name for x in faults if x.variation.name)):
+    if names := tuple(
+        dict.fromkeys(x.variation.name for x in faults if x.variation.name and not x.is_quiet)
+    ):
         yield f"To leave a variation out, name it in `skip`, as in skip={names!r}."
 
 
 def report(sections: dict[str, list[Fault]], factor: float) -> str:
     """`sections` has the faults by the check that found them."""
-    failed = {name: faults for name, faults in sections.items() if faults}
+    shown = {name: [x for x in faults if not x.is_quiet] for name, faults in sections.items()}
+    failed = {name: faults for name, faults in shown.items() if faults}
     paragraphs = [f"The kernel failed these checks: {', '.join(failed)}."]
     said: set[object] = set()
     paragraphs += ["\n".join([f"{name}:", *_section(x, said)]) for name, x in failed.items()]
-    return "\n\n".join(filter(None, [*paragraphs, "\n".join(_ways_out(failed, factor))]))
+    return "\n\n".join(filter(None, [*paragraphs, "\n".join(_ways_out(sections, factor))]))
