@@ -89,8 +89,10 @@ def test_text_stays_short_and_printable():
     model.add_module("\x1b[2J", nn.Linear(16, 16))
     result = compare_modules(scaled(model, *model._modules), model, X)
     assert len(result.wrong) == 61
-    assert "And 51 more: * (50), \\x1b[2J." in str(result)
-    assert len(str(result).splitlines()) < 50
+    assert "Also wrong, with the same signs: * (59)." in str(result)
+    assert "\\x1b[2J" in str(result)
+    assert str(result).count("weight differs") == 2
+    assert len(str(result).splitlines()) < 20
 
 
 def test_module_that_is_called_twice():
@@ -228,9 +230,12 @@ def test_layouts_may_differ_inside_but_not_at_the_end():
     assert len(compare_modules(flat, model, X).layers) == 5
     assert blamed(compare_modules(scaled(flat, "body.up"), model, X)) == ["body.up"]
     swapped = twin(model, function=lambda m, x: m.body(x.transpose(0, 1)).transpose(0, 1))
-    assert "in another layout: body.up output" in str(compare_modules(swapped, model, X))
-    assert compare_modules(swapped, model, X)
-    assert blamed(compare_modules(scaled(swapped, "body.up"), model, X)) == [""]
+    assert len(compare_modules(swapped, model, X).layers) == 5
+    for x in X, X[:, :4]:  # in the second, only the values tell the tokens from the batch
+        assert compare_modules(swapped, model, x)
+        assert blamed(compare_modules(scaled(swapped, "body.up"), model, x)) == ["body.up"]
+    forgotten = twin(model, function=lambda m, x: m.body(x.transpose(0, 1)))
+    assert blamed(compare_modules(forgotten, model, X[:, :4])) == [""]
     (layer,) = compare_modules(twin(model, function=lambda m, x: m.body(x)[None]), model, X).wrong
     assert (layer.name, layer.roundings, layer.comparison) == ("", math.inf, None)
 

@@ -117,6 +117,16 @@ def test_every_grad_is_left_as_it_was():
     assert [tensor.grad for tensor in tensors] == [None] * 9
 
 
+def test_gradient_of_a_tensor_from_outside():
+    gain = torch.ones(16, requires_grad=True)
+    model = Apply(lambda m, x: m.body(x * gain), body=mlp())
+    for change in halved, torch.detach:
+        port = twin(model, function=lambda m, x, change=change: m.body(x * change(gain)))
+        result = compare_modules(port, model, X, backward=True)
+        assert blamed(result) == [""]
+        assert "from outside the model" in str(result)
+
+
 def test_frozen_parameter_is_listed():
     model = mlp()
     port = twin(model)

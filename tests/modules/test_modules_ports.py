@@ -180,9 +180,10 @@ def test_work_that_is_divided_otherwise_is_not_blamed(change, has_bug):
     port = scaled(model, "first") if has_bug else twin(model)
     for one in port.blocks:
         change(one)
-    result = compare_modules(port, model, X)
+    result = compare_modules(port, model, X, backward=True)
     assert blamed(result) == ["first"] * has_bug
     assert "may divide the work between modules otherwise: blocks.0." in str(result)
+    assert blamed(compare_modules(port.bfloat16(), model, X)) == ["first"] * has_bug
 
 
 def test_tokens_that_nothing_reads_may_differ():

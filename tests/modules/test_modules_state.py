@@ -20,9 +20,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from torchclose import compare_modules
-from torchclose._modules import progress
+from torchclose._modules.trace import progress
 
-STATEFUL = {"runner", "overwriter", "sensitivity", "compiled"}
+STATEFUL = {"runner", "tracer", "live", "compiled", "subject"}
 
 
 def restless(m, x):

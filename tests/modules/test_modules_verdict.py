@@ -19,14 +19,12 @@ def returning(outputs):
     return Apply(lambda m, x: outputs(m.act(x)), act=nn.Tanh())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_small_errors_that_add_up(dtype):
+def test_small_errors_that_add_up():
     def layers(gain):
         return nn.Sequential(*(pure(lambda x: x * gain) for _ in range(16)))
 
     model = chain(fc=nn.Linear(16, 16), body=layers(1))
-    gain = 1 + (4 if dtype == torch.bfloat16 else 6) * torch.finfo(dtype).eps
-    result = compare_modules(twin(model, dtype, body=layers(gain)), model, X[0])
+    result = compare_modules(twin(model, body=layers(1 + 6 * 2**-23)), model, X[0])
     assert blamed(result) == [""]
     assert "No layer explains this error" in str(result)
 

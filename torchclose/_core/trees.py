@@ -29,7 +29,7 @@ _BUILT_IN = frozenset((dict, list, tuple))
 _ATOMS = (
     *(type(None), type(...), numbers.Number, str, bytes, bytearray, memoryview, range, enum.Enum),
     *(type, ModuleType, torch.dtype, torch.device, torch.layout, torch.memory_format),
-    torch.Generator,
+    *(torch.Generator, torch.fx.Graph),  # the code of an exported model
 )
 
 

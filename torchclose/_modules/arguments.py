@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .._core.dtypes import is_integer
-from .inputs import Inputs
+from .trace.inputs import Inputs
 
 
 def check_model(name: str, model: object, wanted: str = "an nn.Module") -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,28 +11,49 @@ from torch import nn
 from .._running.state import State, restoring
 from .._torch.compiled import is_compiled
 from .arguments import check_model, checked_inputs, checked_limit, checked_mask, checked_path
-from .backward import check_backward
-from .inputs import Inputs
-from .investigation import Investigation
-from .links import Plan
-from .live import run_reference
+from .check.backward import check_backward
+from .check.layers import judge_layers
+from .check.measured import Terms
+from .check.output import FinalResults, check_output
+from .check.positions import Positions
+from .check.sequences import foreign_outputs
+from .check.weights import judge_weights
 from .names import Rename, listed, renamer
-from .pairing import pair
-from .positions import Positions
-from .progress import shown_progress
-from .recorder import Surveyor
-from .recording import open_recording
+from .pairing.pair import pair
+from .pairing.plan import Plan
+from .pairing.weights import PairedWeights
+from .reference.live import ReferenceRun, run_reference
+from .reference.recording import open_recording
 from .report import Report
 from .result import Layer, ModuleComparison
-from .rules import Rules
-from .runner import Runner
-from .runs import ROOT, Run
-from .verdict import check_output, judge_output
+from .trace.inputs import Inputs
+from .trace.progress import shown_progress
+from .trace.recorder import Surveyor
+from .trace.run import ROOT
+from .trace.runner import OwnResults, Runner
+
+
+def _started(
+    state: State, actual: nn.Module, expected: Any, inputs: Inputs
+) -> tuple[Runner, OwnResults, Runner | None, ReferenceRun]:
+    """Each model's runner and its run on its own, which settles the values that both get."""
+    progress = shown_progress(state, "compare_modules")
+    port = Runner(state, actual, inputs, progress)
+    if not isinstance(expected, nn.Module):
+        reference = open_recording(state, expected, inputs)
+        return port, port.alone("running the port"), None, reference
+    live, own = Runner(state, expected, inputs, progress), port.alone("running the port")
+    live.feeder.round_like(port.feeder)
+    reference = run_reference(live, live.alone("running the reference"))
+    if port.feeder.round_like(live.feeder):
+        own = port.alone("running the port")
+    return port, own, live, reference
 
 
 def _check_paired(plan: Plan, models: list[nn.Module]) -> None:
     runs = plan.port, plan.reference
-    if len(plan.taken()) == 1 and sum(len(run.records) for run in runs) > 2:
+    is_exported = any(isinstance(model, torch.fx.GraphModule) for model in models)
+    if len(plan.taken) == 1 and sum(len(run.records) for run in runs) > 2 and not is_exported:
         mine, theirs = (listed(filter(None, run.calls)) for run in runs)
         modules = (module for model in models for module in model.modules())
         is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
@@ -43,16 +65,18 @@ def _check_paired(plan: Plan, models: list[nn.Module]) -> None:
         )
 
 
-def _checked_positions(mask: torch.Tensor | None, reference: Run) -> Positions:
-    positions = Positions(mask)
-    shapes = {x.shape for record in reference.records for x in record.outputs}
-    if mask is not None and all(positions.mask_for(shape) is None for shape in shapes):
+def _positions(mask: torch.Tensor | None, port: Runner, plan: Plan) -> Positions:
+    if mask is None:
+        return Positions(rotary=plan.rotary)
+    positions = Positions(mask, int(mask.sum()), plan.rotary)
+    shapes = {x.shape for record in plan.reference.records for x in record.outputs}
+    if all(positions.mask_for(shape) is None for shape in shapes):
         some = ", ".join(map(str, sorted(shapes, key=len, reverse=True)[:3]))
         raise ValueError(
             "torchclose: expected `mask` to have the leading dimensions of the reference's "
             f"outputs, such as (batch, tokens), but got {tuple(mask.shape)} for {some}"
         )
-    return positions
+    return replace(positions, foreign=foreign_outputs(port, positions))
 
 
 def _compare(
@@ -65,42 +89,36 @@ def _compare(
     mask: torch.Tensor | None,
     backward: bool,
 ) -> ModuleComparison:
-    progress = shown_progress(state, "compare_modules")
-    port = Runner(state, actual, inputs, progress)
-    live = Runner(state, expected, inputs, progress) if isinstance(expected, nn.Module) else None
-    if live:
-        own_output = port.alone("running the port")
-        live.feeder.round_like(port.feeder)
-        reference = run_reference(live, live.alone("running the reference"))
-        if port.feeder.round_like(live.feeder):
-            own_output = port.alone("running the port")
-    else:
-        reference = open_recording(state, expected, inputs)
-        own_output = port.alone("running the port")
-    positions = _checked_positions(mask, reference.run)
-    check_output("actual", own_output.returned)
-    check_output("expected", reference.own_output)
-
-    port.trace(survey := Surveyor(actual), "surveying the port")
+    port, own, live, reference = _started(state, actual, expected, inputs)
+    check_output("actual", own.returned)
+    check_output("expected", reference.returned)
+    port.trace(survey := Surveyor(port), "surveying the port")
     plan = pair(survey.run, reference.run, rename)
     _check_paired(plan, [actual, expected] if live else [actual])
-    replay = Investigation(port, reference, rename).replay(Rules(plan, limit, positions))
-    line, finding = judge_output(own_output, reference, replay)
+    terms = Terms(plan, limit, reference.noise, _positions(mask, port, plan))
+    forward, findings, notes = judge_layers(port, live, terms, rename)
 
-    findings, notes = dict(replay.findings), list[str]()
-    if finding:
+    plan, choice = forward.terms.plan, forward.calls[ROOT].choice
+    final = FinalResults(own, reference, forward.terms, choice.reading if choice else None)
+    gaps, more = judge_weights(weights := PairedWeights(plan), findings, limit, reference.written)
+    findings |= more
+    if not any(x.is_wrong for x in findings.values()) and (finding := final.failure()):
         findings[ROOT] = finding
     if live and backward:
-        wrong, notes = check_backward(port, live, replay)
-        findings |= {x.key: x for x in wrong}
+        equal = [x for x in weights.pairs if x not in gaps and not x.is_restated]
+        more, lines = check_backward(port, live, forward, findings, equal)
+        findings, notes = findings | more, notes + lines
     if is_compiled(actual):
         notes.append("The layers ran uncompiled. Compiled code counts only in the final output.")
-    found = sorted(findings.values(), key=lambda x: replay.returns[x.key])
-    layers = [Layer(*x.key, x.roundings, x.comparison, replay.counterparts(x.key)) for x in found]
-    wrong_layers = tuple(layer for layer in layers if layer.roundings > limit)
-    return ModuleComparison(
-        tuple(layers), wrong_layers, Report(replay, found, [*notes, line]).text()
-    )
+
+    order = {key: at for at, key in enumerate(forward.calls)}
+    found = sorted(findings.values(), key=lambda x: (x.key == ROOT, order.get(x.key, len(order))))
+    layers = [
+        Layer(*x.key, x.grade.roundings, x.gap.comparison, weights.counterparts(x.key))
+        for x in found
+    ]
+    text = Report(forward, found, weights, gaps).text([*notes, final.line()])
+    return ModuleComparison(tuple(layers), tuple(x for x in layers if x.roundings > limit), text)
 
 
 def compare_modules(
@@ -118,8 +136,9 @@ def compare_modules(
 
     Both models run on the same inputs, each in its own dtype and on its own device. Modules pair
     by name, by their weights, and by the order of their calls. Each output of a module of the port
-    is measured and then replaced by the reference's, so that no error reaches later layers. The
-    models, the inputs and the random state are left as they were.
+    is measured and then replaced by the reference's, so that no error reaches later layers. A
+    16-bit port is also run in float32. The weights are compared too, and whatever the reference
+    writes to. The models, the inputs and the random state are left as they were.
 
     Args:
         actual: The port.
@@ -129,7 +148,7 @@ def compare_modules(
         rename: Takes the port's names of modules to the reference's, where the automatic pairing
             is not the one that you want. None means that a module has no counterpart.
         max_roundings: The error above which a layer is wrong. One rounding is a relative error of
-            the epsilon of the layer's dtype.
+            the epsilon of the layer's dtype. Above 8, a 16-bit port is judged in 16 bits alone.
         mask: True at the positions to compare and False at padding, as (batch, tokens).
         backward: Whether to compare the gradients of each module's inputs and parameters too.
 

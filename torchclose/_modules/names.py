@@ -1,7 +1,7 @@
 """The names of modules, and `rename`."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from torch import nn
 
@@ -9,6 +9,7 @@ from .._torch.compiled import WRAPPED
 
 Rename = Callable[[str], str | None]
 
+NUMBER = re.compile(r"(?<![^.\[])\d+\b")  # of a layer or an expert: not the one in fc1
 _MAX_LISTED = 8
 
 
@@ -78,7 +79,20 @@ def renamer(rename: Mapping[str, str | None] | Rename | None, port: nn.Module) -
 
 def family(name: str) -> str:
     """Modules whose names differ only in their numbers have the same one."""
-    return re.sub(r"(?<![^.\[])\d+\b", "*", name)
+    return NUMBER.sub("*", name)
+
+
+def numbered_like(name: str, other: str) -> str:
+    """`h.3.fc` for `h.0.fc` and `layers.3.up`."""
+    numbers = iter(NUMBER.findall(other))
+    return NUMBER.sub(lambda _: next(numbers, ""), name)
+
+
+def nearest_among(name: str, names: Container[str]) -> str:
+    """The module itself, or the innermost of `names` around it, or the model."""
+    while name and name not in names:
+        name = name.rpartition(".")[0]
+    return name
 
 
 def shown(name: str) -> str:

@@ -11,21 +11,20 @@ from torch import nn
 from .._core.disk import Destination
 from .._running.state import State, restoring
 from .arguments import check_model, checked_inputs, checked_path
-from .inputs import Inputs
-from .live import run_reference
-from .progress import shown_progress
-from .recording import is_recording, write_recording
-from .runner import Runner
-from .verdict import check_output
+from .check.output import check_output
+from .reference.live import run_reference
+from .reference.recording import is_recording, write_recording
+from .trace.inputs import Inputs
+from .trace.progress import shown_progress
+from .trace.runner import Runner
 
 
 def _record(state: State, model: nn.Module, path: Path, inputs: Inputs) -> None:
-    destination = Destination(
-        path, "a recording", is_recording
-    )  # first, so that a bad path costs no run
+    # First, so that a bad path costs no run.
+    destination = Destination(path, "a recording", is_recording)
     runner = Runner(state, model, inputs, shown_progress(state, "record"))
     reference = run_reference(runner, runner.alone("running the reference"))
-    check_output("model", reference.own_output)
+    check_output("model", reference.returned)
     write_recording(destination, reference, inputs)
 
 

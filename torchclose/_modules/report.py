@@ -1,85 +1,163 @@
 """The text of a comparison."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
+from .._core.precision import precision_of
 from .._core.text import counted, printable, table
-from .finding import MAX_DIAGNOSED, CallFinding
-from .investigation import OTHER_COUNT, miscounted
-from .names import listed, shown
-from .replay import Replay
-from .runs import Run
-from .weights import Weights, compare_weights
+from .check.blame import miscounted
+from .check.investigation import OTHER_COUNT, Replayed
+from .check.measured import CallFinding
+from .check.weights import WeightGap
+from .names import family, listed, nearest_among, shown
+from .pairing.weights import PairedWeights, WeightPair
+from .trace.run import Key, Run
+
+_MOST_ROWS, _MOST_LINES = 10, 3
 
 
 def _number(value: float) -> str:
     return f"{value:.0f}" if 100 <= value < 1e5 else f"{value:.3g}"
 
 
-def _share(run: Run, called: set[str], judged: set[str]) -> str:
-    """Of the modules that ran, and of the parameters that they hold."""
+def _share(run: Run, called: set[str], judged: set[str]) -> tuple[str, list[str]]:
+    """The share that was compared, and the modules whose parameters the run never used."""
     working = {x for x in called if x in judged or not run.modules[x].is_idle}
-    sizes = {
-        name: sum(x.numel for x in run.modules[name].weights.values() if x.is_parameter)
-        for name in working
-    }
+    compared, total, unused = 0, 0, []
+    for module in dict.fromkeys(run.modules.values()):
+        for weight in (x for x in module.weights.values() if x.is_parameter):
+            total += weight.numel
+            if module.name not in called and not weight.is_used:
+                unused.append(module.name)
+            elif nearest_among(module.name, called) in judged:
+                compared += weight.numel
     text = f"{len(working & judged)} of {counted(len(working), 'module')}"
-    if total := sum(sizes.values()):
-        text += f" ({100 * sum(sizes[x] for x in working & judged) // total}% of the parameters)"
-    return text
+    return f"{text} ({100 * compared // total}% of the parameters)" if total else text, unused
+
+
+def _difference(weight: WeightPair, gap: WeightGap, is_diagnosed: bool) -> str:
+    if not (gap.tolerance and gap.found is not None):
+        shapes = weight.mine.shape, weight.theirs[0].shape
+        if shapes[0] == shapes[1]:
+            return f"it is {weight.mine.dtype}, and {weight.theirs[0].dtype} in the reference"
+        return f"the shape is {shapes[0]}, but {shapes[1]} in the reference"
+    if weight.is_sampled:
+        return "seen in the recording's sample"
+    text = f"{gap.found.mismatches} of {gap.found.numel} elements"
+    pair = weight.comparands(may_transpose=False) if is_diagnosed else None
+    causes = pair.diagnosis(gap.tolerance, gap.found).explanation.causes if pair else ()
+    return f"{text}; {causes[0].text}" if causes else text
 
 
 class Report:
-    def __init__(self, replay: Replay, findings: list[CallFinding], notes: list[str]) -> None:
-        self._replay, self._findings, self._last_notes = replay, findings, notes
-        self._plan, self._limit = replay.rules.plan, replay.rules.limit
-        self._wrong = [x for x in findings if x.roundings > self._limit]
-        self._judged = replay.judged_names()
+    def __init__(
+        self,
+        forward: Replayed,
+        findings: list[CallFinding],
+        weights: PairedWeights,
+        gaps: Mapping[WeightPair, WeightGap],
+    ) -> None:
+        self._calls, self._plan, self._limit = (
+            forward.calls,
+            forward.terms.plan,
+            forward.terms.limit,
+        )
+        self._positions = forward.terms.positions
+        self._findings, self._lone, self._gaps = findings, weights.lone, gaps
+        self._wrong = [x for x in findings if x.is_wrong]
+        self._told = {key[0] for x in self._wrong for key in (x.key, x.arose_in) if key}
+        self._compared = {key[0] for key, x in self._calls.items() if x.is_compared}
+        # The weights of a module that is no layer count at the layer around it.
+        self._layers = self._compared | {x.name for x in findings}
+        self._weights = defaultdict[str, list[WeightPair]](list)
+        for weight in weights.pairs:
+            self._weights[nearest_among(weight.module, self._layers)].append(weight)
 
-    def text(self) -> str:
-        lines = [self._headline(), *self._table(), *self._notes(), *self._last_notes]
+    def text(self, last_notes: list[str]) -> str:
+        notes = *self._allowances(), *self._left_out(), *self._coverage(), *last_notes
+        lines = self._headline(), *self._table(), *notes
         return "\n".join(map(printable, lines))
 
-    def _label(self, finding: CallFinding) -> str:
-        is_repeated = self._replay.numbers[finding.name] > 1
-        return shown(finding.name) + f" (call {finding.key[1]})" * is_repeated
+    def _label(self, key: Key) -> str:
+        return shown(key[0]) + (f" (call {key[1]})" if (key[0], 1) in self._calls else "")
 
     def _headline(self) -> str:
         findings, wrong = self._findings, len(self._wrong)
         if wrong:
             layers, verb = counted(len(findings), "layer"), "is" if wrong == 1 else "are"
             return f"{wrong} of {layers} {verb} wrong, by more than {self._limit:g} roundings:"
-        worst = max(findings, key=lambda finding: finding.roundings)
-        largest = (
-            f"The largest error is {_number(worst.roundings)} roundings, at {self._label(worst)}."
-        )
+        key, size = max(((x.key, x.grade.roundings) for x in findings), key=lambda x: x[1])
+        largest = f"The largest error is {_number(size)} roundings, at {self._label(key)}."
         return f"No layer is wrong, of {len(findings)}. " + (
-            largest if worst.roundings else "All equal the reference's."
+            largest if size else "All equal the reference's."
         )
 
-    def _weights(self, name: str, number: int = 0) -> Weights:
-        if not (link := self._replay.rules.link((name, number))) or name not in self._judged[0]:
-            return Weights("-", [])
-        return compare_weights((self._plan.port, self._plan.reference), name, link, self._judged)
+    def _parameters(self, name: str, is_diagnosed: bool = True) -> tuple[str, list[str]]:
+        """For the table's column, and the lines below it."""
+        if (link := self._plan.link((name, 0))) and link.folded:
+            return "folded", []
+        weights = self._weights[name]
+        different = [x for x in weights if x in self._gaps]
+        lines = [
+            f"{x.name} differs: {_difference(x, self._gaps[x], is_diagnosed)}."
+            for x in different[:_MOST_LINES]
+        ]
+        lines += [f"{len(different) - _MOST_LINES} more differ."] if different[_MOST_LINES:] else []
+        for weight in (
+            [] if different else [x for x in weights if not x.mine.is_parameter][:_MOST_LINES]
+        ):
+            mine, theirs = precision_of(weight.mine.dtype), precision_of(weight.theirs[0].dtype)
+            if mine.eps > theirs.eps > 0:
+                lines.append(
+                    f"The buffer {weight.name} is {mine.name}, and {theirs.name} in the reference."
+                )
+        lone = {side: names for side, names in self._lone[name].items() if names}
+        lines += [f"Unpaired in the {side}: {listed(names)}." for side, names in lone.items()]
+        if different or lone:
+            return "differ" if different else "unpaired", lines
+        if not weights:
+            return "none" if name in self._compared else "-", lines
+        return "alike" if any(x.is_sampled for x in weights) else "equal", lines
+
+    def _settings(self, name: str) -> list[str]:
+        """Those that differ between two modules of one class."""
+        mine, link = self._plan.port.modules[name], self._plan.links.get((name, 0))
+        theirs = link.records[0].module if link and link.is_plain else mine
+        names = [x for x in mine.settings if x in theirs.settings and mine.kind == theirs.kind]
+        values = ((x, mine.settings[x], theirs.settings[x]) for x in names)
+        return [f"{x} is {a}, and {b} in the reference" for x, a, b in values if a != b]
+
+    def _groups(self) -> list[list[CallFinding]]:
+        """Findings that differ only in their numbers."""
+        groups = defaultdict[object, list[CallFinding]](list)
+        for x in self._wrong:
+            state, lines = self._parameters(x.name, is_diagnosed=False)
+            facts = [x.gap.subject, x.gap.remark, *x.lines, *lines, *self._settings(x.name)]
+            cause = x.arose_in and family(x.arose_in[0]), x.gap.dtype, x.gap.comparison is None
+            groups[family(x.name), state, cause, re.sub(r"\d+", "", str(facts))].append(x)
+        return list(groups.values())
 
     def _table(self) -> Iterator[str]:
-        rows = [["layer", "roundings", "input", "parameters"]]
+        groups, rows = self._groups(), [["layer", "roundings", "input", "parameters"]]
         details: list[list[str]] = [[]]
-        for finding in self._wrong[:MAX_DIAGNOSED]:
-            weights = self._weights(*finding.key)
-            state = "-" if finding.input_roundings is None else "right"
-            state = state if finding.arose_in is None else "wrong"
-            rows.append([self._label(finding), _number(finding.roundings), state, weights.verdict])
-            details.append([*self._pairing(finding), *self._details(finding), *weights.lines])
-        for row, lines in zip(table(rows) if self._wrong else [], details, strict=False):
+        for group in groups[:_MOST_ROWS]:
+            first, label = group[0], self._label(group[0].key)
+            state, lines = self._parameters(first.name)
+            given = "wrong" if first.arose_in else "right" if first.origin else "-"
+            rows.append([label, _number(first.grade.roundings), given, state])
+            details.append([*self._pairing(first), *self._details(first), *lines])
+            if others := [self._label(x.key) for x in group[1:]]:
+                details[-1].append(f"Also wrong, with the same signs: {listed(others)}.")
+        for row, lines in zip(table(rows) if groups else [], details, strict=False):
             yield row
             yield from (f"    {line}" for line in lines)
-        if rest := self._wrong[MAX_DIAGNOSED:]:
-            yield f"And {len(rest)} more: {listed(finding.name for finding in rest)}."
+        if rest := [x.name for group in groups[_MOST_ROWS:] for x in group]:
+            yield f"And {len(rest)} more: {listed(rest)}."
 
     def _pairing(self, finding: CallFinding) -> Iterator[str]:
-        link = self._replay.rules.link(finding.key)
-        if not link or finding.name not in self._judged[0]:
+        if not (link := self._plan.link(finding.key)) or finding.name not in self._compared:
             return
         if link.names != (finding.name,):
             names = (" followed by " if link.folded else ", ").join(link.names)
@@ -91,40 +169,76 @@ class Report:
             yield f"It is in training mode only in the {'port' if mine.training else 'reference'}."
         elif mine.training:
             yield "It is in training mode in both models."
+        yield from (f"Its {x}." for x in self._settings(finding.name)[:_MOST_LINES])
 
     def _details(self, finding: CallFinding) -> Iterator[str]:
-        if finding.arose_in is not None:
-            text = f"The error arose before it, between modules, in {shown(finding.arose_in)}"
-            size = finding.input_roundings or math.inf
+        gap, (verdict, _, unit, _) = finding.gap, finding.grade
+        if finding.origin and finding.arose_in:
+            name, size = finding.arose_in[0], finding.origin.roundings
+            text = f"The error arose before it, between modules, in {shown(name)}"
             yield (
-                text + f": its input is off by {_number(size)} roundings" * (size < math.inf) + "."
+                f"{text}: its input is off by {_number(size)} roundings."
+                if size < math.inf
+                else f"{text}."
             )
-            if (weights := self._weights(finding.arose_in)).verdict == "differ":
-                yield from weights.lines
-        if finding.subject:
-            yield f"In {finding.subject}:"
+            yield from (f"There, {x}." for x in self._settings(name)[:_MOST_LINES])
+            state, lines = self._parameters(name)
+            yield from lines if state == "differ" else ()
+        yield from [f"{verdict.reason}."] if verdict.reason else ()
         yield from finding.lines
+        yield from [f"In {gap.subject}:"] if gap.subject else ()
+        if gap.pair and gap.comparison is not None and not gap.comparison:
+            tolerance = gap.pair.tolerance(gap.error, self._limit * unit.whole)
+            yield from gap.pair.diagnosis(tolerance, gap.comparison).pattern
+        elif gap.comparison is not None:
+            yield f"Its relative L2 error is {gap.comparison.relative_l2:.3g}."
+        yield from [gap.remark] if gap.remark else ()
 
-    def _notes(self) -> Iterator[str]:
-        replay, plan = self._replay, self._plan
-        if replay.amplifying:
-            yield f"Allowed more, since they amplify rounding: {listed(replay.amplifying)}."
-        links = [x for key, x in plan.links.items() if key[1] < replay.numbers[key[0]]]
-        linked = {name for name, _ in plan.links}, {name for x in links for name in x.names}
-        called = list(replay.numbers), list(plan.reference.calls)
-        runs, odd = (plan.port, plan.reference), miscounted(replay)
-        lone = [
-            [x for x in names if x not in paired and not run.modules[x].is_idle]
-            for names, paired, run in zip(called, linked, runs, strict=True)
-        ]
-        groups = {
-            "only in the port": lone[0],
-            "only in the reference": lone[1],
-            **replay.uncompared,
-            OTHER_COUNT: [x for x in replay.numbers if x in odd],
+    def _allowances(self) -> Iterator[str]:
+        plan, positions = self._plan, self._positions
+        if amplifying := [x.name for x in self._findings if x.grade.is_amplified]:
+            yield f"Allowed more, since they amplify rounding: {listed(amplifying)}."
+        if turned := [key[0] for key, link in plan.links.items() if link.turns]:
+            yield f"Each is compared with {plan.rotary}: {listed(turned)}."
+        if positions.mask is not None:
+            total = positions.mask.numel()
+            yield f"The mask leaves out {total - positions.count} of {total} positions."
+        if foreign := [name for name, _ in positions.foreign]:
+            yield f"Not masked, since they are of another sequence: {listed(foreign)}."
+        settings = defaultdict[str, list[str]](list)
+        for name in (x for x, number in self._calls if number == 0 and x not in self._told):
+            for text in self._settings(name):
+                settings[text].append(name)
+        for text, names in list(settings.items())[:_MOST_ROWS]:
+            yield f"In {listed(names)}, {text}."
+
+    def _left_out(self) -> Iterator[str]:
+        plan, calls, groups = self._plan, self._calls, defaultdict[str, list[str]](list)
+        taken = {name for key in calls if key in plan.links for name in plan.links[key].names}
+        mine = [plan.port.modules[name] for name, _ in calls if (name, 0) not in plan.links]
+        theirs = [plan.reference.modules[x] for x in plan.reference.calls if x not in taken]
+        groups["only in the port"] = [x.name for x in mine if not x.is_idle]
+        groups["only in the reference"] = [x.name for x in theirs if not x.is_idle]
+        judged, odd = {x.key for x in self._findings}, miscounted(calls, plan)
+        for call in calls.values():
+            for reason, name in call.left_out:
+                groups[reason].append(name)
+            if call.origin and call.origin.caller and call.key not in judged:
+                groups["given a wrong input"].append(call.key[0])
+        groups[OTHER_COUNT] = [name for name, _ in calls if name in odd]
+        untold = (x for x in self._gaps if nearest_among(x.module, self._layers) not in self._told)
+        groups["weights in another form"] = [x.name for x in untold]
+        yield from (f"Not compared, {why}: {listed(x)}." for why, x in groups.items() if x)
+
+    def _coverage(self) -> Iterator[str]:
+        plan, calls = self._plan, self._calls
+        judged = {
+            name for key, x in calls.items() if x.is_compared for name in plan.links[key].names
         }
-        for reason, names in groups.items():
-            if names:
-                yield f"Not compared, {reason}: {listed(names)}."
-        mine, theirs = map(_share, runs, map(set, called), self._judged)
-        yield f"Compared: {mine} of the port, and {theirs} of the reference."
+        mine = _share(plan.port, {name for name, _ in calls}, self._compared)
+        theirs = _share(plan.reference, set(plan.reference.calls), judged)
+        for side, names in ("port", mine[1]), ("reference", theirs[1]):
+            if count := len(set(names)):
+                modules = counted(count, "module")
+                yield f"Never ran in the {side}: {modules} with parameters, {listed(names)}."
+        yield f"Compared: {mine[0]} of the port, and {theirs[0]} of the reference."

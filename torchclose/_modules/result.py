@@ -13,7 +13,7 @@ class Layer:
         name: The module's name in the port. That of the model itself is "".
         call: Which of the module's calls, counted from 0.
         roundings: The error, in roundings. It is infinite for another shape, for integers that
-            must be equal, and for a NaN or an infinity on one side.
+            must be equal, for a NaN or an infinity on one side, and if only the weights differ.
         comparison: The statistics of that output, or None if there was none of the same shape.
         counterparts: The reference's names for the module: several if the port fused them, and
             none if the module was judged by what the next one took from it.
@@ -41,7 +41,7 @@ class ModuleComparison:
 
     Attributes:
         layers: A `Layer` for each call that was compared, in the order in which the calls return.
-            The model itself is last.
+            Then follows each module that never ran and whose weights differ, and last the model.
         wrong: Those with an error above `max_roundings`. The model itself is among them if its
             output is wrong and no layer explains that.
 

@@ -1,0 +1,128 @@
+"""Measures what a call was given: whether that was wrong already, and where it came from."""
+
+import weakref
+from typing import NamedTuple
+
+import torch
+
+from ..._core.dtypes import both_integer
+from ..._core.judge.layers import SAME_ROW, Error, coarsest, one_rounding
+from ..._core.precision import precision_of
+from ..._running.watch import storage_of
+from ..tensors import computes, is_same
+from ..trace.run import Key
+from ..trace.tracer import Call, Substitution, shares_storage
+from .measured import Gap, Origin, Terms
+from .readings import Matched, input_matches
+
+_SAMPLED_ROWS = 8
+
+
+class Given(NamedTuple):
+    """An input as it came."""
+
+    match: Matched
+    tensor: torch.Tensor  # the input itself, which the call may have changed since
+    error: Error
+    precision: torch.dtype
+
+    def roundings(self, *dtypes: torch.dtype) -> float:
+        is_exact = both_integer(self.tensor, self.match.expected)
+        unit = Error() if is_exact else one_rounding(coarsest(self.precision, *dtypes))
+        return self.error.roundings(unit)
+
+
+class _Latest(NamedTuple):
+    """The last call that has returned to some caller."""
+
+    key: Key
+    is_compared: bool
+    takes_right_ones: bool  # all its inputs are outputs of a compared call just before it
+    outputs: set[int]  # their storages
+
+
+class GivenInputs:
+    def __init__(self, run: Substitution, terms: Terms) -> None:
+        self._run, self._terms = weakref.proxy(run), terms
+        self._found = weakref.WeakKeyDictionary[Call, list[Given]]()
+        self.latest: dict[Key, _Latest] = {}  # by the caller
+
+    def note_return(self, call: Call, outputs: list[torch.Tensor]) -> None:
+        caller, inputs = self._run.stack[-1].key, {storage_of(x.tensor) for x in call.inputs}
+        before = self.latest.get(caller)
+        is_fed = bool(before and before.is_compared and inputs and inputs <= before.outputs)
+        self.latest[caller] = _Latest(
+            call.key, call.is_compared, is_fed, {*map(storage_of, outputs)}
+        )
+
+    def of(self, call: Call) -> list[Given]:
+        if call not in self._found and (link := self._terms.plan.link(call.key)):
+            positions, now = self._terms.positions.at(call.key), {x.path: x for x in call.inputs}
+            theirs, self._found[call] = link.inputs(self._terms.plan.reference), []
+            for match in input_matches(call.originals, theirs, positions):
+                own = self._run.precision_in(call, [now[x.path] for x in match.mine])
+                precision = coarsest(own, match.dtype, link.records[0].precision)
+                error = match.operands(positions).error()
+                self._found[call].append(
+                    Given(match, now[match.leaf.path].tensor, error, precision)
+                )
+        return self._found.get(call, [])
+
+    def precision_around(self, call: Call, own: torch.dtype) -> torch.dtype:
+        """The coarsest of the code around a call, if its inputs show the rounding of that code."""
+        around, record = own, self._terms.plan.links[call.key].records[0]
+        while record.parent:
+            around = coarsest(around, (record := record.parent).precision)
+        around = coarsest(around, *(x.precision for x in self._run.stack))
+        return around if around != own and any(x.roundings() > 1 for x in self.of(call)) else own
+
+    def other_function(self, call: Call) -> str:
+        """Why the call is not its counterpart's, as a fused activation and product is not."""
+        plan, positions = self._terms.plan, self._terms.positions
+        mine, theirs = [x.tensor for x in call.inputs], plan.links[call.key].inputs(plan.reference)
+        fitting = (
+            positions.aligned(b.tensor, a).numel() == a.numel() for a in mine for b in theirs
+        )
+        if mine and theirs and not any(fitting):
+            return "given inputs of other shapes"
+        worst = max(self.of(call), key=Given.roundings, default=None)
+        if not worst or worst.roundings() <= self._terms.limit or not computes(worst.tensor):
+            return ""
+        pair = worst.match.operands(positions)
+        rows, others = (torch.atleast_2d(x).flatten(0, -2).float() for x in pair[:2])
+        near = SAME_ROW * precision_of(torch.float32, worst.precision).eps
+        farthest = rows[(rows - others).norm(dim=1).topk(min(_SAMPLED_ROWS, len(rows))).indices]
+        is_found = (x.any() and (others - x).norm(dim=1).min() <= near * x.norm() for x in farthest)
+        return "given its rows in another order" if rows.shape[1] > 1 and all(is_found) else ""
+
+    def origin(self, call: Call, output: Gap, may_repair: bool) -> Origin | None:
+        """Goes out to the caller that made a wrong input, or put a right one in a wrong place."""
+        if not (
+            worst := max(self.of(call), key=lambda x: x.roundings(output.precision), default=None)
+        ):
+            return None
+        limit = min(self._terms.limit, output.roundings / 2)
+        if (size := worst.roundings(output.precision)) <= limit:
+            return Origin(size)
+        tensor, callers, receiver = worst.tensor, list(self._run.stack), call
+        while True:
+            given = self.of(caller := callers.pop())
+            right = [x for x in given if x.roundings(output.precision) <= limit]
+            was_right = any(
+                storage_of(x.tensor) == storage_of(tensor) for x in right if not x.match.is_sum
+            )
+            alike = [x for x in given if x.match.expected.shape == tensor.shape]
+            are_right = [x.roundings(output.precision) <= limit for x in alike]
+            is_sum_right = any(x.match.is_sum and x.tensor.shape == tensor.shape for x in right)
+            # A residual sum hands a wrong input on.
+            came_through = shares_storage(tensor, caller.inputs) or not all(are_right)
+            if was_right or is_sum_right or not (callers and came_through):
+                break
+            receiver = caller
+        can_repair = may_repair and not (was_right or worst.match.is_sum or call.key in self.latest)
+        if can_repair and size > self._terms.limit and is_same(tensor, worst.match.leaf.tensor):
+            self._run.overwrite(tensor, worst.match.expected)  # a residual sum may read it too
+        last = self.latest.get(caller.key)
+        is_maker = last and last.takes_right_ones and storage_of(tensor) in last.outputs
+        maker = last.key if last and is_maker and not last.is_compared else None
+        return Origin(size, caller.key, receiver.key, maker)

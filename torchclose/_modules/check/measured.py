@@ -1,0 +1,168 @@
+"""What a replay is held to, what it measures of each call, and what is concluded about one."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from ..._core.comparison import Comparison
+from ..._core.dtypes import both_integer
+from ..._core.judge import Verdict
+from ..._core.judge.layers import (
+    Error,
+    Grade,
+    allowance_of_layer,
+    coarsest,
+    grade,
+    largest,
+    least_limit,
+    one_rounding,
+)
+from ..pairing.plan import Plan
+from ..reference.live import Noise
+from ..tensors import Comparands
+from ..trace.leaves import Path, path_text
+from ..trace.run import Key
+from .positions import Positions
+from .readings import Choice, Matched, Reading
+
+
+@dataclass(frozen=True)
+class Terms:
+    plan: Plan
+    limit: float  # in roundings
+    noise: Callable[[torch.dtype], Noise]
+    positions: Positions = field(default_factory=Positions)
+    is_tight: bool = False  # whether a 16-bit result is held to its noise
+    readings: Mapping[Hashable, Reading] = field(default_factory=dict)  # by the kind of call
+
+    def gap(self, key: Key, match: Matched, precision: torch.dtype) -> "Gap":
+        subject = " + ".join(f"output{path_text(x.path)}" for x in match.mine if x.path)
+        path, actual, _ = match.leaf
+        if not match.fits:
+            shapes = f"{tuple(actual.shape)}, but {tuple(match.expected.shape)}"
+            return Gap(subject=subject, remark=f"What: the shape is {shapes} in the reference.")
+        is_exact = both_integer(actual, match.expected)
+        dtype = actual.dtype if is_exact else coarsest(precision, match.dtype)
+        gap = gap_of(match.operands(self.positions.at(key, path)), dtype, precision, self.limit)
+        return gap._replace(subject=subject, path=match.theirs[0].path)
+
+    def allowance(self, key: Key, path: Path | None, dtype: torch.dtype) -> Error:
+        """For the reference's output at `path`, or for all of its outputs if it has no such."""
+        table, found = self.noise(dtype), []
+        for record in self.plan.links[key].all_records:
+            paths = [x.path for x in record.outputs]
+            found += [
+                table.get((record.key, x), Error()) for x in paths if x == path or path not in paths
+            ]
+        return allowance_of_layer(largest(found))
+
+
+class Gap(NamedTuple):
+    """One tensor of the port against the reference's."""
+
+    error: Error = Error(math.inf)
+    dtype: torch.dtype = torch.int64  # whose roundings count; an integer one for integers
+    precision: torch.dtype = torch.int64  # of the arithmetic, whose noise counts
+    subject: str = ""  # empty for a call's only output
+    path: Path | None = None  # of the reference's output
+    comparison: Comparison | None = None  # None if the shapes differ
+    remark: str = ""
+    pair: Comparands | None = None  # kept for a diagnosis, of some that seem wrong
+    # A cache or a Python number beside other outputs, which gathers the errors from further in.
+    is_extra: bool = False
+
+    @property
+    def roundings(self) -> float:
+        return self.error.roundings(one_rounding(self.dtype))
+
+    def seems_wrong(self, terms: Terms) -> bool:
+        """Before its noise is known."""
+        return self.roundings > least_limit(self.dtype, terms.limit, terms.is_tight)
+
+
+def gap_of(pair: Comparands, dtype: torch.dtype, precision: torch.dtype, limit: float) -> Gap:
+    error = pair.error()
+    found = pair.comparison(pair.tolerance(error, limit * one_rounding(dtype).whole))
+    return Gap(error, dtype, precision, comparison=found, pair=pair)
+
+
+class Origin(NamedTuple):
+    """Of the worst input of a call that seems wrong."""
+
+    roundings: float
+    caller: Key | None = None  # whose own code made it wrong; None if it is right
+    receiver: Key | None = None  # the call to which that one handed it
+    maker: Key | None = None  # a call with no counterpart that made it out of right tensors
+
+
+class Paths(NamedTuple):
+    """A match of outputs, without its tensors."""
+
+    mine: tuple[Path, ...]
+    theirs: tuple[Path, ...]
+    is_carried: bool
+    is_reordered: bool
+
+    @staticmethod
+    def of(match: Matched) -> "Paths":
+        mine, theirs = (tuple(x.path for x in side) for side in (match.mine, match.theirs))
+        return Paths(mine, theirs, match.is_carried, match.is_reordered)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One call of the port. It was compared if it has `matches` or `gaps`."""
+
+    key: Key
+    caller: Key | None
+    gaps: tuple[Gap, ...] = ()
+    origin: Origin | None = None
+    matches: tuple[Paths, ...] = ()
+    choice: Choice | None = None
+    left_out: tuple[tuple[str, str], ...] = ()  # why, and what
+
+    @property
+    def is_compared(self) -> bool:
+        return bool(self.gaps or self.matches)
+
+
+@dataclass(frozen=True)
+class CallFinding:
+    key: Key
+    grade: Grade
+    gap: Gap = field(default_factory=Gap)
+    origin: Origin | None = None
+    lines: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.key[0]
+
+    @property
+    def is_wrong(self) -> bool:
+        return not self.grade.verdict
+
+    @property
+    def arose_in(self) -> Key | None:
+        return self.origin.caller if self.origin else None
+
+
+def failure(key: Key, verdict: Verdict) -> CallFinding:
+    """One that no number of roundings describes."""
+    return CallFinding(key, Grade(verdict, math.inf, Error()))
+
+
+def judged(
+    key: Key, gap: Gap, terms: Terms, allowances: Iterable[Callable[[], Error]]
+) -> CallFinding:
+    can_have_noise = gap.error.whole < math.inf and gap.precision.is_floating_point
+    found = grade(
+        gap.error, gap.dtype, terms.limit, allowances if can_have_noise else (), terms.is_tight
+    )
+    if gap.pair and found.unit != one_rounding(gap.dtype):
+        tolerance = gap.pair.tolerance(gap.error, terms.limit * found.unit.whole)
+        gap = gap._replace(comparison=gap.pair.comparison(tolerance))
+    return CallFinding(key, found, gap)

@@ -1,0 +1,173 @@
+"""The port's own results, with no hook and no substitution, against the reference's."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from ..._core.dtypes import both_integer
+from ..._core.judge import cannot_tell, wrong
+from ..._core.judge.layers import Error, allowance_of_output
+from ..._core.text import counted
+from ..._core.tolerance import Tolerance
+from ..names import listed
+from ..reference.live import ReferenceRun
+from ..tensors import Comparands
+from ..trace.leaves import TensorLeaf, path_text
+from ..trace.run import ROOT, Slot
+from ..trace.runner import OwnResults
+from .measured import CallFinding, Gap, Terms, failure, judged
+from .readings import Matched, Reading, final_matches, left_over, match_of
+
+_UNEXPLAINED = (
+    "No layer explains this error in the port's own results. Small errors may add up, or it may "
+    "come from compiled code, a fast path or code between modules."
+)
+
+
+def check_output(name: str, leaves: list[TensorLeaf] | list[Slot]) -> None:
+    if not any(x.is_readable and x.kind != "detail" for x in leaves):
+        raise ValueError(f"torchclose: expected `{name}` to return a dense tensor, but got none")
+
+
+def _counts(pair: Comparands) -> tuple[int, int]:
+    """The elements that count, and those among them that are NaN in the reference."""
+    mask = pair.expected.new_ones((), dtype=torch.bool) if pair.mask is None else pair.mask
+    mask = mask.expand(pair.expected.shape)
+    return int(mask.sum()), int(((pair.expected != pair.expected) & mask).sum())
+
+
+def _text(match: Matched, pair: Comparands | None) -> str:
+    if pair is None:
+        text = f"the shape {tuple(match.leaf.tensor.shape)}, for {tuple(match.expected.shape)}"
+    else:
+        found = pair.comparison(Tolerance(0.0, 0.0, True, False, pair.mask))
+        text = f"relative L2 error {found.relative_l2:.3g}"
+        if both_integer(pair.actual, pair.expected):
+            text = f"{found.mismatches} of {counted(found.numel, 'element')} differ"
+        elif found.nonfinite_mismatches:
+            text = f"{found.nonfinite_mismatches} of {found.numel} differ by a NaN or infinity"
+        elif nans := _counts(pair)[1]:
+            text += f", but {nans} of {found.numel} are NaN in both models"
+    name = " + ".join(path_text(leaf.path) for leaf in match.mine).lstrip(".")
+    return f" ({name}): {text}" if name else f": {text}"
+
+
+def _named(leaves: list[TensorLeaf]) -> str:
+    return listed(f"output{path_text(leaf.path)}" for leaf in leaves)
+
+
+def _further_items(lone: list[TensorLeaf], used: list[TensorLeaf]) -> list[TensorLeaf]:
+    """Those that make a list longer. A tuple of tensors that a model returns is no such list."""
+
+    def places(leaf: TensorLeaf) -> set[object]:
+        path, form = leaf.path, (leaf.kind, leaf.tensor.shape, leaf.tensor.dtype)
+        return {
+            (path[:at], path[at + 1 :], form) for at, x in enumerate(path) if isinstance(x, int)
+        }
+
+    known = {place for leaf in used for place in places(leaf)}
+    is_tuple = any(len(leaf.path) == 1 and leaf.tensor.dim() for leaf in used)
+    return [x for x in lone if known & places(x) and not (is_tuple and len(x.path) == 1)]
+
+
+class FinalResults:
+    def __init__(
+        self, own: OwnResults, reference: ReferenceRun, terms: Terms, reading: Reading | None
+    ) -> None:
+        """Each output meets the nearer of the reference's two runs, which may differ."""
+        self._own, self._reference, self._terms = own, reference, terms
+        found, traced = dict[object, tuple[Matched, Gap]](), reference.run.records[0].outputs
+        for slots in (
+            [reference.returned] if traced == reference.returned else [reference.returned, traced]
+        ):
+            for match in final_matches(
+                own.returned, reference.run.leaves(slots), reading, terms.positions
+            ):
+                path, gap = match.leaf.path, terms.gap(ROOT, match, terms.plan.precision)
+                if path not in found or gap.error < found[path][1].error:
+                    found[path] = match, gap
+        self._outputs = list(found.values())
+        gaps = (gap for match, gap in self._outputs if match.leaf.kind != "detail")
+        if not any(not x.pair or x.error.whole or operator.gt(*_counts(x.pair)) for x in gaps):
+            raise ValueError(
+                "torchclose: expected the models to return values to compare, but all of their "
+                "output is empty, masked or NaN"
+            )
+
+    def line(self) -> str:
+        main = [x for x in self._outputs if x[0].leaf.kind == "item"] or self._outputs
+        first, worst = main[0], max(main, key=lambda x: x[1].error.whole)
+        line = f"Final output of the port on its own{_text(first[0], first[1].pair)}."
+        return line if worst is first else f"{line} Worst{_text(worst[0], worst[1].pair)}."
+
+    def _judged(self, gap: Gap) -> CallFinding:
+        def drift() -> Error:
+            found = self._reference.drift(gap.precision).get((ROOT, gap.path or ()), Error())
+            return allowance_of_output(found, gap.precision)
+
+        own_noise = functools.partial(self._terms.allowance, ROOT, gap.path, gap.precision)
+        finding = judged(ROOT, gap, self._terms, [drift, own_noise])
+        return replace(finding, lines=(_UNEXPLAINED,)) if gap.pair else finding
+
+    def _unpaired(self) -> Iterator[CallFinding]:
+        """What only the port returns is a note, and so is a cache."""
+        sides = self._own.returned, self._reference.run.leaves(self._reference.returned)
+        matches = [match for match, _ in self._outputs]
+        used = [x for y in matches for x in y.mine], [x for y in matches for x in y.theirs]
+        mine, theirs = (
+            [x for x in left_over(a, b) if x.kind != "detail"]
+            for a, b in zip(sides, used, strict=True)
+        )
+        for side, further in zip(
+            ("port", "reference"), map(_further_items, (mine, theirs), used), strict=True
+        ):
+            if further:
+                yield failure(
+                    ROOT,
+                    wrong(f"A list in the output is longer in the {side}: {_named(further)}"),
+                )
+        if mine and theirs:
+            reason = (
+                f"Each model has output that was not compared: {_named(mine)} in the port, and "
+                f"{_named(theirs)} in the reference. Return it as tensors under the same keys"
+            )
+            yield failure(ROOT, cannot_tell(reason))
+        steps = [[type(x) for x in side[0].path[:1]] for side in sides]
+        if steps[0] == steps[1] and (missing := [x for x in theirs if not x.is_cache]):
+            yield failure(ROOT, cannot_tell(f"Only the reference returns {_named(missing)}"))
+
+    def _written(self) -> Iterator[CallFinding]:
+        """By path. State under another name pairs by its shape and order."""
+        mine, theirs = self._own.written, self._reference.run.leaves(self._reference.written)
+        by_path, spare = (
+            {x.path: x for x in mine},
+            [x for x in left_over(mine, theirs) if x.path[0] == "state"],
+        )
+        # Nothing says which of two sequences a cache belongs to.
+        terms = replace(self._terms, positions=self._terms.positions.at(ROOT))
+        for leaf in theirs:
+            alike = (
+                x for x in spare if leaf.path[0] == "state" and x.tensor.shape == leaf.tensor.shape
+            )
+            name = path_text(leaf.path).lstrip(".")
+            if partner := by_path.get(leaf.path) or (leaf.kind != "detail" and next(alike, None)):
+                spare, match = (
+                    left_over(spare, [partner]),
+                    match_of([partner], [leaf], terms.positions.turned),
+                )
+                gap = terms.gap(ROOT, match, terms.plan.precision)
+                yield self._judged(gap._replace(subject=f"what it writes to {name}"))
+            elif leaf.kind != "detail":
+                yield failure(ROOT, cannot_tell(f"Only the reference writes to {name}"))
+
+    def failure(self) -> CallFinding | None:
+        """The first that is wrong or could not be compared."""
+        ordered = sorted(self._outputs, key=lambda x: (x[0].leaf.kind != "item", -x[1].error.whole))
+        findings = itertools.chain(
+            self._unpaired(), (self._judged(x) for _, x in ordered), self._written()
+        )
+        return next((x for x in findings if x.is_wrong), None)

@@ -1,0 +1,1 @@
+"""Links the calls of two Runs, as a Plan."""
