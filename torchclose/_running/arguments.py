@@ -2,13 +2,13 @@
 
 import gc
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from .._core.memory import addresses, has_plain_memory, share_memory
-from .._core.trees import Attribute, Path, Walk, path_name, replaced
+from .._core.trees import Attribute, Leaf, Path, Walk, path_name, replaced
 
 __tracebackhide__ = True
 
@@ -119,6 +119,19 @@ def _overlaps(tensors: dict[Path, torch.Tensor], name: str) -> list[Overlap]:
     return [Overlap({path: tensors[path] for path in group}, name) for group in groups]
 
 
+def with_plain_paths(leaves: list[Leaf], known: Iterable[Any]) -> list[Leaf]:
+    """A tensor that is a key, as in an optimizer's state, becomes its number among `known`."""
+    distinct = dict.fromkeys(id(x) for x in known if isinstance(x, torch.Tensor))
+    numbers = {key: number for number, key in enumerate(distinct)}
+
+    def plain(step: Any) -> Any:
+        return (
+            numbers.setdefault(id(step), len(numbers)) if isinstance(step, torch.Tensor) else step
+        )
+
+    return [leaf._replace(path=tuple(map(plain, leaf.path))) for leaf in leaves]
+
+
 class CallArguments:
     """The arguments of a user's function, by position and by keyword.
 
@@ -127,7 +140,8 @@ class CallArguments:
 
     def __init__(self, tree: dict[int | str, Any], name: str = "`args` and `kwargs`") -> None:
         self.tree, self.name = tree, name
-        self.leaves = whole_walk(tree, name).leaves
+        leaves = whole_walk(tree, name).leaves
+        self.leaves = with_plain_paths(leaves, [x.value for x in leaves])
         paths: dict[int, Path] = {}
         self.tensors: dict[Path, torch.Tensor] = {}
         for path, value, _ in self.leaves:

@@ -14,7 +14,7 @@ import torch
 
 from .._core.dtypes import is_float8, is_integer
 from .._core.memory import has_plain_memory, write
-from .._core.precision import Precision, computing_precision, precision_of
+from .._core.precision import WORST_ERROR, Precision, computing_precision, precision_of
 from .._torch.modes import Handler, argument_of, mapped, tensors_in, written_by
 
 __tracebackhide__ = True
@@ -209,6 +209,8 @@ class RoundingNoise:
             own = precision_of(tensor.dtype).eps
             if not operation.rounds:  # just enough to decide between equal scores
                 return self.moved(tensor, min(own, _FLOAT32.eps))
+            if coarse and name in _CASTS and own > coarse.eps:
+                own *= WORST_ERROR  # a kernel may stay in the narrow dtype, and round once more
             moved = self.moved(tensor, max(own, summing(tensor.dtype), coarse.eps if coarse else 0))
             if coarse and coarse.tiny > _FLOAT32.tiny:  # float16's subnormal numbers are coarser
                 step = tensor.sgn() * coarse.rounding(0)

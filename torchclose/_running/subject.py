@@ -10,7 +10,7 @@ from .._core.trees import Attribute, Path, Walk
 from .._torch.compiled import run_uncompiled
 from .._torch.graph import leaves_under
 from .._torch.modes import Handler, can_intercept, intercepted, run_plainly
-from .arguments import Alias, CallArguments
+from .arguments import Alias, CallArguments, with_plain_paths
 from .state import State, restoring
 from .surroundings import Surroundings
 from .watch import Watch, storage_of
@@ -151,7 +151,8 @@ class SubjectCall:
 
     def arguments_now(self) -> dict[Path, Any]:
         """Every leaf of the arguments, those that the call put there too."""
-        now = {x.path: x.value for x in Walk(self.tree, self._subject.arguments.name).leaves}
+        leaves = Walk(self.tree, self._subject.arguments.name).leaves
+        now = {x.path: x.value for x in with_plain_paths(leaves, self.passed.values())}
         return now | {(*path, _GRAD): self.passed[path].grad for path in self._grads}
 
     def changed_arguments(self, before: Mapping[Path, torch.Tensor]) -> set[Path]:

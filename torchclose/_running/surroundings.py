@@ -18,6 +18,7 @@ from torch import nn
 
 from .._core.trees import Attribute, Leaf, Path, Walk, items_of
 from .._torch.compiled import WRAPPED
+from .arguments import with_plain_paths
 from .state import State, is_generator
 
 _LIBRARIES = {"torch", "torchclose", "triton", "numpy", "_pytest", *sys.stdlib_module_names}
@@ -164,6 +165,8 @@ class _Search:
         elif isinstance(value, nn.Module):
             for kind in dict.fromkeys(map(type, value.modules())):
                 self._hold(path, {"": inspect.getattr_static(kind, "forward")}, "")
+            for hook in (x for x in Walk(value).met.values() if isinstance(x, FunctionType)):
+                self._hold(path, {"": hook}, "")
         elif isinstance(value, type | ModuleType):
             if not _is_of_a_library(value):
                 self._hold(path, value)
@@ -213,18 +216,17 @@ class Surroundings:
 
     def tensors(self) -> dict[Path, torch.Tensor]:
         """As they are now, by paths such as `self.norm.running_mean`. One may have several."""
-        found, numbers = {}, dict[int, int]()
-
-        def plain(step: Any) -> Any:
-            """An optimizer's state has parameters for its keys."""
-            is_tensor = isinstance(step, torch.Tensor)
-            return numbers.setdefault(id(step), len(numbers)) if is_tensor else step
-
-        for root, value, _ in (leaf for holder in self._holders for leaf in holder.leaves()):
-            if isinstance(value, torch.Tensor | nn.Module):
-                for path, tensor, _ in Walk(value, "the model").tensors():
-                    steps = tuple(x for x in map(plain, (*root, *path)) if x not in ("", WRAPPED))
-                    found[steps] = tensor
-                    if tensor.is_leaf and not _is_lazy(tensor) and tensor.grad is not None:
-                        found[(*steps, Attribute("grad"))] = tensor.grad
+        leaves = [
+            leaf._replace(path=(*root, *leaf.path))
+            for holder in self._holders
+            for root, value, _ in holder.leaves()
+            if isinstance(value, torch.Tensor | nn.Module)
+            for leaf in Walk(value, "the model").tensors()
+        ]
+        found = {}
+        for path, tensor, _ in with_plain_paths(leaves, ()):
+            steps = tuple(x for x in path if x not in ("", WRAPPED))
+            found[steps] = tensor
+            if tensor.is_leaf and not _is_lazy(tensor) and tensor.grad is not None:
+                found[(*steps, Attribute("grad"))] = tensor.grad
         return {path: x for path, x in found.items() if not _is_lazy(x)}

@@ -12,7 +12,7 @@ import torch
 
 from ..accuracy import InUnits, in_units
 from ..dtypes import is_float8
-from ..precision import Precision, precision_of
+from ..precision import WORST_ERROR, Precision, precision_of
 
 # The `baseline_factor` that the limits below are for.
 DEFAULT_FACTOR = 2.0
@@ -296,7 +296,7 @@ class NudgedErrors:
         mean, rms = self._sum / self._count, (self._squares / self._count).sqrt()
         scatter = (rms.square() - mean.abs().square()).clamp_(min=0).sqrt_()
         least, zero = (floor / self._unit).clamp_(min=1), torch.zeros_like(mean)
-        persistent = excess(mean, zero, least.maximum(scatter))
+        persistent = excess(mean, zero, (least * WORST_ERROR).clamp_(min=1).maximum(scatter))
         if given is not None:  # a bug may need just these values, as one on equal scores does
             peculiar = excess(given, zero, least.maximum(rms))
             persistent = max(persistent, peculiar / _ROOM_FOR_ONE_DRAW)

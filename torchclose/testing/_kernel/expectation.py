@@ -198,7 +198,9 @@ class Judge:
         if is_wrong is None:
             exact = self._expectation.exact.get(slot, plain).to(plain.device)
             is_wrong = (actual != plain) & (actual != exact if exact.shape == plain.shape else True)
-            is_wrong = ties.never_chosen(is_wrong, self._samples(slot), actual.eq)
+            # Noise that is made larger than a rounding rarely lands on the very next code.
+            agrees = partial(ties.reaches, actual, plain) if self._limit > 1 else actual.eq
+            is_wrong = ties.never_chosen(is_wrong, self._samples(slot), agrees)
             why = "no rounding in the reference gives the kernel's value"
             if not is_wrong.any() and ties.are_too_many(actual, plain, self._samples(slot)):
                 is_wrong, why = actual != plain, "more differ than rounding would change"

@@ -30,6 +30,14 @@ def never_chosen(
     return doubtful
 
 
+def reaches(actual: torch.Tensor, plain: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+    """Where a noisy run gives the kernel's integer, or passes it as the next to the reference's."""
+    step = actual.long() - plain.long()
+    return (sample == actual) | (
+        (step.abs() == 1) & ((sample.long() - plain.long()).sign() == step)
+    )
+
+
 def are_too_many(
     actual: torch.Tensor, plain: torch.Tensor, samples: Iterator[torch.Tensor | None]
 ) -> bool:
