@@ -19,6 +19,7 @@ __tracebackhide__ = True
 _SCALES = (("large", "32", 2.0**5), ("large", "1024", 2.0**10), ("small", "2**-14", 2.0**-14))
 # Times the usual size. The softmax of such a row is 1 in one place, even in float32.
 _PEAK = 32
+_FAR_BELOW = -3e4  # finite in float16 too
 
 
 def _changed(tensors: Tensors, change: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
@@ -91,15 +92,11 @@ def _is_extreme(tensor: torch.Tensor) -> torch.Tensor:
     return ~(noise.for_arithmetic(tensor).abs() < torch.finfo(tensor.dtype).max / 2)
 
 
-def _has_broken_down(trial: Trial, slot: TensorSlot, plain: torch.Tensor, is_masked: bool) -> bool:
+def _has_broken_down(trial: Trial, slot: TensorSlot, plain: torch.Tensor) -> bool:
     if is_integer(plain.dtype) or is_float8(plain.dtype):
         return not is_integer(plain.dtype) and bool(noise.for_arithmetic(plain).isnan().any())
     given = trial.model.results.get(slot, plain[None])
     extreme = _is_extreme(plain)
-    if is_masked and plain.numel() and given.numel():  # the reference may write -1e30 for -inf
-        sizes = [noise.finite_size(noise.for_arithmetic(x)).max() for x in (plain, given)]
-        if sizes[0] * precision_of(plain.dtype).eps > sizes[1]:
-            return True
     return bool((extreme & ~_is_extreme(given) if given.shape == plain.shape else extreme).any())
 
 
@@ -113,11 +110,7 @@ def _fault_under(trial: Trial, variation: Variation, run: KernelRun) -> Fault | 
         if x in run.results and x in plain and not trial.is_plainly_wrong(x)
     ]
     slots = [x for x in slots if not same_bits(run.results[x], plain[x])]
-    broken = (
-        [x for x in plain if _has_broken_down(trial, x, plain[x], variation.name == "masked")]
-        if slots
-        else []
-    )
+    broken = [x for x in plain if _has_broken_down(trial, x, plain[x])] if slots else []
     # Where the reference breaks down, nobody is blamed.
     slots = [x for x in slots if all(k.is_gradient and not x.is_gradient for k in broken)]
     for slot in slots:
@@ -144,11 +137,23 @@ def _fault_under(trial: Trial, variation: Variation, run: KernelRun) -> Fault | 
     return None
 
 
+def _is_a_mask(trial: Trial, variation: Variation) -> bool:
+    """Whether the reference leaves out what is -inf, as it does what is far below the rest."""
+    finite = {slot: x.where(x != -torch.inf, _FAR_BELOW) for slot, x in variation.values.items()}
+    masked, low = trial.expect(variation), trial.expect(variation._replace(values=finite))
+    if not (masked and low):
+        return False
+    outputs = (slot for slot in masked.plain if not slot.is_gradient)
+    return all(x in low.plain and same_bits(masked.plain[x], low.plain[x]) for x in outputs)
+
+
 def check_range(trial: Trial) -> Iterator[Fault]:
     for group in _groups(trial):
         for variation in (x for x in group if x.values and x.name not in trial.skipped):
             run = trial.attempt(variation)
             if run and (found := _fault_under(trial, variation, run)):
+                if variation.name == "masked" and not _is_a_mask(trial, variation):
+                    continue
                 yield found
                 if not found.is_quiet:
                     break
