@@ -214,9 +214,10 @@ class Judgement:
             return messages.wrong(check, text)
         if not (verdict := self._doubt(allowed, spoiled)):
             return verdict
-        if must_resolve and not (
-            self._explicit or self._resolves(rounding.likely) or self._is_zero()
-        ):
+        # Large scatter casts no doubt on a gradient that is near enough without it.
+        is_near = self._within(error, check.own.rtol * numeric.size + numeric.noise).all()
+        excused = 0.0 if is_near else rounding.likely
+        if must_resolve and not (self._explicit or self._resolves(excused) or self._is_zero()):
             return messages.cannot_tell(check, self._weakness())
         return RIGHT
 
