@@ -137,6 +137,16 @@ def test_weights_that_the_input_does_not_reach(dtype, compare):
     assert blamed(compare(port, model, tokens)) == ["words", "experts.2.w1", "experts.3.w1"]
 
 
+def test_table_that_is_off_by_less_than_a_rounding():
+    def build(base):
+        rope = Apply(lambda m, x: x * m.frequencies.cos())
+        rope.register_buffer("frequencies", base ** -(torch.arange(16) / 16))
+        return chain(rope=rope)
+
+    assert compare_modules(build(1e4).bfloat16(), build(1e4), X)
+    assert blamed(compare_modules(build(1.005e4).bfloat16(), build(1e4), X)) == ["rope"]
+
+
 def test_weight_in_another_form_is_no_bug_unless_a_part_is_wrong():
     model = chain(words=Apply(lambda m, x: 4 * m.weight[x], weight=nn.Parameter(X[0].clone())))
     port = chain(words=nn.Embedding.from_pretrained(4 * X[0], freeze=False))

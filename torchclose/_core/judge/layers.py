@@ -44,6 +44,9 @@ _ALL_NOISE, _ALL_NOISE_SHARE = 0.5, 4.0
 # value, but may be a table that each model works out itself, so it counts in bfloat16 at least.
 # A weight norm rounds several times.
 PARAMETER_ROUNDINGS, BUFFER_ROUNDINGS, DERIVED_ROUNDINGS = 1.0, 0.6, 2.5
+# Two right tables round to the same 16 bits but for a few elements. With another base for RoPE,
+# more than this share do not, though none need be off by a whole rounding.
+MOVED_IN_TABLE = 1 / 4
 # An element near zero may be off by this share of one rounding of a usual element.
 _STRAY_SHARE = 1 / 16
 

@@ -11,15 +11,17 @@ from ..._core.judge.layers import (
     BUFFER_ROUNDINGS,
     DERIVED_ROUNDINGS,
     GROSS_ERROR,
+    MOVED_IN_TABLE,
     PARAMETER_ROUNDINGS,
     coarsest,
+    is_16_bit,
     weight_tolerance,
 )
 from ..._core.tolerance import Tolerance
 from ..._weights.sketches import sample_of
 from ..names import nearest_among
 from ..pairing.weights import PairedWeights, WeightPair
-from ..tensors import Comparands, computes
+from ..tensors import Comparands, cast, computes
 from ..trace.run import Slot
 from .blame import ByCall
 from .measured import failure
@@ -63,6 +65,11 @@ def _gap(
     size = float(sample_of(pair.expected).values.abs().median())
     tolerance = weight_tolerance(dtype, roundings, limit, size)._replace(mask=pair.mask)
     found = pair.comparison(tolerance)
+    if found and not is_parameter and is_16_bit(mine.dtype):
+        exact = Tolerance(0.0, 0.0, True, False, pair.mask)
+        moved = pair._replace(expected=cast(pair.expected, mine.dtype)).comparison(exact)
+        if moved.mismatches > MOVED_IN_TABLE * moved.numel:
+            tolerance, found = exact, moved
     if found:
         return None
     # Another class may use a buffer of the same name otherwise, and a cache holds anything.
