@@ -138,10 +138,12 @@ def test_weights_that_the_input_does_not_reach(dtype, compare):
 
 
 def test_table_that_is_off_by_less_than_a_rounding():
+    first = nn.Linear(16, 16)
+
     def build(base):
         rope = Apply(lambda m, x: x * m.frequencies.cos())
         rope.register_buffer("frequencies", base ** -(torch.arange(16) / 16))
-        return chain(rope=rope)
+        return chain(fc=twin(first), rope=rope)
 
     assert compare_modules(build(1e4).bfloat16(), build(1e4), X)
     assert blamed(compare_modules(build(1.005e4).bfloat16(), build(1e4), X)) == ["rope"]
