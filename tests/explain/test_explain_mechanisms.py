@@ -237,3 +237,12 @@ def test_a_large_tensor_on_a_device_with_no_kernel_is_explained_as_on_the_cpu(st
 def test_a_range_has_two_ends():
     assert span(1.0801, 1.0804) == "from 1.0801 to 1.0804"
     assert span(0.51234, 2) == "from 0.512 to 2"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_error_as_large_as_the_values_is_no_noise(seed):
+    torch.manual_seed(seed)
+    unrelated = torch.randn(6, 100)
+    codes = torch.randint(256, (2, 40, 40)).unbind()
+    for pair in (unrelated, torch.randn(6, 100) / 200), (unrelated, torch.zeros(6, 100)), codes:
+        assert "noise" not in str(explain(*pair))

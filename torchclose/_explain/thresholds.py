@@ -60,7 +60,7 @@ SLABS = 32  # the first of so many is where a tile is sought that no profile sho
 SHORTEST_DIAGONAL = 6  # a smaller matrix has too few diagonals to tell them from rows
 
 # Claims.
-SMALL = 1 / 8  # of the values' size; a larger error is not called noise, or blamed on precision
+SMALL = 1 / 2  # of the values' size; a larger error is not called noise, or blamed on precision
 FEWEST_ERRORS = 4  # with fewer, some cause fits by accident
 EXCEPTIONS = 0.12  # of the errors, which a claim may leave unexplained if it counts them
 MOST = 0.8  # of the errors, which must be of one kind for that kind to be their cause

@@ -303,11 +303,9 @@ class _Running:
             _at(Stage.OTHER_CALL, lambda: self._backward(self._forward(others)))
         forward = self._forward(variation.values)
         run = KernelRun(is_several=is_several(forward.call.result))
-        if variation.other_call is OtherCall.BETWEEN:
+        if variation.other_call is OtherCall.BETWEEN and not _is_from_a_graph(forward.tensors()):
             other = _at(Stage.OTHER_CALL, lambda: self._forward(self._inputs.other_values()))
-        # An output of a CUDA graph refuses to be read once another call has taken its memory.
-        stage = Stage.OTHER_CALL if other else Stage.FORWARD
-        _at(stage, lambda: self._note(run, forward.outputs | self._left(forward)))
+        self._note(run, forward.outputs | self._left(forward))
         gradients = self._backward(forward)
         if other:
             _at(Stage.OTHER_CALL, lambda: self._backward(other))
@@ -318,6 +316,17 @@ class _Running:
         if observe:
             observe(forward.call, forward.tensors())
         return run
+
+
+def _is_from_a_graph(outputs: Tensors) -> bool:
+    """An output in the pool of a CUDA graph lasts until the next call, as PyTorch documents."""
+    places = [x.data_ptr() for x in outputs.values() if x.is_cuda and has_plain_memory(x)]
+    return any(
+        0 <= place - segment["address"] < segment["total_size"]
+        for segment in (torch.cuda.memory_snapshot() if places else ())
+        if any(segment["segment_pool_id"])
+        for place in places
+    )
 
 
 def _wait_for_copies(inputs: Tensors) -> None:
