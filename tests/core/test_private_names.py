@@ -17,6 +17,13 @@ PRIVATE = re.compile(r"_(?!_)\w+")
 OF_INSTANCES = {x for x in (*dir(torch.Tensor), *dir(torch.nn.Module())) if PRIVATE.fullmatch(x)}
 
 
+def chain_of(node):
+    """Without the arguments of calls, whose names are looked at on their own."""
+    if isinstance(node, ast.Attribute):
+        return f"{chain_of(node.value)}.{node.attr}"
+    return chain_of(node.func) if isinstance(node, ast.Call) else ast.unparse(node)
+
+
 def dotted_names(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -24,7 +31,7 @@ def dotted_names(tree):
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Attribute):
-            yield ast.unparse(node)
+            yield chain_of(node)
 
 
 def is_private_to_pytorch(name):

@@ -127,3 +127,13 @@ def test_on_a_device(name, device):
 def test_in_each_dtype_over_five_seeds(name, dtype):
     for seed in range(5):
         check(name, dtype, seed)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_attention_that_is_long_enough_to_be_tiled(dtype):
+    def reference(q, k, v):
+        return ((q.float() @ k.float().mT / 8).softmax(-1) @ v.float()).to(dtype)
+
+    args = [torch.randn(1, 4, 256, 64).to(dtype).requires_grad_() for _ in range(3)]
+    check_kernel(F.scaled_dot_product_attention, reference, args, skip=("layouts", "memory"))

@@ -40,7 +40,7 @@ CASES = {
     ("scale", "reuses the incoming gradient"): (["memory"], "changed the incoming gradient"),
     ("scale", "assumes a dense incoming gradient"): (
         ["layouts"],
-        "the incoming gradient of output 0 is expanded",
+        "(?s)when the incoming gradient of output 0 has padded rows.*'expanded'",
     ),
 }
 

@@ -107,7 +107,7 @@ class RoundingNoise:
             pool = self._pools[eps, dtype, like.device] = (1 + eps * pool).to(like.device)
         start, count = self._offsets.randrange(_POOL), like.numel()
         if count > _POOL:
-            pool, start = pool[start : start + _POOL].repeat(count // _POOL + 1), 0
+            pool, start = pool[start : start + _POOL].expand(count // _POOL + 1, -1).reshape(-1), 0
         return pool[start : start + count].view(like.shape)
 
     def moved(self, tensor: torch.Tensor, eps: float) -> torch.Tensor:

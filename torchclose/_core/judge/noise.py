@@ -34,6 +34,9 @@ ROOM_FOR_ANOTHER_CALL = 2.0
 # Inputs that we made up may be far from what a formula was chosen for. The faults that they are
 # to find, such as a wrong epsilon, are at hundreds of units.
 ROOM_FOR_MADE_UP_VALUES = 8.0
+# A gradient on those is held to no finer a rounding. Fused attention computes its scores again in
+# the backward, and at scores of thousands float32 has about this much left of a probability.
+_MADE_UP_GRADIENT = 2.0**-10
 
 # A result must be so many times nearer to the truth than zeros are, or the old contents.
 MARGIN_TO_IDLE = 4.0
@@ -215,9 +218,10 @@ def made_up_floor(values: torch.Tensor, given: float, own: Precision, is_gradien
     `given` is the usual size on the given inputs. A tanh that saturates, or that is computed as
     2 * sigmoid(2 * x) - 1, keeps the absolute error that it had there.
     """
-    kept = own.eps if is_gradient else _STRAY_ROUNDINGS * min(own.eps, _FLOAT32.eps)
+    eps = max(own.eps, _MADE_UP_GRADIENT) if is_gradient else own.eps
+    kept = eps if is_gradient else _STRAY_ROUNDINGS * min(eps, _FLOAT32.eps)
     usual = min(usual_size(finite_size(values)), torch.finfo(own.dtype).max)
-    return max(own.eps * usual, kept * given)
+    return max(eps * usual, kept * given)
 
 
 def between_calls(unit: torch.Tensor) -> torch.Tensor:
