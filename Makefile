@@ -54,8 +54,9 @@ test-devices: build
 test-large: build
 	$(PYTHON) -m pytest -m large
 
+# SWEEP=tests/kernel leaves out the gradient check's, which takes half an hour.
 test-sweep: build
-	$(PYTHON) -m pytest -m sweep --numprocesses=$(JOBS)
+	$(PYTHON) -m pytest -m sweep --numprocesses=$(JOBS) $(SWEEP)
 
 bench: build
 	$(PYTHON) benchmarks/run.py $(BENCH)
