@@ -1,5 +1,7 @@
 """--by-content on conversions of a small Llama: the right ones, and each with one mistake."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -159,7 +161,39 @@ def test_an_exchange_in_every_layer_that_the_words_show(check):
     names = {"model.layers": "blk", "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up"}
     assert check(renamed(llama(), names), llama())[0] == 0
     assert check(renamed(exchanged(llama(), "gate", "up"), names), llama())[0] == 1
-    assert check(renamed(exchanged(llama(), "k_proj", "v_proj")), llama())[0] == 1
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("k_proj", "v_proj"),
+        ("gate", "up"),
+        ("input_layernorm", "post_attention_layernorm"),
+        ("lm_head", "model.embed_tokens"),
+        ("model.norm.weight", "model.layers.1.input_layernorm.weight"),
+    ],
+    ids=lambda pair: pair[0],
+)
+def test_an_exchange_that_the_usual_names_show(check, pair):
+    original = {**llama(), "lm_head.weight": llama()["model.embed_tokens.weight"].flip(0)}
+    ports = (
+        renamed(permuted(x), META | {"lm_head": "output"})
+        for x in (original, exchanged(original, *pair))
+    )
+    assert [check(x, original)[0] for x in ports] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"up_proj": "w1", "gate_proj": "w2", "down_proj": "c_proj"},
+        {"gate_proj": "w1", "up_proj": "w2", "down_proj": "w3"},
+        {"input_layernorm": "ffn_norm", "post_attention_layernorm": "post_ffw_norm"},
+    ],
+    ids=str,
+)
+def test_the_usual_names_may_have_other_meanings(check, names):
+    assert check(renamed(llama(), names), llama())[0] == 0
 
 
 @pytest.mark.parametrize("names", [{}, {"weight": "g", "bias": "b"}], ids=["words", "pattern"])
@@ -178,14 +212,18 @@ def test_the_name_of_a_fused_weight_tells_its_order(check, order, status):
         pieces = [a.pop(f"{mlp}.{name}_proj.weight") for name in order]
         a[f"{mlp}.gate_up_proj.weight"] = torch.cat(pieces)
     assert check(a, llama())[0] == status
-    out = check(fused(exchanged(llama(), "k_proj", "v_proj")), llama())[1]
-    assert "check: layers.*.attention.wqkv.weight has its pieces in another order" in out
+
+
+@pytest.mark.parametrize("name", ["wqkv", "qkv_proj", "c_attn", "W_pack"])
+def test_queries_keys_and_values_are_fused_in_that_order(check, name):
+    ports = (fused(permuted(x)) for x in (llama(), exchanged(llama(), "k_proj", "v_proj")))
+    assert [check(renamed(x, {"wqkv": name}), llama())[0] for x in ports] == [0, 1]
 
 
 def test_an_embedding_in_the_place_of_the_head(check):
     original = {**llama(), "lm_head.weight": llama()["model.embed_tokens.weight"].flip(0)}
     wrong, names = exchanged(original, "lm_head", "model.embed_tokens"), META | {"lm_head": "head"}
-    assert [check(renamed(x, names), original)[0] for x in (original, wrong)] == [0, 1]
+    assert [check(renamed(permuted(x), names), original)[0] for x in (original, wrong)] == [0, 1]
 
 
 def test_permuted_gains_that_are_all_near_one(check):
@@ -211,19 +249,68 @@ def test_a_mistake_in_every_layer_is_in_plain_sight(diff, layers):
     lines = diff(a, llama(layers), "--by-content")[1].splitlines()
     line = f"renamed: A's layers.*.ffn.w1.weight is B's model.layers.*.mlp.up_proj.weight ({layers}"
     assert f"{line} times)" in lines and sum(x.startswith("renamed") for x in lines) == 12
-    assert sum(x.startswith("check: ") and "a head differently" in x for x in lines) == 2
 
 
-@pytest.mark.parametrize(("kind", "status"), [("llama", 1), ("llama4", 0)])
-def test_a_config_tells_that_the_permutation_was_forgotten(check, tmp_path, kind, status):
-    (folder := tmp_path / "original").mkdir()
-    save_file(llama(), folder / "model.safetensors")
-    (folder / "config.json").write_text(f'{{"model_type": "{kind}"}}')
-    assert [check(fused(x), folder)[0] for x in (permuted(llama()), llama())] == [0, status]
+ROWS_IN_METAS_FILE = {
+    "right": (interleaved, 0, 0),
+    "forgotten": (torch.clone, 1, 1),
+    "backwards": (lambda x: x[interleaved(torch.arange(len(x))).argsort()], 1, 1),
+    "half of each head": (
+        lambda x: torch.cat(
+            [interleaved(h, 8) if at % 2 == 0 else h for at, h in enumerate(x.split(8))]
+        ),
+        1,
+        1,
+    ),
+    "heads of another size": (lambda x: interleaved(x, 32), 0, 1),
+}
 
 
-def test_a_square_that_no_layer_transposed_is_pointed_out(check):
+def llama_folder(path, tensors, kind="llama"):
+    path.mkdir()
+    save_file(tensors, path / "model.safetensors")
+    config = {"model_type": kind, "hidden_size": 64, "num_attention_heads": 4}
+    (path / "config.json").write_text(json.dumps(config))
+    return path
+
+
+@pytest.mark.parametrize("naming", [renamed, fused], ids=lambda x: x.__name__)
+@pytest.mark.parametrize("case", ROWS_IN_METAS_FILE)
+def test_metas_names_tell_the_order_of_rows(check, tmp_path, case, naming):
+    change, *statuses = ROWS_IN_METAS_FILE[case]
+    port = naming(changed(llama(), change, ".q_", ".k_"))
+    originals = llama(), llama_folder(tmp_path / "original", llama())
+    assert [check(port, x)[0] for x in originals] == statuses
+
+
+def test_relatives_of_llama_may_keep_the_order_of_rows(check, tmp_path):
+    for port, original in (
+        (llama(), llama_folder(tmp_path / "original", llama(), "llama4")),
+        (llama(extras=True), llama(extras=True)),
+    ):
+        status, out = check(renamed(port), original)
+        assert status == 0 and "a head differently" in out
+
+
+def test_two_folders_of_one_llama_have_one_order_of_rows(diff, tmp_path):
+    a, b = llama_folder(tmp_path / "a", permuted(llama())), llama_folder(tmp_path / "b", llama())
+    assert diff(a, b, "--by-content")[0] == 1
+
+
+@pytest.mark.parametrize("naming", [renamed, fused], ids=lambda x: x.__name__)
+def test_gguf_has_the_rows_of_metas_file(diff, tmp_path, naming):
+    names = {"model.layers": "blk", "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k"}
+    values = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2}
+    metas = permuted(llama())
+    for rows, status in (metas, 0), (permuted(metas), 1):
+        save_gguf(renamed(rows, names), tmp_path / "a.gguf", values=values, architecture="llama")
+        assert diff(tmp_path / "a.gguf", naming(metas), "--by-content")[0] == status
+
+
+def test_a_square_that_no_layer_transposed(check):
     status, out = check(changed(transposed(llama()), torch.t, "o_proj"), llama())
+    assert status == 1 and "out of order: model.layers.*.self_attn.o_proj.weight is square" in out
+    status, out = check(changed(llama(), torch.t, "mlp"), llama())
     assert status == 0 and "check: model.layers.*.self_attn.o_proj.weight is square" in out
 
 
@@ -294,3 +381,8 @@ def test_experts_that_are_nearly_alike(check, case, spread):
     if spread >= 1e-3:
         wrong = exchanged(original, "1.experts.3.", "1.experts.7.")
         assert check(EXPERTS[case](wrong), original)[0] == 1
+
+
+@pytest.mark.parametrize("case", ["renamed", "stacked"])
+def test_gate_and_up_exchanged_in_every_expert(check, case):
+    assert check(EXPERTS[case](exchanged(upcycled(1), "gate", "up")), upcycled(1))[0] == 1

@@ -52,6 +52,12 @@ def test_float8_weights_that_are_lost_or_too_large(diff, size, factor):
     assert diff({"w": (factor * b).to(torch.float8_e4m3fn)}, {"w": b})[0] == 1
 
 
+def test_a_large_sparse_tensor_that_is_lost(diff, tmp_path):
+    b = torch.sparse_coo_tensor([[1], [1]], [1e-9], (2000, 2000), check_invariants=True)
+    torch.save({"w": b}, tmp_path / "b")
+    assert diff({"w": b.half()}, tmp_path / "b", saver=torch.save)[0] == 1
+
+
 def test_an_integer_is_not_rounded(diff):
     b = {"step": torch.tensor(1001)}
     assert [diff({"step": b["step"].to(x)}, b)[0] for x in (torch.half, torch.bfloat16)] == [0, 1]

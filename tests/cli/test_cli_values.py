@@ -1,4 +1,4 @@
-"""A number that both sides have counts. All else that differs, and is no tensor, is named."""
+"""Numbers and settings count. All else that differs, and is no tensor, is named."""
 
 import json
 import math
@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.checkpoints import diff_fixture, save_gguf  # noqa: F401
+from torch import nn
 
 ONE = {"w": torch.ones(4)}
 
@@ -48,6 +49,10 @@ def test_the_report_of_values(diff, tmp_path):
         (1, 1.0, 0),
         (np.float32(0.1), 0.1, 0),
         ("run 1", "run 2", 0),
+        ({1, 2}, {1, 3}, 1),
+        ({"x"}, {"y"}, 0),
+        (b"\x00\xff", b"\x00\xfe", 1),
+        (b"run 1", b"run 2", 0),
     ],
 )
 def test_which_values_count(diff, tmp_path, a, b, status):
@@ -68,6 +73,8 @@ def test_numbers_in_the_metadata_of_safetensors(diff, tmp_path, a, b, status):
         ("llama.rope.freq_base", 1e4, 5e5, 1),
         ("llama.attention.head_count_kv", [2, 2], [2, 4], 1),
         ("tokenizer.ggml.token_type", [1] * 5000, [1] * 4999 + [3], 1),
+        ("llama.rope.scaling.type", "linear", "yarn", 1),
+        ("tokenizer.ggml.tokens", ["x", "y"], ["y", "x"], 1),
         ("general.file_type", 1, 7, 0),
         ("general.name", "x", "y", 0),
     ],
@@ -102,9 +109,20 @@ def test_gguf_against_the_config_that_it_was_made_from(diff, tmp_path, base, sta
     ("a", "b", "status", "line"),
     [
         ({"rope": {"theta": 1e4}}, {"rope": {"theta": 5e5}}, 1, "config.json/rope.theta is 1"),
-        ({"act": "gelu"}, {"act": "silu"}, 0, "config.json/act is 'gelu' in A"),
+        ({"act": "gelu"}, {"act": "silu"}, 1, "config.json/act is 'gelu' in A"),
         (dict.fromkeys("abcde", 1), {}, 0, "only A has config.json/e"),
-        ({"quantization_config": {"bits": 4}}, {"quantization_config": {"bits": 8}}, 0, "bits is"),
+        ({"quantization_config": {"bits": 4}}, {"quantization_config": {"bits": 8}}, 1, "bits is"),
+        ({"id2label": {0: "no"}}, {"id2label": {0: "yes"}}, 1, "id2label.0 is"),
+        ({"torch_dtype": "float16"}, {"torch_dtype": "float32"}, 0, "(not counted)"),
+        ({"use_cache": True}, {"use_cache": False}, 0, "(not counted)"),
+        (
+            {"rope_scaling": None},
+            {"rope_scaling": {"factor": 8}},
+            1,
+            "factor is 1.0 (by default) in A",
+        ),
+        ({"rope_parameters": {"rope_theta": 1e4}}, {"rope_theta": 5e5}, 1, "rope_theta is 1"),
+        ({"rope_parameters": {"rope_theta": 1e4}}, {"rope_theta": 1e4}, 0, "close"),
         ("{", {}, 2, "not compared: config.json"),
     ],
 )
@@ -113,6 +131,48 @@ def test_the_keys_of_a_config_are_named(diff, tmp_path, a, b, status, line):
     found, out, _ = diff(*pair)
     assert found == status and line in out
     assert diff(*pair, "--ignore", "config.json")[:2] == (0, "close: all 1 tensor\n")
+
+
+def test_two_schemes_may_hold_the_same_values(diff, tmp_path):
+    configs = ({"config.json": {"quantization_config": {"bits": bits}}} for bits in (4, 8))
+    assert diff(*map(folder, (tmp_path / "a", tmp_path / "b"), configs), "--dequantize")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["params.json", "scheduler_config.json"])
+def test_the_configs_of_other_libraries_count(diff, tmp_path, name):
+    assert diff(*(folder(tmp_path / str(x), {name: {"x": x}}) for x in (1, 2)))[0] == 1
+
+
+@pytest.mark.parametrize(("base", "status"), [(1e4, 0), (5e5, 1)])
+def test_gguf_without_a_base_has_the_default(diff, tmp_path, base, status):
+    save_gguf(ONE, tmp_path / "a", architecture="llama")
+    save_gguf(ONE, tmp_path / "b", values={"llama.rope.freq_base": base}, architecture="llama")
+    for b in tmp_path / "b", folder(tmp_path / "c", {"config.json": {"rope_theta": base}}):
+        assert [diff(tmp_path / "a", b)[0], diff(b, tmp_path / "a")[0]] == [status] * 2
+
+
+@pytest.mark.parametrize(("key", "right"), [("block_count", 3), ("rope.dimension_count", 16)])
+def test_the_sizes_of_a_llama_in_gguf(diff, tmp_path, key, right):
+    config = {"num_hidden_layers": 3, "hidden_size": 64, "num_attention_heads": 4}
+    original = folder(tmp_path / "b", {"config.json": {**config, "model_type": "llama"}})
+    for value, status in (right, 0), (2, 1):
+        save_gguf(ONE, tmp_path / "a", values={f"llama.{key}": value}, architecture="llama")
+        assert diff(tmp_path / "a", original)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "status"),
+    [
+        (nn.Tanh(), nn.Sigmoid(), 1),
+        (nn.GELU("tanh"), nn.GELU(), 1),
+        (nn.ReLU(inplace=True), nn.ReLU(), 0),
+    ],
+    ids=str,
+)
+def test_pickled_modules_that_compute_otherwise(diff, tmp_path, a, b, status):
+    for name, last in ("a", a), ("b", b):
+        torch.save(nn.Sequential(nn.LayerNorm(4), last), tmp_path / name)
+    assert diff(tmp_path / "a", tmp_path / "b")[0] == status
 
 
 def test_a_file_that_is_passed_over_is_named_if_it_differs(diff, tmp_path):

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from ..._weights.keys import Key, Rule, labelled
 from ..read.checkpoint import CheckpointPart, read_checkpoint
-from ..read.configs import holds_llama
+from ..read.configs import model_config
 from ..read.entries import Entry, Trouble, Unreadable
 from .comparing import Skipped
 from .files import Match, match_parts
 from .flags import Flags
 from .naming import Side, apply_rules, is_ignored
-from .other_files import compare_other_files, configured_values, have_the_same_bytes
+from .other_files import compare_other_files, have_the_same_bytes, values_to_compare
 from .result import Missing, Result
 from .tensors import compare_sides
 from .values import Value, differing_values
@@ -114,7 +114,7 @@ def diff(a: Path, b: Path, naming: Naming, flags: Flags) -> Result:
         if unread := [part for part in present if part.trouble]:
             _add_unread(result, match, unread[0])
         elif match.a and match.b:
-            values = configured_values(a, match.a, match.b), configured_values(b, match.b, match.a)
+            values = values_to_compare(a, match.a, b, match.b)
             result.values.extend(differing_values(match.label, *values, naming.ignored))
             _add_keys(result, sides, at, match, naming.ignored)
         else:
@@ -123,8 +123,9 @@ def diff(a: Path, b: Path, naming: Naming, flags: Flags) -> Result:
         if len(present) == 1 and present[0].may_hold_tensors:
             lone.append(match)
     if a.is_dir() and b.is_dir():
-        compare_other_files(result, a, b, naming.ignored)
-    compare_sides(result, *sides, flags, flags.by_content and (holds_llama(a) or holds_llama(b)))
+        compare_other_files(result, a, b, naming.ignored, flags.dequantize)
+    configs = (model_config(a), model_config(b)) if flags.by_content else ({}, {})
+    compare_sides(result, *sides, flags, configs)
     lone_in_a, lone_in_b = [m.a for m in lone if m.a], [m.b for m in lone if m.b]
     _add_lone_parts(result, result.only_in_a, lone_in_a, lone_in_b)
     _add_lone_parts(result, result.only_in_b, lone_in_b, lone_in_a)

@@ -1,8 +1,8 @@
 """GGUF may hold queries and keys with the halves of each head interleaved, for rotary embeddings.
 
-Under Hugging Face's names the other side has the halves apart. Under other names that depends on
-where it comes from, so the values decide. They decide once for all tensors: a file with some in
-each order is broken.
+Under Hugging Face's names the other side has the halves apart, and under Meta's it has them
+interleaved. Under other names the values decide. They decide once for all tensors: a file with some
+in each order is broken.
 """
 
 import re
@@ -11,6 +11,7 @@ from dataclasses import replace
 from ..read.entries import Entry
 from .sampling import Sketches, interleaving_of
 
+META_QUERY_OR_KEY = re.compile(r"layers\.\d+\.attention\.w(q|k|qkv)\.weight")
 _VOTERS = 5
 _HALVES_APART = re.compile(r"\b[qk]_proj\b")
 
@@ -21,7 +22,9 @@ def must_have_other_orders(a: Entry, b: Entry) -> bool:
 
 
 def may_have_other_orders(a: Entry, b: Entry) -> bool:
-    return bool(a.interleaved_heads) != bool(b.interleaved_heads)
+    plain = b if a.interleaved_heads else a
+    is_on_one_side = bool(a.interleaved_heads) != bool(b.interleaved_heads)
+    return is_on_one_side and not META_QUERY_OR_KEY.fullmatch(plain.key)
 
 
 def have_other_orders(pairs: list[tuple[Entry, Entry]], sketches: Sketches) -> bool:

@@ -7,16 +7,18 @@ from dataclasses import replace
 from ..._weights.keys import Key
 from ..._weights.layouts import Arrangement
 from ..._weights.renames import find_renames
+from ..read.configs import Config
 from ..read.entries import Entry
 from .checks.exchanges import find_exchanges, find_misordered
-from .checks.layouts import find_disagreements, find_unpermuted, find_unturned
+from .checks.layouts import find_disagreements, find_unturned
+from .checks.llama import find_wrong_rows
 from .checks.order import find_oddities
-from .checks.words import letters_of_qkv
 from .comparing import NEEDS_DEQUANTIZING, Pair, Skipped, compare_again, compare_pair, with_progress
 from .copies import find_copies
 from .flags import Flags
 from .fused import find_fused
 from .interleaving import (
+    META_QUERY_OR_KEY,
     deinterleaved,
     have_other_orders,
     may_have_other_orders,
@@ -106,6 +108,8 @@ def _compare_interleaved_pieces(
     result: Result, lone: tuple[Side, Side], sketches: Sketches, flags: Flags
 ) -> Iterator[KeyedPair]:
     """GGUF may hold the queries and keys of a fused weight as separate tensors."""
+    if any(META_QUERY_OR_KEY.fullmatch(x.key) for side in lone for x in side.values()):
+        return
     undone = [(side, key, x) for side in lone for key, x in side.items() if x.interleaved_heads]
     for side, key, entry in undone:
         side[key] = deinterleaved(entry)
@@ -123,14 +127,16 @@ def _check_names(result: Result, a: Side, b: Side, sketches: Sketches) -> None:
     relations = [Relation("renamed", (x,), (y,)) for x, y in result.renamed] + result.relations
     in_a, in_b = sketches.alike(a), sketches.alike(b)
     told = [x for x in relations if in_a.isdisjoint(x.a) and in_b.isdisjoint(x.b)]
-    edges = (x.edges[0] for x in relations if x.kind == "renamed")
+    # A stack of experts is named as each of them is.
+    edges = (x.edges[0] for x in relations if len({key.family for key in x.a + x.b}) <= 2)
     renamed = {(x, y): sketch for x, y in edges if (sketch := sketches.get(a[x]))}
     result.oddities.extend([*find_oddities(told), *find_exchanges(told, renamed)])
     result.oddities.extend(find_misordered(told))
-    result.doubts.extend(find_misordered(told, letters_of_qkv))
 
 
-def _check_layouts(result: Result, links: list[KeyedPair], flags: Flags, is_llama: bool) -> None:
+def _check_layouts(
+    result: Result, links: list[KeyedPair], flags: Flags, configs: tuple[Config, Config]
+) -> None:
     def fits(pair: Pair, layout: Arrangement) -> bool:
         if layout.rotary and pair.shapes[1][layout.dim] % layout.rotary.head:
             return False
@@ -139,8 +145,8 @@ def _check_layouts(result: Result, links: list[KeyedPair], flags: Flags, is_llam
 
     result.oddities.extend(find_disagreements(links, fits))
     if flags.by_content:
-        result.doubts.extend(find_unturned(links))
-        (result.oddities if is_llama else result.doubts).extend(find_unpermuted(links))
+        for found, is_certain in *find_unturned(links, fits), *find_wrong_rows(links, configs):
+            (result.oddities if is_certain else result.doubts).append(found)
 
 
 def _diagnose_rows(result: Result, flags: Flags) -> None:
@@ -151,8 +157,9 @@ def _diagnose_rows(result: Result, flags: Flags) -> None:
             result.pairs[at] = replace(pair, diagnosis=again.diagnosis)
 
 
-def compare_sides(result: Result, a: Side, b: Side, flags: Flags, is_llama: bool) -> None:
-    """`is_llama` if a side is known to be Hugging Face's Llama, or a close relative."""
+def compare_sides(
+    result: Result, a: Side, b: Side, flags: Flags, configs: tuple[Config, Config]
+) -> None:
     sketches, quiet = Sketches(), replace(flags, diagnoses=False)
     first = flags if flags.rows is None else quiet
     partners = _pair_keys(result, a, b, sketches)
@@ -162,7 +169,7 @@ def compare_sides(result: Result, a: Side, b: Side, flags: Flags, is_llama: bool
     links += _compare_pieces(result, lone, sketches, first)
     links += _compare_interleaved_pieces(result, lone, sketches, first)
     _check_names(result, a, b, sketches)
-    _check_layouts(result, links, quiet, is_llama)
+    _check_layouts(result, links, quiet, configs)
     compare = functools.partial(_by_values, replace(quiet, check_dtype=False, by_content=False))
     result.relations.extend(find_copies((a, b), lone, compared, sketches, compare))
     for missing, side in zip((result.only_in_a, result.only_in_b), lone, strict=True):

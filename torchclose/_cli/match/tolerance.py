@@ -37,7 +37,7 @@ def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
 def _is_lost(x: torch.Tensor, y: torch.Tensor) -> bool:
     """Whether a side is all zeros. A cast that leaves nothing of a tensor is no copy of it."""
     # The first elements spare nearly every tensor a pass.
-    firsts = (side[(0,) * side.dim()].item() if side.numel() else 1 for side in (x, y))
+    firsts = (side[(0,) * side.dim()].item() if side.numel() else 0 for side in (x, y))
     return any(
         first == 0 and allclose(side, _zeros_like(side), 0, 0)
         for first, side in zip(firsts, (x, y), strict=True)

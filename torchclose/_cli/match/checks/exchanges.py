@@ -7,7 +7,7 @@ from typing import TypeVar
 from ...._weights.keys import Key
 from ...._weights.sketches import Sketch
 from ..result import Oddity, Relation
-from .words import words_of
+from .words import words_of, words_of_fused
 
 _T = TypeVar("_T")
 _Edge = tuple[Key, Key]
@@ -37,6 +37,19 @@ def _against_the_pattern(edges: list[_Edge], kind: Callable[[Key], Hashable]) ->
     return (edge for edge, arrow in arrows.items() if arrow in circles)
 
 
+def _out_of_the_layers(edges: list[_Edge]) -> Iterator[_Edge]:
+    """As where the final norm and one of a layer hold each other's values."""
+    outside = {(y.family, y.indices) for x, y in edges if not x.indices}
+    alike = Counter((x.family, y.family) for x, y in edges if x.indices == y.indices)
+    for x, y in edges:
+        if x.indices and not y.indices:
+            usual = (
+                other for (own, other), count in alike.items() if own == x.family and count > 1
+            )
+            if any((family, x.indices) in outside for family in usual):
+                yield x, y
+
+
 def _against_the_words(sketches: Mapping[_Edge, Sketch]) -> Iterator[_Edge]:
     """As where `ffn_up` holds `gate_proj`, and `ffn_gate` holds `up_proj`."""
     examples = {(x.family, y.family): (x, y) for x, y in reversed(list(sketches))}
@@ -60,15 +73,13 @@ def _against_the_words(sketches: Mapping[_Edge, Sketch]) -> Iterator[_Edge]:
     return (edge for edge, _ in sorted(_in_circles(arrows)))
 
 
-def find_misordered(
-    told: list[Relation], spelled: Callable[[Key], list[str]] = words_of
-) -> Iterator[Oddity]:
+def find_misordered(told: list[Relation]) -> Iterator[Oddity]:
     """Fused weights whose names list the pieces in another order, as `gate_up` of up and gate."""
     for relation in told:
         (whole, *_), pieces = sorted((relation.a, relation.b), key=len)
         # Of experts, the first will do: the others are held to its order.
         words = [set(words_of(key)) for key in pieces if key.indices == pieces[0].indices]
-        name, shared = spelled(whole), set.intersection(*words)
+        name, shared = words_of_fused(whole), set.intersection(*words)
         named = [[at for at, word in enumerate(name) if word in own - shared] for own in words]
         if all(len(places) == 1 for places in named) and named != sorted(named):
             yield Oddity(str(whole), "has its pieces in another order than its name says")
@@ -79,6 +90,7 @@ def find_exchanges(told: list[Relation], renamed: Mapping[_Edge, Sketch]) -> lis
     found = dict.fromkeys(_against_the_words(renamed))
     forth = [edge for x in told if x.kind != "fused" for edge in x.edges]
     back = [edge[::-1] for x in told if x.kind != "split" for edge in x.edges]
+    found |= dict.fromkeys(_out_of_the_layers(forth))
     for kind in (lambda key: key.family), _last_word:
         found |= dict.fromkeys(_against_the_pattern(forth, kind))
         found |= dict.fromkeys(edge[::-1] for edge in _against_the_pattern(back, kind))

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
+from ...._weights.keys import Key
 from ...._weights.layouts import Arrangement
 from ..comparing import Pair
 from ..result import KeyedPair, Oddity
@@ -61,10 +62,6 @@ def _alone(links: list[KeyedPair]) -> Iterator[Oddity]:
         yield Oddity(transposed[0].name, "is the only tensor that is transposed")
 
 
-def _unchanged_matrices(links: list[KeyedPair]) -> Iterator[KeyedPair]:
-    return (x for x in links if x.pair.close and not x.pair.layout and len(x.pair.shapes[1]) == 2)
-
-
 def find_disagreements(links: list[KeyedPair], fits: Fits) -> list[Oddity]:
     close = [link for link in links if link.pair.close]
     if not any(link.pair.layout for link in close):
@@ -72,19 +69,26 @@ def find_disagreements(links: list[KeyedPair], fits: Fits) -> list[Oddity]:
     return [*_across_layers(close, fits), *_within_attention(close, fits), *_alone(links)]
 
 
-def find_unturned(links: list[KeyedPair]) -> Iterator[Oddity]:
-    """A converter may have forgotten them, since no shape told it."""
-    turned = {link.a.indices for link in links if link.pair.layout.order and link.a.indices}
-    for x, y, pair in _unchanged_matrices(links):
-        if x.indices in turned and pair.shapes[1][0] == pair.shapes[1][1]:
-            yield Oddity(str(y), "is square and unchanged, but others of its layer are transposed")
+def _parent(key: Key) -> str:
+    """`h.3.attn.c_proj.weight` gives `h.3.attn`."""
+    return key.name.removesuffix(".weight").removesuffix(".kernel").rpartition(".")[0]
 
 
-def find_unpermuted(links: list[KeyedPair]) -> Iterator[Oddity]:
-    """Meta's Llama has RoPE's pairs side by side, and Hugging Face's has them half a head apart."""
-    for x, y, _ in _unchanged_matrices(links):
-        names = {*x.name.split("."), *y.name.split(".")}
-        if names & {"q_proj", "k_proj"} and names & {"wq", "wk", "wqkv"}:
-            yield Oddity(
-                str(y), "is unchanged, but Llama's wq and q_proj lay out a head differently"
-            )
+def find_unturned(links: list[KeyedPair], fits: Fits) -> Iterator[tuple[Oddity, bool]]:
+    """A converter may have forgotten them, since no shape told it.
+
+    That is certain enough if it transposed a neighbour, and all of the layer that is not square.
+    """
+    layers = defaultdict(list)
+    for link in links:
+        if link.pair.close and len(link.pair.shapes[1]) == 2 and link.a.indices:
+            layers[link.a.part, link.a.indices].append(link)
+    finding = "is square and not transposed, but others of its layer are"
+    for members in layers.values():
+        turned = {_parent(x) for x, _, pair in members if pair.layout.order}
+        oblong = [bool(x.pair.layout.order) for x in members if len(set(x.pair.shapes[1])) == 2]
+        for x, y, pair in members if turned else ():
+            is_left = len(set(pair.shapes[1])) == 1 and not pair.layout.order
+            if is_left and not fits(pair, Arrangement((1, 0))):
+                is_certain = len(oblong) > 1 and all(oblong) and _parent(x) in turned
+                yield Oddity(str(y), finding), is_certain

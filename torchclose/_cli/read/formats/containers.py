@@ -144,7 +144,7 @@ class _KeyWalk:
             if id(wrapped) in self._in_state_dict:  # state_dict() drops a parameter's attributes
                 children = [child._replace(is_extra=True) for child in children]
         elif self._is_flat(value):
-            is_mode = bool(self._modules) and key.rpartition(".")[2] == "training"
+            is_mode = bool(self._modules) and key.rpartition(".")[2] in ("training", "inplace")
             self.contents.values.append((key, Remark(value) if is_mode else value))
         else:
             children += self._children(value)
@@ -153,6 +153,9 @@ class _KeyWalk:
         depth = len(self._modules)
         if isinstance(value, Node) and _is_module(value.state):
             self._modules.append(key)
+            if "." in value.name:  # a class that was saved by value has no name
+                kind = value.name.rpartition(".")[2]
+                self.contents.values.append((f"{key}.__class__".removeprefix("."), kind))
         for name, item, is_left_out in children:
             self._visit(item, f"{key}.{name}" if key else str(name), is_extra or is_left_out)
         del self._modules[depth:]
