@@ -58,7 +58,12 @@ def test_pieces_in_another_order_than_in_the_other_layers(diff, odd):
         status, out, _ = diff(*pair, "--by-content")
         assert status == 1 and f"out of order: h.{odd}.qkv has its pieces in another order" in out
         assert out.endswith("1 out of order\n")
-    assert diff(ported(order=lambda layer: "kqv"), model(), "--by-content")[0] == 0
+
+
+@pytest.mark.parametrize(("name", "status"), [("qkv", 1), ("joint", 0)])
+def test_one_order_in_all_layers_is_a_choice_unless_the_name_says_another(diff, name, status):
+    a = {key.replace("qkv", name): x for key, x in ported(order=lambda layer: "kqv").items()}
+    assert diff(a, model(), "--by-content")[0] == status
 
 
 def test_pieces_of_another_layer(diff):

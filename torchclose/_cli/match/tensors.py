@@ -131,7 +131,8 @@ def _check_names(result: Result, a: Side, b: Side, sketches: Sketches) -> None:
     edges = (x.edges[0] for x in relations if len({key.family for key in x.a + x.b}) <= 2)
     renamed = {(x, y): sketch for x, y in edges if (sketch := sketches.get(a[x]))}
     result.oddities.extend([*find_oddities(told), *find_exchanges(told, renamed)])
-    result.oddities.extend(find_misordered(told))
+    found = {oddity.key for oddity in result.oddities}
+    result.oddities.extend(x for x in find_misordered(told) if x.key not in found)
 
 
 def _check_layouts(
