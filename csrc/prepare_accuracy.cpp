@@ -1,12 +1,14 @@
 #include "prepare_accuracy.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
 #include <algorithm>
 
 #include "cpu/accuracy_layout.h"
+#include "cpu/accuracy_survey.h"
 
 namespace torchclose {
 namespace {
@@ -121,7 +123,30 @@ at::DimVector checked_part(const AccuracyInputs& inputs, at::IntArrayRef shape,
   return part;
 }
 
-// The fields of each of the layout's families.
+accuracy::Cells checked_cells(const at::Tensor& cells, int64_t least) {
+  TORCH_CHECK(cells.scalar_type() == at::kDouble && cells.is_contiguous() && cells.dim() == 2 &&
+                  cells.size(0) >= least && cells.size(1) == kFieldsOfCell,
+              "torchclose: expected `cells` to be a result of _accuracy");
+  return {static_cast<const accuracy::Totals*>(cells.const_data_ptr()),
+          static_cast<size_t>(cells.size(0))};
+}
+
+template <auto conclude>
+std::vector<double> from_cells(const at::Tensor& cells, at::IntArrayRef shape,
+                               at::ArrayRef<double> rules) {
+  const accuracy::Layout layout(shape);
+  return conclude(checked_cells(cells, layout.cell_count), layout, rules);
+}
+
+at::Tensor accuracy_fill(const at::Tensor& cells, at::ArrayRef<double> rules) {
+  const auto sample = checked_cells(cells, accuracy::kWholeCells).subspan(accuracy::kWholeCells);
+  at::Tensor fill = at::empty({sizeof(accuracy::FillSizes) / sizeof(double)}, cells.options());
+  *static_cast<accuracy::FillSizes*>(fill.mutable_data_ptr()) =
+      accuracy::sizes_of_fill(sample, rules);
+  return fill;
+}
+
+// For tests: the fields of each of the layout's families.
 std::vector<int64_t> accuracy_families(at::IntArrayRef shape) {
   std::vector<int64_t> numbers;
   const accuracy::Layout layout(shape);
@@ -198,6 +223,16 @@ TORCH_LIBRARY_FRAGMENT(torchclose, library) {
        {at::DispatchKey::Autograd, at::DispatchKey::Conjugate, at::DispatchKey::Negative}) {
     library.impl("_accuracy", torch::dispatch(key, torch::CppFunction::makeFallthrough()));
   }
+  const auto on_host = [&](const char* name, const char* signature, auto* function) {
+    library.def((std::string(name) + signature).c_str());
+    library.impl(name, torch::dispatch(at::DispatchKey::CPU, function));
+    library.impl(name,
+                 torch::dispatch(at::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+  };
+  const char* of_cells = "(Tensor cells, int[] shape, float[] rules) -> float[]";
+  on_host("_accuracy_survey", of_cells, &from_cells<accuracy::survey>);
+  on_host("_accuracy_worst_slices", of_cells, &from_cells<accuracy::worst_slices>);
+  on_host("_accuracy_fill", "(Tensor cells, float[] rules) -> Tensor", accuracy_fill);
   library.def("_accuracy_families(int[] shape) -> int[]", accuracy_families);
   library.def("_accuracy_sample(int numel) -> int[]", accuracy_sample);
   library.def(

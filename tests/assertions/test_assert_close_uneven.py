@@ -244,6 +244,41 @@ def test_two_masks_that_are_added_hide_nothing(fills):
     right_passes_and_wrong_fails(exact, exact.abs() > 50)
 
 
+@pytest.mark.parametrize("fills", [(-1e4, -1.2e4, 9e3), (100, 130, 170, 220, 290)], ids=str)
+@pytest.mark.parametrize("share", [0.03, 0.6])
+def test_several_fills_of_like_size_hide_nothing(fills, share):
+    torch.manual_seed(0)
+    values = torch.tensor(fills).double()[torch.randint(len(fills), (100, 100))]
+    is_fill = torch.rand(100, 100) < share
+    right_passes_and_wrong_fails(values.where(is_fill, torch.randn(100, 100)), is_fill)
+
+
+@pytest.mark.parametrize("share", [0.0002, 0.002, 0.006, 0.012])
+def test_several_fills_that_together_are_rare_hide_nothing(share):
+    torch.manual_seed(0)
+    values = torch.tensor([-1e4, 1.5e4, -2e4]).double()[torch.randint(3, (200, 200))]
+    is_fill = torch.rand(200, 200) < share
+    exact = values.where(is_fill, torch.randn(200, 200))
+    for criterion in {"baseline": exact.float()}, {"max_relative_l2": 0.05, "check_dtype": False}:
+        assert_close(exact.float(), exact, **criterion)
+        assert message(exact.where(is_fill, exact * 1.2).float(), exact, **criterion)
+
+
+@pytest.mark.parametrize("fill", [-15, 20])
+def test_a_mild_mask_that_is_added_hides_nothing(fill):
+    torch.manual_seed(0)
+    right_passes_and_wrong_fails(torch.randn(3, 48, 48).double() + FUTURE * fill, FUTURE)
+
+
+@pytest.mark.parametrize("count", [1, 5000])
+def test_a_fill_hides_no_errors_in_the_only_other_value(count):
+    exact = torch.full((200, 200), 0.5)
+    exact.view(-1)[-count:] = -1e9
+    for criterion in {"baseline": exact}, {"max_relative_l2": 0.05}:
+        assert_close(exact * (1 + 1e-7), exact, **criterion)
+        assert message(changed(exact, slice(20), 0), exact, **criterion)
+
+
 def test_the_lowest_float64_hides_nothing():
     torch.manual_seed(0)
     exact = torch.randn(48, 48).double().masked_fill(FUTURE, torch.finfo(torch.float64).min)
@@ -339,6 +374,13 @@ def test_a_huge_row_hides_no_wrong_rows_from_max_relative_l2(index):
     assert_close(quantized(x, 1), x, max_relative_l2=0.01)
     text = message(changed(quantized(x, 1), index, 0), x, max_relative_l2=0.01)
     assert re.search(r"Relative error in the slice \[\d+, :\]: (1|0\.9\d+) ", text)
+
+
+def test_a_huge_row_hides_no_moderate_error_in_all_others():
+    torch.manual_seed(0)
+    x = changed(torch.randn(64, 128), 0, 1e4)
+    wrong = changed(quantized(x, 1), slice(1, None), 1.3)
+    assert "with each slice given the same weight: 0.2" in message(wrong, x, max_relative_l2=0.05)
 
 
 def test_int4_in_groups_passes_though_it_wipes_out_the_neighbours_of_large_channels():

@@ -8,7 +8,9 @@ from support.outcomes import message
 
 from torchclose._core import accuracy
 from torchclose._core.accuracy import accuracy_of
-from torchclose._core.accuracy_fold import Fold
+from torchclose._core.accuracy_cells import sample_in
+from torchclose._core.accuracy_fold import Compared, Fold, sample_cells
+from torchclose._core.judge import fills
 from torchclose.testing import assert_close
 
 SHAPES = [(3000,), (40, 70), (4, 33, 48), (200, 32)]
@@ -92,6 +94,22 @@ def test_a_fill_changes_no_figure_of_the_other_values(seed):
     assert filled.fills == FUTURE.sum()
     for own, other in zip(filled.findings, masked.findings, strict=True):
         assert own == pytest.approx(other, rel=1e-4)
+
+
+def test_the_host_finds_the_fills_that_other_devices_find():
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(300):
+        numel = rng.choice([4, 20, 300, 3000])
+        exact = torch.randn(numel).to(rng.choice([torch.bfloat16, torch.float64])).double()
+        for fill in rng.sample([0, 2, -5, -15, 40, -1e4, 1.2e4, -2e4, 1e300], rng.randrange(4)):
+            is_fill = torch.rand(numel) < rng.choice([0.003, 0.05, 0.5, 1])
+            exact = (exact * rng.choice([0, 1]) + fill).where(is_fill, exact)
+        actual = exact * (1 + torch.randn(numel) * rng.choice([0, 0.01, 1]))
+        cells = sample_cells(Compared(actual, exact, None, None))
+        rank = 1 if numel < 3000 else fills.LEAST_REPEATS
+        elsewhere = fills.sizes_by_operators(sample_in(cells), 0.01, rank)
+        assert fills.sizes_of_fill(cells, 0.01, numel).tolist() == pytest.approx(elsewhere.tolist())
 
 
 @pytest.mark.parametrize("has_baseline", [False, True])

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from support import accuracy_reference, generate
-from support.accuracy_cells import cells
+from support.accuracy_cells import cells, sample_of, slices_of
 from support.cuda_host import CudaOnHost, Gpu
 
 from torchclose._core import accuracy, accuracy_fold
@@ -84,12 +84,10 @@ def assert_agrees(backend, actual, expected, baseline, mask, equal_nan, piece=No
     for own, other in (found.fills, wanted.fills), (found.rest, wanted.rest):
         assert own.elements == other[0]
         assert_near([*own.rms, *own.largest], other[1:])
-    assert_near(found.sample().sort().values, wanted.sample)
-    for family, other in zip(found.families, wanted.slices, strict=True):
-        slices = found.slices(family)
-        places = torch.stack([slices.starts, slices.stops, slices.counts], 1)
-        assert torch.equal(places, other[:, :3])
-        assert_near(slices.figures.flatten(0, 1).T, other[:, 3:])
+    assert_near(sample_of(found), wanted.sample)
+    for own, other in zip(slices_of(found), wanted.slices, strict=True):
+        assert torch.equal(own[:, :3], other[:, :3])
+        assert_near(own[:, 3:], other[:, 3:])
 
 
 @pytest.mark.slow

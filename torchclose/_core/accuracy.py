@@ -4,18 +4,18 @@ accuracy_fold.py reads the tensors, and judge/survey.py draws the conclusions.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from .accuracy_cells import BASELINE, ERROR, Cells, Family, sample_in
+from .accuracy_cells import ERROR, Cells
 from .accuracy_fold import Compared, Fold, sample_cells
 from .judge import fills
 from .judge.findings import Accuracy as Accuracy
-from .judge.survey import accuracy_in, first_near
+from .judge.findings import Slice as Slice
+from .judge.survey import accuracy_in, worst_slices
 from .precision import Precision, precision_of
 from .readings import on_host
 
@@ -67,8 +67,7 @@ def measure(
     shape, has_baseline = inputs.shape, baseline is not None
     fill, nearness = None, fills.nearness(precision, has_baseline, limit)
     if shape.numel() > fills.LEAST_REPEATS:
-        sample = sample_in(sample_cells(inputs))
-        fill = fills.sizes_of_fill(sample, nearness, sample.shape[1] == shape.numel())
+        fill = fills.sizes_of_fill(sample_cells(inputs), nearness, shape.numel())
     cells = Fold(fill, "errors", equal_nan, nearness, shape).cells(inputs)
     conclude = functools.partial(accuracy_in, precision=precision, has_baseline=has_baseline)
     return Pending(cells, shape, conclude).if_on_host()
@@ -88,14 +87,6 @@ def accuracy_of(
     return found.judged(found.cells.cpu()) if isinstance(found, Pending) else found
 
 
-class Slice(NamedTuple):
-    rms: float  # of its elements' errors, each in its own unit
-    dim: int  # -1 for the whole
-    start: int
-    stop: int
-    elements: int  # the finite pairs whose unit is not infinite
-
-
 class InUnits(NamedTuple):
     """Errors as multiples of each element's unit. Equal values have none, whatever their unit."""
 
@@ -105,23 +96,9 @@ class InUnits(NamedTuple):
     slices: tuple[Slice, ...]  # the worst of each dimension that has one with enough elements
 
 
-def _worst_slice(cells: Cells, family: Family, least: int) -> Slice | None:
-    in_each = cells.numel // family.size * family.width
-    slices = cells.slices(family, joined=min(math.ceil(least / in_each), family.cells))
-    is_enough = slices.counts >= least
-    if family.dim < 0 or not is_enough.any():
-        return None
-    # The fold puts the error's square in the place of a baseline's error.
-    squares = slices.usual(BASELINE).where(is_enough, -1.0)
-    at = first_near(squares, squares.max())
-    numbers = (int(x[at]) for x in (slices.starts, slices.stops, slices.counts))
-    return Slice(math.sqrt(squares[at]), family.dim, *numbers)
-
-
 def _in_units(cells: Cells, least: int) -> InUnits:
     whole = Slice(cells.rest.rms[ERROR], -1, 0, 0, cells.rest.elements)
-    slices = filter(None, (_worst_slice(cells, family, least) for family in cells.families))
-    return InUnits(cells.rest.largest[ERROR], cells.nonfinite, whole, tuple(slices))
+    return InUnits(cells.rest.largest[ERROR], cells.nonfinite, whole, worst_slices(cells, least))
 
 
 def measure_in_units(

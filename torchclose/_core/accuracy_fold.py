@@ -52,8 +52,9 @@ class Compared(NamedTuple):
 
     def goes_in_pieces(self) -> bool:
         """For tensors that are `placed`."""
-        is_plain = not (is_sharded(self.actual) or is_sharded(self.expected))
-        return is_plain and not has_kernel(device_for(*self))
+        if has_kernel(device_for(*self)):
+            return False
+        return not (is_sharded(self.actual) or is_sharded(self.expected))
 
 
 def merged(parts: Iterable[torch.Tensor]) -> torch.Tensor:

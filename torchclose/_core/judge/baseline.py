@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..accuracy_cells import BASELINE, ERROR, SIZE, Parts, Population, quotient, quotients
+from ..accuracy_cells import BASELINE, ERROR, SIZE, Population, quotient
 from ..precision import WORST_ERROR, Precision, precision_of
 from . import RIGHT, Verdict, cannot_tell
 from .findings import Accuracy, Finding
@@ -26,13 +26,14 @@ class _Leeway(NamedTuple):
     most: float
 
     def towards(self, other: "_Leeway", share: float) -> "_Leeway":
-        return _Leeway(*(x + share * (y - x) for x, y in zip(self, other, strict=True)))
+        return _Leeway(
+            self.times + share * (other.times - self.times),
+            self.least + share * (other.least - self.least),
+            self.most + share * (other.most - self.most),
+        )
 
-    def of_number(self, error: float, rounding: float) -> float:
+    def of(self, error: float, rounding: float) -> float:
         return max(error, self.least * rounding, min(self.times * error, self.most * rounding))
-
-    def of_tensor(self, error: torch.Tensor, rounding: torch.Tensor) -> torch.Tensor:
-        return (self.times * error).clamp(self.least * rounding, self.most * rounding).fmax(error)
 
 
 # Each pair is for many elements, and for one, where a baseline can be accurate by luck.
@@ -80,59 +81,31 @@ def of_whole(values: Population, precision: Precision) -> tuple[Finding, Finding
     # How many elements the figures effectively rest on.
     count = 2 * values.elements * quotient(rms, size) ** 2 - 1
     other = values.largest[BASELINE]
-    unit = _leeway(precision, _NARROW_LARGEST, count).of_number(other, precision.rounding(size))
+    unit = _leeway(precision, _NARROW_LARGEST, count).of(other, precision.rounding(size))
     largest = Finding(values.largest[ERROR], other, unit)
     other, unit = quotient(values.rms[BASELINE], rms), math.inf
     if size > 0:
         rounding = quotient(precision.rounding(rms), rms)
-        unit = _leeway(precision, _NARROW_POOLED, count).of_number(other, rounding)
+        unit = _leeway(precision, _NARROW_POOLED, count).of(other, rounding)
     return largest, Finding(quotient(values.rms[ERROR], rms), other, unit)
 
 
-def _nearly_largest(values: torch.Tensor, count: int) -> torch.Tensor:
-    """Of the `count` largest along the last dimension. A few outliers do not move it."""
-    outliers = 1 + (count - _LEAST_PARTS_WITH_OUTLIER) // _PARTS_PER_OUTLIER
-    return values.topk(1 + min(outliers, _MOST_OUTLIERS)).values[..., -1:]
-
-
-def _scales(parts: Parts, spreads: torch.Tensor, precision: Precision) -> torch.Tensor:
-    """The size of the values that each part's errors may come from.
-
-    A right kernel may leave errors of the usual size in a row that cancels to nothing.
-    """
-    sizes = parts.usual(SIZE)
-    has_size = sizes > 0
-    if not (sized := int(has_size.count_nonzero())):
-        return sizes + precision.tiny
-    is_peaked = (parts.counts >= _LEAST_BESIDE_PEAKS) & (spreads[SIZE] < _FEW_PEAKS)
-    has_cancelled = is_peaked | (_CANCELLED * precision.eps * sizes <= parts.usual(BASELINE))
-    cancelled = int((has_cancelled & has_size).count_nonzero())
-    upper = _nearly_largest(sizes, sized)
-    usual = upper if 2 * cancelled > sized else sizes[has_size].median()
-    if not cancelled:
-        usual = usual.minimum(sizes * (_ROUNDING_OF_SMALL_PART / precision.eps))
-    return sizes.maximum(upper.where(has_cancelled, usual)).clamp_(min=precision.tiny)
-
-
-def units_of(parts: Parts, precision: Precision) -> torch.Tensor:
-    """For each figure of each part: the baseline's there or, for their size, in its worse parts.
-
-    Errors within a row are often alike, so the baseline can be lucky in a whole row.
-    """
-    sizes, _, own = parts.figures
-    spreads = parts.spreads()
-    scales = _scales(parts, spreads, precision)
-    relative = quotients(own, scales)
-    # An error in single elements could have struck any part.
-    stray = relative.where(spreads[BASELINE] < _STRAY, 0.0).amax(1, keepdim=True)
-    elsewhere = _nearly_largest(relative, len(scales)).maximum(stray)
-    leeway = _leeway(precision, _NARROW_POOLED, math.inf)
-    units = leeway.of_tensor(own.fmax(elsewhere * scales), precision.eps * scales)
-    large = _nearly_largest(sizes, int(sizes[0].count_nonzero()))
-    noise = _NOISE_OF_FLOAT32 * min(precision.eps, _FLOAT32.eps) * large
-    # A result in integers has been rounded to whole numbers.
-    units = units.maximum(noise) if precision.eps else units.clamp(min=WORST_ERROR)
-    return units * (1 + _LUCK / spreads[ERROR])
+def rules_of_parts(precision: Precision) -> tuple[float, ...]:
+    """BaselineRules of csrc/cpu/accuracy_survey.cpp, which applies them to each slice and band."""
+    return (
+        *_leeway(precision, _NARROW_POOLED, math.inf),
+        _CANCELLED,
+        _FEW_PEAKS,
+        _LEAST_BESIDE_PEAKS,
+        _STRAY,
+        _LUCK,
+        _NOISE_OF_FLOAT32 * min(precision.eps, _FLOAT32.eps),
+        0 if precision.eps else WORST_ERROR,  # a result in integers has been rounded to them
+        _PARTS_PER_OUTLIER,
+        _MOST_OUTLIERS,
+        _LEAST_PARTS_WITH_OUTLIER,
+        _ROUNDING_OF_SMALL_PART,
+    )
 
 
 def fitness(found: Accuracy, factor: float) -> Verdict:

@@ -9,8 +9,10 @@ import math
 
 import torch
 
-from ..accuracy_cells import BASELINE, ERROR, SIZE, Cells
+from ..accuracy_cells import BASELINE, ERROR, SIZE, Cells, sample_count, sample_in
 from ..precision import Precision
+
+_sizes_on_host = torch.ops.torchclose._accuracy_fill.default
 
 # Fewer equal values are chance. A causal mask of 3 by 3 has as many.
 LEAST_REPEATS = 3
@@ -23,6 +25,18 @@ _FLAT = 1.25
 _APART = 1.4
 # What is not exactly repeated must be so many times as large as the ordinary values.
 _GAP = 8
+# A gap among the sizes is no chance once so many lie below it.
+_LEAST_BESIDE_GAP = 8
+# Above a gap of _GAP, up to so many different values are fills if any of them repeats.
+_MOST_FILLS = 8
+# A mild mask that is added leaves a gap of only this factor, and its fill may spread as far. Unlike
+# a few outlier channels, it covers this share of the values. So narrow a gap can be chance unless
+# it has this many values on each side, as a causal mask of 8 by 8 has.
+_GAP_OF_MASK = 2
+_SHARE_OF_MASK = 1 / 8
+_LEAST_BESIDE_MASK = 28
+_RULES_OF_SIZES = LEAST_REPEATS, _HIDING_SHARE, _FLAT, _APART, _GAP
+_RULES_OF_GAPS = _LEAST_BESIDE_GAP, _MOST_FILLS, _GAP_OF_MASK, _SHARE_OF_MASK, _LEAST_BESIDE_MASK
 # A sample of 1,024 all but surely shows what makes up this share of a tensor.
 _SURELY_SAMPLED = 1 / 64
 
@@ -39,13 +53,35 @@ def nearness(precision: Precision, has_baseline: bool, limit: float | None) -> f
     return max(precision.eps, _NEARNESS_WITHOUT_LIMIT) if limit is None else limit
 
 
-def sizes_of_fill(sample: torch.Tensor, nearness: float, is_complete: bool) -> torch.Tensor:
+def sizes_of_fill(cells: torch.Tensor, nearness: float, numel: int) -> torch.Tensor:
     """The least and greatest size of one repeated value, and the size from which on all may be one.
 
-    `sample` has a row for each quantity, and `is_complete` if it holds every element. The result is
-    on its device, for which nothing waits. For a fill of -100 among values up to 30 it is
-    (100, 100, 240), and for a mask of -1e4 that was added to them it is (inf, inf, 240).
+    `cells` end with the sample's. The result is on their device, for which nothing waits. For a
+    fill of -5 among values up to 4 it is (5, 5, 32), and for a mask of -1e4 that was added to them
+    it is (inf, inf, 32).
     """
+    # A rare fill, such as a diagonal, may be in the sample too seldom to show that it repeats.
+    rank = 1 if sample_count(cells) == numel else LEAST_REPEATS
+    if not cells.is_cpu:
+        return sizes_by_operators(sample_in(cells), nearness, rank)
+    # The same in one call, since each operator takes longer than the fold of a small tensor.
+    return _sizes_on_host(cells, [nearness, rank, *_RULES_OF_SIZES, *_RULES_OF_GAPS])  # type: ignore[no-any-return]
+
+
+def _cut_in_gap(sizes: torch.Tensor) -> torch.Tensor:
+    """The middle of the lowest gap that has only fills above it. `sizes` are in order."""
+    lower, upper = sizes[:-1], sizes[1:]
+    count, below = (sizes > 0).sum(), (lower > 0).cumsum(0)
+    above, distinct = count - below, (upper > lower).flip(0).cumsum(0).flip(0)
+    are_few = (upper >= _GAP * lower) & (distinct <= _MOST_FILLS) & (distinct < above)
+    is_mask = (upper > _GAP_OF_MASK * lower) & (sizes[-1] <= _GAP_OF_MASK * upper)
+    is_mask &= (above.minimum(below) >= _LEAST_BESIDE_MASK) & (above >= _SHARE_OF_MASK * count)
+    is_gap = (are_few | is_mask) & (below >= _LEAST_BESIDE_GAP)
+    return (lower.sqrt() * upper.sqrt()).masked_fill(~is_gap, math.inf).min()
+
+
+def sizes_by_operators(sample: torch.Tensor, nearness: float, rank: int) -> torch.Tensor:
+    """`sample` has a row for each quantity. Of the ordinary values, the `rank`th largest counts."""
     is_shared = sample[ERROR].maximum(sample[BASELINE]) <= sample[SIZE] * nearness
     # The searches are quicker for sizes that come in order.
     sizes, shared = torch.stack([sample[SIZE], sample[SIZE] * is_shared]).sort().values
@@ -54,17 +90,23 @@ def sizes_of_fill(sample: torch.Tensor, nearness: float, is_complete: bool) -> t
     repeats, alike = up_to[0] - below[2], up_to[1] - below[1]
 
     is_ordinary = (alike < LEAST_REPEATS) | (below[0] < below[1])
-    # A rare fill, such as a diagonal, may be in the sample too seldom to show that it repeats.
-    rank = 1 if is_complete else LEAST_REPEATS
     ordinary, largest = torch.stack([sizes * is_ordinary, sizes]).topk(rank).values[:, -1]
     cut = ordinary.where(ordinary > 0, largest) * _GAP
-    cut = cut.masked_fill(cut == 0, math.inf)
+    cut = cut.masked_fill(cut == 0, math.inf).minimum(_cut_in_gap(sizes))
 
     others = sizes * (sizes < cut)
     squares = (others / others.max()).square()
     hides = (repeats >= LEAST_REPEATS) & (repeats * squares > _HIDING_SHARE * squares.sum())
+    # If it is all that a larger fill leaves, the repeated value is what has to be judged.
+    hides &= (sizes[-1] < cut) | (repeats < (others > 0).sum())
     value = sizes.masked_fill(~hides, math.inf).min()
     return torch.stack([value, value, cut])
+
+
+def leaves_values(cells: Cells) -> bool:
+    """Whether any are left to judge. A missed fill counts if a larger one could hide it."""
+    missed = cells.rest.largest[SIZE]
+    return cells.has_other_values or 0 < _FLAT * missed < cells.fills.largest[SIZE]
 
 
 def is_fill(cells: Cells) -> bool:
@@ -73,4 +115,4 @@ def is_fill(cells: Cells) -> bool:
     is_one_value = fills.largest[SIZE] <= _FLAT * fills.rms[SIZE]
     was_sampled = fills.elements >= _SURELY_SAMPLED * cells.numel
     repeats = fills.elements >= LEAST_REPEATS and (is_one_value or was_sampled)
-    return repeats and cells.has_other_values
+    return repeats and leaves_values(cells)

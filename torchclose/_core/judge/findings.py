@@ -26,6 +26,14 @@ class Finding(NamedTuple):
 NOTHING = Finding(0.0, 0.0, 0.0)
 
 
+class Slice(NamedTuple):
+    rms: float  # of its elements' errors, each in its own unit
+    dim: int  # -1 for the whole
+    start: int
+    stop: int
+    elements: int  # the finite pairs whose unit is not infinite
+
+
 class Accuracy(NamedTuple):
     """The errors range over the selected elements that are finite in all the tensors.
 

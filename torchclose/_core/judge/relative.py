@@ -1,12 +1,11 @@
 """Errors relative to the values' own sizes, and what `max_relative_l2=` allows of them."""
 
-import torch
-
-from ..accuracy_cells import ERROR, SIZE, Parts, Population, quotient
+from ..accuracy_cells import ERROR, SIZE, Population, quotient
 from ..precision import Precision
 from .findings import Accuracy, Finding
 
-# A part's ratio is its relative error as it is.
+# A part's ratio is its error over its size, or over the median part's if that is more: a right
+# kernel may leave errors of the usual size in a row that cancels to nothing.
 ROOM_OF_WORST = ROOM_OF_MEDIAN = 1
 
 # One scale for a whole tensor gives its smaller slices larger relative errors, and rightly so.
@@ -16,6 +15,9 @@ _HIDDEN = 4
 _ROOM_OF_MEAN = 2
 _ROOM_OF_LARGEST = 8
 _HALF_LOST = 0.5  # is enough for the largest error, whatever the limit
+# Where they shrink it by this factor, one scale of eight bits would leave the others hardly a step.
+# No right quantizer needs room there, so the mean errors alone object.
+_FAR_HIDDEN = 32
 # A quantizer can make a value zero, but is never off by more than the value.
 _WORSE_THAN_ZERO = 1.2
 
@@ -24,16 +26,6 @@ def of_whole(values: Population, _precision: Precision) -> tuple[Finding, Findin
     """The largest error and the L2 error."""
     largest = Finding(values.largest[ERROR], 0.0, values.largest[SIZE])
     return largest, Finding(quotient(values.rms[ERROR], values.rms[SIZE]), 0.0, 1.0)
-
-
-def units_of(parts: Parts, precision: Precision) -> torch.Tensor:
-    """For each figure of each part: its size, or the median part's if that is more.
-
-    A right kernel may leave errors of the usual size in a row that cancels to nothing.
-    """
-    sizes = parts.figures[SIZE]
-    median = sizes.masked_fill(sizes == 0, torch.nan).nanmedian(1, keepdim=True).values
-    return sizes.fmax(median).clamp_(min=precision.tiny)
 
 
 def limit_of_slices(limit: float) -> float:
@@ -46,6 +38,8 @@ def limit_of_bands(limit: float) -> float:
 
 def hides_wrong_slices(found: Accuracy, limit: float) -> bool:
     """A bad slice alone is allowed, like a bad element, unless only large values outweigh it."""
+    if found.evened > max(limit_of_slices(limit), _FAR_HIDDEN * found.l2.error):
+        return True
     return (
         found.evened > max(limit, _HIDDEN * found.l2.error)
         and found.slice.ratio > limit_of_slices(limit)
