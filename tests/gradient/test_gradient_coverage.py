@@ -237,6 +237,63 @@ def test_what_fn_leaves_in_its_arguments_is_an_output(put):
     assert list(out) == ["sum"] and not out["sum"].any() and not out["sum"].requires_grad
 
 
+class Router(torch.nn.Module):
+    def __init__(self, keep, factor):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(2))
+        self.keep, self.factor, self.losses, self.loss = keep, factor, [], None
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.keep(self, (scaled(self.weight, self.factor) * x).square().sum())
+        return x * self.weight
+
+
+@pytest.mark.parametrize("fast_mode", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("wrap", [torch.nn.Sequential, lambda m: lambda x: m(x)])
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda m, loss: setattr(m, "loss", loss),
+        lambda m, loss: m.losses.append(loss),
+        lambda m, loss: m.total.add_(loss),
+    ],
+    ids=["attribute", "list", "buffer"],
+)
+def test_a_loss_that_a_module_keeps_is_an_output(keep, wrap, dtype, fast_mode):
+    x = torch.linspace(1, 2, 2, dtype=dtype)
+    right, wrong = (Router(keep, factor).to(dtype) for factor in (1, 2))
+    check_numeric_gradient(wrap(right), x, fast_mode=fast_mode)
+    with pytest.raises(AssertionError, match=r"(loss|losses\[0\]|total)` after the call"):
+        check_numeric_gradient(wrap(wrong), x, fast_mode=fast_mode)
+    for module in (right, wrong):
+        assert (module.loss, module.losses, module.total) == (None, [], 0)
+        assert not module.total.requires_grad
+
+
+def test_a_loss_of_an_earlier_call_is_replaced_and_comes_back():
+    x = torch.ones(2)
+    for factor, expected in ((1, "passed"), (2, "blamed")):
+        module = Router(lambda m, loss: setattr(m, "loss", loss), factor)
+        module(x)
+        loss = module.loss
+        assert outcome(module, x) == expected
+        assert module.loss is loss
+        loss.backward()
+
+
+def test_a_kept_tensor_excuses_no_detached_result():
+    kept = {}
+
+    def fn(x, returns):
+        kept["sine"] = x.sin()
+        return kept["sine"].detach() if returns else None
+
+    assert outcome(fn, [parameter(), True]) == "blamed"
+    assert outcome(fn, [parameter(), False]) == "passed"
+
+
 def test_a_result_that_is_kept_from_an_earlier_call_hides_no_lost_gradient():
     kept = {}
 

@@ -37,6 +37,15 @@ def test_a_cache_that_fn_writes_to_comes_back_without_a_history():
     assert (cache == 1).all() and not cache.requires_grad
 
 
+@pytest.mark.parametrize(("factor", "expected"), [(1, "passed"), (2, "blamed")])
+def test_the_layers_beside_a_lazy_one_come_back(factor, expected):
+    model = torch.nn.Sequential(torch.nn.LazyLinear(2), torch.nn.Linear(2, 1))
+    model[1].register_forward_pre_hook(lambda _, inputs: scaled(*inputs, factor))
+    weight = model[1].weight.clone()
+    assert outcome(model, torch.ones(2)) == expected
+    assert torch.equal(model[1].weight, weight) and model[0].weight.isfinite().all()
+
+
 def compiled(forward_factor, backward_factor, runs):
     """A sine, whose compiled passes scale their results."""
     from torch._dynamo.backends.common import aot_autograd

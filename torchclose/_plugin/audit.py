@@ -11,7 +11,7 @@ import pytest
 
 from .findings import Findings
 from .flow import flow_of
-from .intent import reference_in, tests_for_nan
+from .intent import expects_nan, reference_in, tests_for_nan
 from .measure import measure
 from .operands import AssertCall
 from .sites import Site
@@ -66,6 +66,8 @@ class Audit:
         place = self._places.get(stack) or self._places.setdefault(stack, self._place_of(stack))
         site = Site(place.file.removeprefix(self._root), place.line, calls=1, functions={function})
         measure(site, compared, passed, self._test, reference_in(stack))
+        if "all_nan" in site.warnings and expects_nan(stack):
+            del site.warnings["all_nan"]
         used = site.tolerance_used
         if not passed and (site.nonfinite_mismatches or not used):
             used = math.inf

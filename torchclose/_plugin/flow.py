@@ -46,6 +46,7 @@ class Flow:
         self.is_asserted = False  # whether to be True or to be False
         self.ends_a_loop = False
         self.is_lost = False  # it chooses a branch, or goes where the source does not show
+        self._has_branched = False  # until then, what is followed cannot be None
         self._stack = stack
         self._seen: set[tuple[ast.AST, int, Truth]] = set()
         self._enter(0, Truth(verdict))
@@ -90,6 +91,10 @@ class Flow:
         match parent := source.parent.get(node):
             case ast.UnaryOp(op=ast.Not() | ast.Invert()):
                 self._follow(parent, depth, value.negated())
+            case ast.BoolOp(op=ast.Or(), values=[*_, ast.Constant(value=True)]):
+                pass  # the same for either verdict
+            case ast.Compare(comparators=[ast.Constant(value=None)]) if not self._has_branched:
+                pass
             case ast.BoolOp() | ast.BinOp(op=ast.BitAnd() | ast.BitOr()) | ast.Await():
                 self._follow(parent, depth, value)
             case ast.IfExp() if node is not parent.test:
@@ -167,6 +172,8 @@ class Flow:
         elif name in COLLECTS and isinstance(call.func, ast.Attribute):
             self.is_collected = True
             self._store(call.func.value, call, depth, value.under(None))
+        elif name == "assertIsNotNone" and not self._has_branched:
+            pass
         elif isinstance(parent, ast.Expr | ast.Return | ast.Lambda) and _ASSERTS.search(name):
             self._assertion(parent, depth, _condition(call, node, value))
         elif isinstance(node, ast.keyword) and (name == "dict" or name[:1].isupper()):
@@ -192,6 +199,7 @@ class Flow:
 
     def _branch(self, choice: ast.If, depth: int, taken: bool) -> None:
         """Follows what only happens because of the False."""
+        self._has_branched = True
         block, other = (choice.body, choice.orelse) if taken else (choice.orelse, choice.body)
         self.ends_a_loop |= any(isinstance(x, ast.Break) for x in other)
         if other and isinstance(other[-1], ast.Return | ast.Continue):
@@ -294,6 +302,27 @@ def may_call_equal(place: CallPlace) -> bool:
 def is_meant_to_raise(stack: Stack) -> bool:
     """Whether the call stands inside `pytest.raises` or its like."""
     return _stands_in(stack, _EXPECTS_ERROR)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_swallowed(stack: Stack) -> bool:
+    """Whether a `try` around the call makes no more of its AssertionError than a printed line."""
+    for place in stack:
+        source = source_of(place.file)
+        for node in (x for call in source.calls(place, ()) for x in source.ancestors(call)):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+                break
+            if isinstance(attempt := source.parent.get(node), ast.Try) and node in attempt.body:
+                rest = attempt.body[attempt.body.index(node) :]
+                for handler in filter(_catches_assertions, attempt.handlers):
+                    only_checks = all(isinstance(x, ast.Expr | ast.Assert) for x in rest)
+                    return only_checks and all(map(_is_idle, handler.body + attempt.orelse))
+    return False
+
+
+def _catches_assertions(handler: ast.ExceptHandler) -> bool:
+    kinds = "AssertionError", "Exception", "BaseException"
+    return handler.type is None or any(x for kind in kinds for x in reads(handler.type, kind))
 
 
 def is_reported_late(stack: Stack) -> bool:

@@ -8,9 +8,16 @@ import re
 from .flow import COMPARISONS
 from .source import callee, source_of
 from .stack import CallPlace, Stack
+from .value import key_of
 
 _NAMED_AS_REFERENCE = re.compile(
     r"(?<![a-z])(expect|ref|want|desired|gold|target|baseline|truth|oracle|zeros?(?![a-z]))",
+    re.IGNORECASE,
+)
+_MENTIONS_NAN = re.compile(r"\bnans?\b", re.IGNORECASE)
+_NAN = r"(\w+\.nan|float\('nan'\))"
+_WRITTEN_AS_NAN = re.compile(
+    rf"{_NAN}|.*\.(new_)?full(_like)?\(.*{_NAN}.*|\w+\.(tensor|array)\([\[(]*{_NAN}.*",
     re.IGNORECASE,
 )
 
@@ -57,7 +64,8 @@ def reference_in(stack: Stack) -> ReferenceSide:
 def tests_for_nan(place: CallPlace, is_in_helper: bool) -> bool:
     """Whether it compares a variable with itself on purpose, since only a NaN differs from itself.
 
-    So does `if not allclose(x, x)`, or a helper's `assert equal(x, x)`. Any other may be a slip.
+    So does `if not allclose(x, x)`, a helper's `assert equal(x, x)`, or one whose message says so.
+    Any other may be a slip.
     """
     source = source_of(place.file)
 
@@ -69,7 +77,22 @@ def tests_for_nan(place: CallPlace, is_in_helper: bool) -> bool:
             isinstance(choice := source.parent.get(x), ast.If | ast.IfExp) and x is choice.test
             for x in source.ancestors(call)
         )
-        return only_branches or (is_in_helper and callee(call) == "equal")
+        parts = ast.walk(source.statement(call))
+        says_so = any(_MENTIONS_NAN.search(str(key_of(x))) for x in parts)
+        return only_branches or says_so or (is_in_helper and callee(call) == "equal")
 
     calls = source.calls(place, COMPARISONS)
     return bool(calls) and all(map(does, calls))
+
+
+@functools.lru_cache(maxsize=4096)
+def expects_nan(stack: Stack) -> bool:
+    """Whether the second operand is written out as NaN, in the call or where it is assigned."""
+    for place in stack:
+        source = source_of(place.file)
+        for call in source.calls(place, COMPARISONS):
+            for text in _operands(call)[1:]:
+                value = source.last_assigned(source.statement(call), text)
+                if _WRITTEN_AS_NAN.fullmatch(ast.unparse(value) if value else text):
+                    return True
+    return False

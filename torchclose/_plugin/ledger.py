@@ -13,7 +13,15 @@ from .._torch.context import isolated
 from .._torch.host import without_warning
 from .._torch.listening import Snapshot, is_profiled, unseen
 from .audit import Audit
-from .flow import Flow, Trail, flow_of, is_meant_to_raise, is_reported_late, may_call_equal
+from .flow import (
+    Flow,
+    Trail,
+    flow_of,
+    is_meant_to_raise,
+    is_reported_late,
+    is_swallowed,
+    may_call_equal,
+)
 from .operands import Compared, message_for
 from .sites import Fate, Site
 from .stack import Stack, function_of, suite_stack
@@ -174,7 +182,7 @@ class Ledger:
             audit.findings.not_measured += 1
             return
         if passed:
-            audit.findings.add(site.settled(Fate.DROPPED) if flow and flow.is_dropped else site)
+            audit.findings.add(site.settled(Fate.DROPPED) if _cannot_fail(stack, flow) else site)
         else:
             _gather(self._unsettled, stack, site, flow)
 
@@ -209,6 +217,12 @@ class Ledger:
             while self._audit and calls:
                 stack, (site, flow) = calls.popitem()
                 self._audit.findings.add(site.settled(_fate(stack, flow, test_failed)))
+
+
+def _cannot_fail(stack: Stack, flow: Flow | None) -> bool:
+    if flow and (flow.is_dropped or flow.is_collected or flow.is_lost):
+        return flow.is_dropped
+    return is_swallowed(stack)
 
 
 def _gather(

@@ -77,6 +77,12 @@ class SourceFile:
             else:
                 yield read
 
+    def last_assigned(self, statement: ast.stmt, variable: str) -> ast.expr | None:
+        """What the variable was last given before the statement, in the same block."""
+        stores = self._scope_of(statement).overwrites[self._blocks[statement][0], variable]
+        at = bisect.bisect_left(stores, _start(statement), key=_start)
+        return getattr(stores[at - 1], "value", None) if at else None
+
     def is_local(self, store: ast.AST, variable: str) -> bool:
         """Whether `later_reads` finds all who can see a value that was stored there."""
         scope = self._scope_of(store)

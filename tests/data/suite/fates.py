@@ -1,6 +1,7 @@
 """A comment gives what the audit must say of each comparison that does not pass."""
 
 import contextlib
+import unittest
 
 import pytest
 import torch
@@ -19,6 +20,34 @@ def test_dropped():
     assert [torch.allclose(x, one) for x in (one * 1, two)]  # fate: dropped
     if not torch.allclose(one, two):  # fate: dropped
         print("they differ")
+
+
+def test_either_verdict_would_do():
+    assert torch.allclose(one * 1, one) or True  # fate: dropped
+    assert torch.allclose(one, two) is not None  # fate: dropped
+    unittest.TestCase().assertIsNotNone(one.equal(two))  # fate: dropped
+    try:
+        wrappers.check(one * 1, one)  # fate: dropped
+        assert torch.allclose(one * 1, one)  # fate: dropped
+    except AssertionError as failure:
+        print(failure)
+
+
+def test_a_handler_that_lets_the_test_fail():
+    try:
+        assert_close(one * 1, one)
+    except AssertionError as failure:
+        print(failure)
+        raise
+    try:
+        assert_close(one * 1, one)
+    except KeyError as failure:
+        print(failure)
+    try:
+        ok = torch.allclose(one * 1, one)
+    except Exception as failure:
+        print(failure)
+    assert ok
 
 
 def test_meant():

@@ -80,3 +80,14 @@ def test_for_nan():
     same(ramp, ramp)  # warning: compared_with_itself
     slip(ramp * 1, ramp)  # warning: compared_with_itself
     assert torch.equal(ramp, ramp)  # warning: compared_with_itself
+    assert torch.equal(ramp, ramp), "it has a NaN"
+
+
+def test_nan_is_the_reference():
+    out = (ramp - 2).log()
+    assert_close(out, torch.full_like(out, torch.nan), equal_nan=True)
+    np.testing.assert_allclose(out, np.nan)
+    expected = torch.tensor([float("nan")] * 64)
+    assert_close(out, expected, equal_nan=True)
+    expected = (ramp - 2).log()
+    assert_close(out, expected, equal_nan=True)  # warning: all_nan

@@ -29,7 +29,7 @@ from ..._torch.graph import (
 from ..._torch.modes import Handler
 from ..._torch.stored import values_at
 from . import refusals
-from .inputs import Input, SharedMemory, as_real, found_inputs, given_inputs
+from .inputs import Input, SharedMemory, as_real, found_inputs, given_inputs, held_name
 
 __tracebackhide__ = True
 
@@ -52,13 +52,12 @@ def _returned(result: Any) -> dict[str, torch.Tensor]:
     return {name: strided(x) for name, x in tensors.items() if not is_integer(x.dtype)}
 
 
-def _written(call: SubjectCall, returned: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
-    """What the call left in its arguments with a history of its own making."""
-    known = set(map(id, returned))
+def _with_history(named: Iterable[tuple[str, Any]]) -> dict[str, torch.Tensor]:
+    """But for the arguments as they were passed."""
     return {
-        f"{leaf_name('input', path)} after the call": strided(x)
-        for path, x in call.arguments_now().items()
-        if isinstance(x, torch.Tensor) and id(x) not in known and x.grad_fn
+        f"{name} after the call": x
+        for name, x in named
+        if isinstance(x, torch.Tensor) and x.grad_fn
         if x.grad_fn.name() != f"{Alias.__name__}Backward"
     }
 
@@ -69,7 +68,7 @@ class Function:
     Attributes:
         checked: The tensors whose gradients are checked, those among the arguments first.
         centre: The outputs where no input has moved.
-        written: The names of the outputs that `fn` leaves in its arguments.
+        written: The names of the outputs that `fn` leaves in its arguments or elsewhere.
     """
 
     def __init__(self, state: State, fn: Callable[..., Any], inputs: list[Any]) -> None:
@@ -80,15 +79,7 @@ class Function:
         state.on_restore(self._memories.restore)
         for entry in (x for x in self.checked if not has_plain_memory(x.tensor)):
             self._memories.save_tensor(entry.memory)
-        self._writes_results = True
-        earlier = list(self._results(self._call()).values())
-        self._rewind()
-        call = self._call()
-        results = self._results(call)
-        self.written = list(results)[len(_returned(call.result)) :]
-        self._writes_results = bool(self.written)
-        self._find_other_inputs(state, list(results.values()), earlier)
-        self._describe(results)
+        call = self._first_calls(state)
         self._shared_memory = SharedMemory(self.checked)
         # A backward may touch more than the forward did.
         self._backward(call, None, torch.ones_like(self.centre)[None], keeps=False)
@@ -100,7 +91,32 @@ class Function:
         for entry in (x for x in self.checked if x.path is None and id(x.tensor) not in named):
             self._memories.save_tensor(entry.memory)
         self.points = {entry: self.flat(entry.memory) for entry in self.checked}
-        self._writes = self._writes_results or bool(watch.written & held)
+        self._writes = bool(self.written or watch.written & held)
+
+    def _first_calls(self, state: State, may_start_over: bool = True) -> SubjectCall:
+        """Two calls show the outputs and the other inputs. Returns the second."""
+        before = *self._subject.named.values(), *self.arguments.tensors.values()
+        old_histories = {x.grad_fn for x in before}
+        call = self._call()
+        # A rewind takes the history from a buffer that was written to, but not from its clone.
+        earlier = {k: x.clone() for k, x in (_returned(call.result) | self._left(call)).items()}
+        self._rewind()
+        if may_start_over and self._subject.named_now().keys() != self._subject.named.keys():
+            # A lazy module has made its parameters. Only now can its model be saved.
+            self._subject = Subject(state, self._subject.function, self.arguments)
+            return self._first_calls(state, may_start_over=False)
+        call = self._call()
+        self.written: list[str] = []
+        known = set(map(id, _returned(call.result).values()))
+        for name, x in self._left(call).items():
+            # No later call would write to a place that changes from call to call.
+            if name in earlier and id(x) not in known and x.grad_fn not in old_histories:
+                known.add(id(x))
+                self.written.append(name)
+        results = self._results(call)
+        self._find_other_inputs(state, list(results.values()), list(earlier.values()))
+        self._describe(results)
+        return call
 
     def _find_other_inputs(
         self, state: State, results: list[torch.Tensor], earlier: list[torch.Tensor]
@@ -145,9 +161,11 @@ class Function:
                 "torchclose: expected `fn` to return a floating-point tensor, but got none"
             )
         # Statistics beside a result are left out. Without any gradient, all must be constant.
-        self.has_graph = any(x.requires_grad for x in results.values())
+        # What `fn` keeps on the side, such as a normalized weight, excuses no detached result.
+        returned = [x for name, x in results.items() if name not in self.written]
+        self.has_graph = any(x.requires_grad for x in returned or results.values())
         self._outputs = {
-            name: x.detach() for name, x in results.items() if x.requires_grad == self.has_graph
+            name: x.detach() for name, x in results.items() if x.requires_grad or not self.has_graph
         }
         self.sizes = [as_real(output).numel() for output in self._outputs.values()]
         tensors = [*(x.tensor for x in self.checked), *self._outputs.values()]
@@ -180,9 +198,15 @@ class Function:
         self._compilations.allow()
         return self._subject.call(tensors, handler, eager=handler is not None)
 
+    def _left(self, call: SubjectCall) -> dict[str, torch.Tensor]:
+        """In the arguments, and in the modules and variables that `fn` names."""
+        given = ((leaf_name("input", path), x) for path, x in call.arguments_now().items())
+        held = ((held_name(path), x) for path, x in self._subject.named_now().items())
+        return _with_history([*given, *held])
+
     def _results(self, call: SubjectCall) -> dict[str, torch.Tensor]:
-        returned = _returned(call.result)
-        return returned | (_written(call, returned.values()) if self._writes_results else {})
+        left = self._left(call) if self.written else {}
+        return _returned(call.result) | {name: strided(left[name]) for name in self.written}
 
     @cached_property
     def _draws(self) -> list[torch.Tensor]:

@@ -25,6 +25,11 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def held_name(path: Path) -> str:
+    """Of a tensor that the code of `fn` names."""
+    return f"`{path_name(path).removeprefix('.')}`"
+
+
 def _require_steppable(tensor: torch.Tensor, name: str) -> None:
     expected = f"torchclose: expected {name} to"
     if tensor.dtype.to_real().itemsize < 2:
@@ -135,7 +140,7 @@ def found_inputs(
     found = []
     for path, tensor in named.items():
         if path and others.pop(id(tensor), None) is not None:
-            found.append((f"`{path_name(path).removeprefix('.')}`", tensor))
+            found.append((held_name(path), tensor))
     found += [(f"a tensor of shape {tuple(x.shape)} that `fn` uses", x) for x in others.values()]
     for name, tensor in found:
         _require_steppable(tensor, name)

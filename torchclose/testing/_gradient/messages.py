@@ -61,7 +61,8 @@ def _circumstances(check: InputCheck) -> list[str]:
 def _suspects(check: InputCheck) -> list[str]:
     entry, function, lines = check.entry, check.function, []
     if not function.has_graph:
-        lines.append("No output requires grad: is `fn` under no_grad or inference mode?")
+        outputs = "returned tensor" if function.written else "output"
+        lines.append(f"No {outputs} requires grad: is `fn` under no_grad or inference mode?")
     if function.written:
         lines.append(f"The outputs include {function.written[0]}.")
     others = {leaf_name("input", path): x for path, x in function.arguments.tensors.items()}
