@@ -326,10 +326,11 @@ double cut_above_ordinary(const Values& sizes, const Values& shared, const FillR
   return sizes.size() < rank ? kNever : sizes[sizes.size() - rank] * rules.gap;
 }
 
-// The middle of the lowest gap that has only fills above it.
-double cut_in_gap(const Values& sizes, const FillRules& rules) {
+// To the middle of the lowest gap that has only fills above it.
+double lowered_to_gap(double cut, const Values& sizes, const FillRules& rules) {
   const auto count = static_cast<double>(sizes.size());
-  double cut = kNever;
+  const auto end = std::ranges::lower_bound(sizes, cut);
+  const double largest = end == sizes.begin() ? 0 : *(end - 1);
   double distinct = 0;
   for (int64_t i = std::ssize(sizes) - 1; static_cast<double>(i) >= rules.least_beside_gap; --i) {
     const double lower = sizes[i - 1];
@@ -339,10 +340,10 @@ double cut_in_gap(const Values& sizes, const FillRules& rules) {
     const bool are_few =
         upper >= rules.gap * lower && distinct <= rules.most_fills && distinct < above;
     const bool is_mask = upper > rules.gap_of_mask * lower &&
-                         sizes.back() <= rules.gap_of_mask * upper &&
+                         largest <= rules.gap_of_mask * upper &&
                          smaller(above, count - above) >= rules.least_beside_mask &&
                          above >= rules.share_of_mask * count;
-    cut = are_few || is_mask ? std::sqrt(lower) * std::sqrt(upper) : cut;
+    cut = are_few || is_mask ? smaller(cut, std::sqrt(lower) * std::sqrt(upper)) : cut;
   }
   return cut;
 }
@@ -412,8 +413,7 @@ FillSizes sizes_of_fill(Cells sample, Numbers numbers) {
     return !(larger(x[kError], x[kBaselineError]) <= x[kSize] * rules.nearness);
   });
   const Values shared = each(elements, size_of);
-  FillSizes fill{.cut =
-                     smaller(cut_above_ordinary(sizes, shared, rules), cut_in_gap(sizes, rules))};
+  FillSizes fill{.cut = lowered_to_gap(cut_above_ordinary(sizes, shared, rules), sizes, rules)};
 
   const std::span others(sizes.begin(), std::ranges::lower_bound(sizes, fill.cut));
   const auto square = [&](double size) { return size / others.back() * (size / others.back()); };

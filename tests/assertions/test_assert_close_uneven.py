@@ -236,12 +236,12 @@ def test_a_fill_of_any_size_and_share_hides_nothing(fill, size, share):
         assert message(exact.where(is_fill, exact * 1.1), exact, max_relative_l2=0.05)
 
 
-@pytest.mark.parametrize("fills", [(-1e4, -1e4), (-100, -1e9), (1e9, -1e9)], ids=str)
+@pytest.mark.parametrize("fills", [(-1e4, -1e4), (-100, -1e9), (1e9, -1e9), (-15, -1e9)], ids=str)
 def test_two_masks_that_are_added_hide_nothing(fills):
     torch.manual_seed(0)
     padding = torch.arange(48) >= 30
     exact = torch.randn(3, 48, 48).double() + FUTURE * fills[0] + padding * fills[1]
-    right_passes_and_wrong_fails(exact, exact.abs() > 50)
+    right_passes_and_wrong_fails(exact, exact.abs() > 8)
 
 
 @pytest.mark.parametrize("fills", [(-1e4, -1.2e4, 9e3), (100, 130, 170, 220, 290)], ids=str)

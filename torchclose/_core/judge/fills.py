@@ -68,16 +68,17 @@ def sizes_of_fill(cells: torch.Tensor, nearness: float, numel: int) -> torch.Ten
     return _sizes_on_host(cells, [nearness, rank, *_RULES_OF_SIZES, *_RULES_OF_GAPS])  # type: ignore[no-any-return]
 
 
-def _cut_in_gap(sizes: torch.Tensor) -> torch.Tensor:
-    """The middle of the lowest gap that has only fills above it. `sizes` are in order."""
+def _lowered_to_gap(cut: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+    """To the middle of the lowest gap that has only fills above it. `sizes` are in order."""
     lower, upper = sizes[:-1], sizes[1:]
     count, below = (sizes > 0).sum(), (lower > 0).cumsum(0)
     above, distinct = count - below, (upper > lower).flip(0).cumsum(0).flip(0)
     are_few = (upper >= _GAP * lower) & (distinct <= _MOST_FILLS) & (distinct < above)
-    is_mask = (upper > _GAP_OF_MASK * lower) & (sizes[-1] <= _GAP_OF_MASK * upper)
+    largest = (sizes * (sizes < cut)).max()
+    is_mask = (upper > _GAP_OF_MASK * lower) & (largest <= _GAP_OF_MASK * upper)
     is_mask &= (above.minimum(below) >= _LEAST_BESIDE_MASK) & (above >= _SHARE_OF_MASK * count)
     is_gap = (are_few | is_mask) & (below >= _LEAST_BESIDE_GAP)
-    return (lower.sqrt() * upper.sqrt()).masked_fill(~is_gap, math.inf).min()
+    return (lower.sqrt() * upper.sqrt()).masked_fill(~is_gap, math.inf).min().minimum(cut)
 
 
 def sizes_by_operators(sample: torch.Tensor, nearness: float, rank: int) -> torch.Tensor:
@@ -92,7 +93,7 @@ def sizes_by_operators(sample: torch.Tensor, nearness: float, rank: int) -> torc
     is_ordinary = (alike < LEAST_REPEATS) | (below[0] < below[1])
     ordinary, largest = torch.stack([sizes * is_ordinary, sizes]).topk(rank).values[:, -1]
     cut = ordinary.where(ordinary > 0, largest) * _GAP
-    cut = cut.masked_fill(cut == 0, math.inf).minimum(_cut_in_gap(sizes))
+    cut = _lowered_to_gap(cut.masked_fill(cut == 0, math.inf), sizes)
 
     others = sizes * (sizes < cut)
     squares = (others / others.max()).square()
