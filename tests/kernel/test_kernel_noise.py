@@ -290,6 +290,14 @@ def test_complex_values_and_random_draws():
     assert "is wrong" in failure(lambda x: reference(x) * (1 + 1e-4j), reference, x)
 
 
+def test_the_noise_passes_through_a_sparse_tensor():
+    def reference(x, w):
+        return torch.sparse.mm(x.relu().to_sparse(), w) + layer(x, w)
+
+    args = torch.randn(2, 32, 32).unbind()
+    assert not failure(rounded_once(lambda x, w: x.relu() @ w + layer(x, w)), reference, args)
+
+
 def test_an_optimizer_that_works_in_place(device):
     def adam(correction):
         def step(p, grad, m, v):

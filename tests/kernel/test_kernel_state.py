@@ -174,6 +174,12 @@ def test_a_generator_in_a_closure():
     assert generator.random() == numpy.random.default_rng(0).random()
 
 
+def test_the_layers_beside_a_lazy_one_come_back():
+    kernel, reference = (nn.Sequential(nn.LazyLinear(6), nn.BatchNorm1d(6)) for _ in range(2))
+    assert not failed_checks(kernel, reference, WEIGHT, skip=("gradients", *QUICK))
+    assert not kernel[1].num_batches_tracked and not reference[1].running_mean.any()
+
+
 def test_a_table_that_the_reference_keeps_is_no_result():
     tables = {}
 

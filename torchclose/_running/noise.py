@@ -146,7 +146,9 @@ class RoundingNoise:
         spared = {id(x): x.clone() for x in written}
         outputs = tensors_in(_applied(func, args, kwargs, lambda x: spared.get(id(x), x)))
         inputs = tensors_in(*args, *kwargs.values())
-        if name in _CASTS:
+        if not all(map(has_plain_memory, outputs)):
+            rounds = False
+        elif name in _CASTS:
             rounds = len({x.dtype for x in inputs + outputs}) > 1
             rounds = rounds and not any(is_integer(x.dtype) for x in outputs)
         else:

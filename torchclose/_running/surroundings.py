@@ -34,6 +34,18 @@ def _is_lazy(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and nn.parameter.is_lazy(value)
 
 
+def _save_module(state: State, module: nn.Module, parameters: bool) -> None:
+    """A lazy layer cannot be made lazy again, but the layers beside it come back."""
+    if not any(map(_is_lazy, [*module.parameters(), *module.buffers()])):
+        state.save_tree(module, "the model", parameters)
+        return
+    for tensor in *module.parameters(recurse=False), *module.buffers(recurse=False):
+        if not _is_lazy(tensor):
+            state.save_tensor(tensor)
+    for child in module.children():
+        _save_module(state, child, parameters)
+
+
 class _Holder:
     """Variables of one owner: the attributes of an object, a cell of a closure, or a global.
 
@@ -83,9 +95,7 @@ class _Holder:
         structure.on_restore(self._write, self._read())
         for value in walk.met.values():
             if isinstance(value, nn.Module):
-                # A lazy module cannot be made lazy again.
-                if not any(map(_is_lazy, [*value.parameters(), *value.buffers()])):
-                    state.save_tree(value, "the model", parameters)
+                _save_module(state, value, parameters)
             elif isinstance(value, torch.Tensor):
                 state.save_tensor(value, parameters or not isinstance(value, nn.Parameter))
             elif is_generator(value):

@@ -19,7 +19,8 @@ from . import held
 from .arena import ZEROS, Arena, is_guardable
 from .calling import Callee, KernelInputs
 from .errors import announced
-from .expectation import Expectation, Judge
+from .expectation import Expectation
+from .judging import Judge
 from .reference import ReferenceRuns, run_as_given
 from .terms import Fault, KernelRun, Raised, Stage, Tensors, TensorSlot, Variation
 
