@@ -142,3 +142,40 @@ def test_what_has_no_backward_is_refused():
         compare_modules(model, model, X, backward=True)
     with pytest.raises(ValueError, match="holds no gradients"):
         compare_modules(model, "reference.safetensors", X, backward=True)
+
+
+def nudged(x):
+    return Spoil.apply(x, lambda gradient: gradient * 1.01)
+
+
+SMALL_BUGS = {
+    "a.fc": {"a__fc__function": linear(of_weight=nudged)},
+    "b.fc": {"b__fc__function": linear(of_input=nudged)},
+    "b": {"b__function": lambda m, x: x + m.body(nudged(m.fc(x)).sin())},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("names", [[], list(SMALL_BUGS)])
+def test_16_bit_gradients_are_judged_in_float32(names, dtype):
+    model = model_of_blocks().to(dtype)
+    changes = {key: value for name in names for key, value in SMALL_BUGS[name].items()}
+    port = twin(model, torch.bfloat16, **changes)
+    before = [x.clone() for x in (*port.parameters(), *model.parameters())]
+    assert blamed(compare_modules(port, model, X, backward=True)) == names
+    for now, x in zip((*port.parameters(), *model.parameters()), before, strict=True):
+        assert (now.dtype, now.grad, now.tolist()) == (x.dtype, None, x.tolist())
+
+
+@pytest.mark.parametrize(("factor", "names"), [(1.0, []), (1.05, ["act"])])
+def test_backward_that_refuses_float32_is_judged_by_its_noise(factor, names):
+    def kernel(gradient):
+        if gradient.dtype != torch.bfloat16:
+            raise TypeError("only bfloat16")
+        return gradient * factor
+
+    model = mlp()
+    port = twin(model, torch.bfloat16, act=pure(lambda x: Spoil.apply(functional.silu(x), kernel)))
+    result = compare_modules(port, model, X, backward=True)
+    assert blamed(result) == names
+    assert "for want of a pass in float32: TypeError: only bfloat16" in str(result)

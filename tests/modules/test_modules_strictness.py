@@ -220,3 +220,21 @@ def test_right_float32_port_costs_few_forward_passes():
     norm = pure(lambda x: functional.layer_norm(x / 3, (16,), eps=1e-5 / 9))
     assert compare_modules(twin(model, norm=norm), model, X)
     assert 5 < len(runs) <= 10
+
+
+@pytest.mark.parametrize("place", ["buffer", "attribute", "argument"])
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_what_a_16_bit_port_writes_is_judged_in_float32(place, factor, compare):
+    def forward(m, x, cache):
+        y = m.body(x)
+        (cache if place == "argument" else m.cache).copy_(y * m.factor)
+        return y
+
+    model = Apply(forward, body=mlp(), factor=1.0)
+    port = twin(model, torch.bfloat16, factor=factor)
+    for x, dtype in (model, torch.float32), (port, torch.bfloat16):
+        keep = x.register_buffer if place == "buffer" else x.__setattr__
+        keep("cache", torch.zeros_like(X, dtype=dtype))
+    result = compare(port, model, (X, torch.zeros_like(X)))
+    assert blamed(result) == [""] * (factor != 1)
+    assert ("what it writes to" in str(result)) == (factor != 1)

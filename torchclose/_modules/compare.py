@@ -96,17 +96,17 @@ def _compare(
     plan = pair(survey.run, reference.run, rename)
     _check_paired(plan, [actual, expected] if live else [actual])
     terms = Terms(plan, limit, reference.noise, _positions(mask, port, plan))
-    forward, findings, notes = judge_layers(port, live, terms, rename)
+    forward, findings, notes, wide = judge_layers(port, live, reference, terms, rename)
 
     plan, choice = forward.terms.plan, forward.calls[ROOT].choice
     final = FinalResults(own, reference, forward.terms, choice.reading if choice else None)
     gaps, more = judge_weights(weights := PairedWeights(plan), findings, limit, reference.written)
     findings |= more
-    if not any(x.is_wrong for x in findings.values()) and (finding := final.failure()):
+    if not any(x.is_wrong for x in findings.values()) and (finding := final.failure(wide)):
         findings[ROOT] = finding
     if live and backward:
         equal = [x for x in weights.pairs if x not in gaps and not x.is_restated]
-        more, lines = check_backward(port, live, forward, findings, equal)
+        more, lines = check_backward(port, live, forward, wide, findings, equal)
         findings, notes = findings | more, notes + lines
     if is_compiled(actual):
         notes.append("The layers ran uncompiled. Compiled code counts only in the final output.")

@@ -3,12 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
 from ..._core.judge import RIGHT, Verdict, cannot_tell
 from ..._core.judge.layers import RIGHT_SHARE_OF_RUN, RUNS_FOR_FEW, Error, allowance_of_gradient
-from ..._core.text import counted
+from ..._core.text import counted, error_line
 from ..names import listed, nearest_among
 from ..pairing.weights import WeightPair
 from ..reference.live import NoisyRun, noise_between
@@ -18,6 +19,7 @@ from ..trace.runner import Runner
 from ..trace.tracer import Tracer
 from .blame import ByCall
 from .investigation import Replayed
+from .layers import WideRuns
 from .measured import failure, judged
 from .port_taps import Doubt, PortTaps
 from .replay import Replay
@@ -87,14 +89,13 @@ def _measure_others(taps: PortTaps) -> Verdict:
     return RIGHT
 
 
-def check_backward(
+def _one_pass(
     port: Runner,
     reference: Runner,
     forward: Replayed,
     blamed: ByCall,
     equal: Collection[WeightPair],
 ) -> tuple[ByCall, list[str]]:
-    """The calls whose backward alone is wrong, and notes for the report."""
     terms, run = forward.terms, forward.terms.plan.reference
     outputs = {path for x in forward.calls[ROOT].matches for path in x.theirs}
     if not outputs:
@@ -107,7 +108,7 @@ def check_backward(
             "none does" + " under inference mode" * torch.is_inference_mode_enabled()
         )
     replay = Replay(port.model, terms)
-    taps = PortTaps(forward, replay.stack, first)
+    taps = PortTaps(forward, replay, first)
     port.trace(replay, "differentiating the port", len(terms.plan.port.records), taps)
     skipped, verdict = _measure_parameters(taps, forward, equal), _measure_others(taps)
 
@@ -132,3 +133,24 @@ def check_backward(
         wrong[ROOT] = failure(ROOT, verdict)
     notes = [f"Not compared, the gradients of: {listed(skipped)}."] if skipped else []
     return wrong, [*notes, f"Backward: {counted(taps.count, 'gradient')} compared."]
+
+
+def check_backward(
+    port: Runner,
+    reference: Runner,
+    forward: Replayed,
+    wide: WideRuns | None,
+    blamed: ByCall,
+    equal: Collection[WeightPair],
+) -> tuple[ByCall, list[str]]:
+    """The calls whose backward alone is wrong, and notes for the report."""
+    fine, lines = ByCall(), []
+    if wide and wide.live:
+        try:
+            fine, _ = _one_pass(wide.port, wide.live, wide.forward, blamed, equal)
+        except Exception as error:  # a model may refuse float32 in any way
+            reason = error_line(error)
+            lines = [f"Gradients judged by their noise, for want of a pass in float32: {reason}."]
+            forward = forward._replace(terms=replace(forward.terms, is_tight=True))
+    wrong, notes = _one_pass(port, reference, forward, blamed, equal)
+    return {key: x.in_float32() for key, x in fine.items()} | wrong, notes + lines

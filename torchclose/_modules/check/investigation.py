@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..names import Rename
 from ..pairing.pair import out_of_order, pair
+from ..trace.leaves import TensorLeaf
 from ..trace.run import Key
 from ..trace.runner import Runner
 from .blame import (
@@ -35,6 +36,7 @@ class Replayed(NamedTuple):
     terms: Terms
     calls: Calls
     own: ByCall
+    held: list[TensorLeaf]  # by the arguments and the state, after a run in float32
 
     def suspects(self) -> set[Key]:
         """The wrong calls, and those around them."""
@@ -47,8 +49,8 @@ class Replayed(NamedTuple):
 
 def replayed(port: Runner, terms: Terms, scopes: Collection[Key] = ()) -> Replayed:
     replay = Replay(port.model, terms, scopes)
-    port.trace(replay, "checking the port", len(terms.plan.port.records))
-    return Replayed(terms, replay.calls, own_findings(replay.calls, terms))
+    held = port.trace(replay, "checking the port", len(terms.plan.port.records))
+    return Replayed(terms, replay.calls, own_findings(replay.calls, terms), held)
 
 
 def _settled(port: Runner, terms: Terms) -> Replayed:
@@ -81,7 +83,7 @@ def _reordered(port: Runner, first: Replayed, rename: Rename) -> Replayed:
 def investigate(port: Runner, terms: Terms, rename: Rename) -> Replayed:
     best, tried = _reordered(port, _settled(port, terms), rename), set[Key]()
     for _ in range(_MOST_ROUNDS):
-        terms, calls, own = best
+        terms, calls, own, _ = best
         if not (scopes := doubtful_scopes(calls, own, terms.plan, tried)):
             break
         tried |= scopes

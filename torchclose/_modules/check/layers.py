@@ -7,20 +7,32 @@ from ..._core.judge.layers import USUAL_LIMIT, is_16_bit
 from ..._core.text import error_line
 from ..names import Rename, listed
 from ..pairing.weights import PairedWeights
-from ..reference.live import run_reference
+from ..reference.live import ReferenceRun, run_reference
 from ..trace.runner import OwnResults, Runner
 from .blame import ByCall, blame, usual_readings
 from .investigation import Replayed, investigate
 from .measured import Terms
 
 
+class WideRuns(NamedTuple):
+    """Both models in float32."""
+
+    port: Runner
+    live: Runner | None
+    reference: ReferenceRun
+    forward: Replayed
+
+
 class JudgedLayers(NamedTuple):
     forward: Replayed  # in the port's own dtype
     findings: ByCall  # of all replays
     notes: list[str]
+    wide: WideRuns | None = None
 
 
-def _in_float32(port: Runner, live: Runner | None, terms: Terms, rename: Rename) -> Replayed:
+def _in_float32(
+    port: Runner, live: Runner | None, reference: ReferenceRun, terms: Terms, rename: Rename
+) -> WideRuns:
     """The port with the reference's weights, wherever they are its own before their rounding."""
     plan = terms.plan
     mine, theirs = PairedWeights(plan).exact()
@@ -28,23 +40,28 @@ def _in_float32(port: Runner, live: Runner | None, terms: Terms, rename: Rename)
         if not live:
             raise ValueError("the recording is in 16 bits")
         handed_on = {record.key for record in plan.taken}
-        wide = run_reference(live.in_float32(theirs, plan.precision), OwnResults([], []), handed_on)
-        terms = replace(terms, plan=plan.against(wide.run), noise=wide.noise)
-    return investigate(port.in_float32(mine, plan.precision), replace(terms, is_tight=True), rename)
+        live = live.in_float32(theirs, plan.precision)
+        reference = run_reference(live, OwnResults([], []), handed_on)
+        terms = replace(terms, plan=plan.against(reference.run), noise=reference.noise)
+    port = port.in_float32(mine, plan.precision)
+    return WideRuns(port, live, reference, investigate(port, replace(terms, is_tight=True), rename))
 
 
-def judge_layers(port: Runner, live: Runner | None, terms: Terms, rename: Rename) -> JudgedLayers:
+def judge_layers(
+    port: Runner, live: Runner | None, reference: ReferenceRun, terms: Terms, rename: Rename
+) -> JudgedLayers:
     has_16_bits = terms.plan.port.has_16_bits or terms.plan.reference.has_16_bits
     # Whoever raises the limit accepts more than rounding, and so more than float32's.
-    is_tight, fine, notes = has_16_bits and terms.limit <= USUAL_LIMIT, None, []
+    is_tight, wide, notes = has_16_bits and terms.limit <= USUAL_LIMIT, None, []
     try:
-        fine = _in_float32(port, live, terms, rename) if is_tight else None
+        wide = _in_float32(port, live, reference, terms, rename) if is_tight else None
     except Exception as error:  # a model may refuse float32 in any way
         notes = [f"Judged by its noise, for want of a run in float32: {error_line(error)}."]
-    if not fine:
+    if not wide:
         own = investigate(port, replace(terms, is_tight=is_tight), rename)
         findings = blame(own.calls, own.own, own.terms.plan)
-        return JudgedLayers(own._replace(terms=replace(own.terms, is_tight=False)), findings, notes)
+        return JudgedLayers(own, findings, notes)
+    fine = wide.forward
     plan = fine.terms.plan.against(terms.plan.reference)
     own = investigate(port, replace(terms, plan=plan, readings=usual_readings(fine.calls)), rename)
     findings = blame(own.calls, own.own, own.terms.plan)
@@ -52,7 +69,7 @@ def judge_layers(port: Runner, live: Runner | None, terms: Terms, rename: Rename
     for key, x in blame(fine.calls, fine.own, fine.terms.plan).items():
         is_known = key in findings and findings[key].is_wrong
         if x.is_wrong and not is_known:
-            findings[key] = replace(x, lines=("This shows with the port run in float32.", *x.lines))
+            findings[key] = x.in_float32()
         elif is_known and key in suspects and findings[key].gap.is_extra:
             findings[key] = x  # its cache has the error of a layer that only float32 shows
     rounded = [
@@ -61,4 +78,4 @@ def judge_layers(port: Runner, live: Runner | None, terms: Terms, rename: Rename
     note = f"Also judged in float32: {len(fine.own) - len(rounded)} of {len(fine.own)} layers."
     if rounded:
         note += f" By their noise in 16 bits: {listed(rounded)}."
-    return JudgedLayers(own, findings, [note])
+    return JudgedLayers(own, findings, [note], wide)

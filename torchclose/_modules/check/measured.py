@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -148,6 +148,9 @@ class CallFinding:
     @property
     def arose_in(self) -> Key | None:
         return self.origin.caller if self.origin else None
+
+    def in_float32(self) -> "CallFinding":
+        return replace(self, lines=("This shows with the port run in float32.", *self.lines))
 
 
 def failure(key: Key, verdict: Verdict) -> CallFinding:

@@ -10,15 +10,16 @@ import torch
 
 from ..._core.dtypes import both_integer
 from ..._core.judge import cannot_tell, wrong
-from ..._core.judge.layers import Error, allowance_of_output
+from ..._core.judge.layers import Error, allowance_of_output, coarsest, is_16_bit
 from ..._core.text import counted
 from ..._core.tolerance import Tolerance
 from ..names import listed
 from ..reference.live import ReferenceRun
-from ..tensors import Comparands
-from ..trace.leaves import TensorLeaf, path_text
+from ..tensors import Comparands, computes
+from ..trace.leaves import Path, TensorLeaf, path_text
 from ..trace.run import ROOT, Slot
 from ..trace.runner import OwnResults
+from .layers import WideRuns
 from .measured import CallFinding, Gap, Terms, failure, judged
 from .readings import Matched, Reading, final_matches, left_over, match_of
 
@@ -74,12 +75,40 @@ def _further_items(lone: list[TensorLeaf], used: list[TensorLeaf]) -> list[Tenso
     return [x for x in lone if known & places(x) and not (is_tuple and len(x.path) == 1)]
 
 
+def _judged_with_drift(gap: Gap, reference: ReferenceRun, terms: Terms) -> CallFinding:
+    def drift() -> Error:
+        found = reference.drift(gap.precision).get((ROOT, gap.path or ()), Error())
+        return allowance_of_output(found, gap.precision)
+
+    own_noise = functools.partial(terms.allowance, ROOT, gap.path, gap.precision)
+    return judged(ROOT, gap, terms, [drift, own_noise])
+
+
+def _written_gap(mine: TensorLeaf, theirs: TensorLeaf, terms: Terms, precision: torch.dtype) -> Gap:
+    # Nothing says which of two sequences a cache belongs to.
+    terms = replace(terms, positions=terms.positions.at(ROOT))
+    gap = terms.gap(ROOT, match_of([mine], [theirs], terms.positions.turned), precision)
+    return gap._replace(subject=f"what it writes to {path_text(theirs.path).lstrip('.')}")
+
+
+def _written_in_float32(wide: WideRuns, paths: dict[Path, Path]) -> Iterator[CallFinding]:
+    """`paths` takes the reference's to the port's."""
+    terms, calls, _, held = wide.forward
+    mine = {x.path: x for x in held if computes(x.tensor)}
+    found = {x.precision for call in calls.values() for x in call.gaps}
+    precision = coarsest(torch.float32, *(x for x in found if not is_16_bit(x)))
+    for leaf in wide.reference.run.leaves(wide.reference.written):
+        if leaf.kind != "detail" and (partner := mine.get(paths.get(leaf.path, ()))):
+            gap = _written_gap(partner, leaf, terms, precision)
+            yield _judged_with_drift(gap, wide.reference, terms).in_float32()
+
+
 class FinalResults:
     def __init__(
         self, own: OwnResults, reference: ReferenceRun, terms: Terms, reading: Reading | None
     ) -> None:
         """Each output meets the nearer of the reference's two runs, which may differ."""
-        self._own, self._reference, self._terms = own, reference, terms
+        self._own, self._reference, self._terms = own, reference, replace(terms, is_tight=False)
         found, traced = dict[object, tuple[Matched, Gap]](), reference.run.records[0].outputs
         for slots in (
             [reference.returned] if traced == reference.returned else [reference.returned, traced]
@@ -105,12 +134,7 @@ class FinalResults:
         return line if worst is first else f"{line} Worst{_text(worst[0], worst[1].pair)}."
 
     def _judged(self, gap: Gap) -> CallFinding:
-        def drift() -> Error:
-            found = self._reference.drift(gap.precision).get((ROOT, gap.path or ()), Error())
-            return allowance_of_output(found, gap.precision)
-
-        own_noise = functools.partial(self._terms.allowance, ROOT, gap.path, gap.precision)
-        finding = judged(ROOT, gap, self._terms, [drift, own_noise])
+        finding = _judged_with_drift(gap, self._reference, self._terms)
         return replace(finding, lines=(_UNEXPLAINED,)) if gap.pair else finding
 
     def _unpaired(self) -> Iterator[CallFinding]:
@@ -140,34 +164,31 @@ class FinalResults:
         if steps[0] == steps[1] and (missing := [x for x in theirs if not x.is_cache]):
             yield failure(ROOT, cannot_tell(f"Only the reference returns {_named(missing)}"))
 
-    def _written(self) -> Iterator[CallFinding]:
+    def _written(self, wide: WideRuns | None) -> Iterator[CallFinding]:
         """By path. State under another name pairs by its shape and order."""
         mine, theirs = self._own.written, self._reference.run.leaves(self._reference.written)
         by_path, spare = (
             {x.path: x for x in mine},
             [x for x in left_over(mine, theirs) if x.path[0] == "state"],
         )
-        # Nothing says which of two sequences a cache belongs to.
-        terms = replace(self._terms, positions=self._terms.positions.at(ROOT))
+        terms, paths = self._terms, dict[Path, Path]()
         for leaf in theirs:
             alike = (
                 x for x in spare if leaf.path[0] == "state" and x.tensor.shape == leaf.tensor.shape
             )
             name = path_text(leaf.path).lstrip(".")
             if partner := by_path.get(leaf.path) or (leaf.kind != "detail" and next(alike, None)):
-                spare, match = (
-                    left_over(spare, [partner]),
-                    match_of([partner], [leaf], terms.positions.turned),
-                )
-                gap = terms.gap(ROOT, match, terms.plan.precision)
-                yield self._judged(gap._replace(subject=f"what it writes to {name}"))
+                spare, paths[leaf.path] = left_over(spare, [partner]), partner.path
+                yield self._judged(_written_gap(partner, leaf, terms, terms.plan.precision))
             elif leaf.kind != "detail":
                 yield failure(ROOT, cannot_tell(f"Only the reference writes to {name}"))
+        if wide:
+            yield from _written_in_float32(wide, paths)
 
-    def failure(self) -> CallFinding | None:
+    def failure(self, wide: WideRuns | None) -> CallFinding | None:
         """The first that is wrong or could not be compared."""
         ordered = sorted(self._outputs, key=lambda x: (x[0].leaf.kind != "item", -x[1].error.whole))
         findings = itertools.chain(
-            self._unpaired(), (self._judged(x) for _, x in ordered), self._written()
+            self._unpaired(), (self._judged(x) for _, x in ordered), self._written(wide)
         )
         return next((x for x in findings if x.is_wrong), None)

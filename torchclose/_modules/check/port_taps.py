@@ -10,11 +10,12 @@ from typing import NamedTuple
 import torch
 
 from ..._core.judge.layers import coarsest
+from ..._torch.context import isolated
 from ..pairing.plan import Link
 from ..tensors import Comparands, cast, onto
 from ..trace.leaves import TensorLeaf, path_text
 from ..trace.run import ROOT, Key
-from ..trace.tracer import Call
+from ..trace.tracer import Call, Tracer
 from .blame import miscounted
 from .investigation import Replayed
 from .measured import Gap, gap_of
@@ -44,15 +45,11 @@ def _joined(link: Link, places: list[Place], taps: ReferenceTaps) -> torch.Tenso
 
 
 class PortTaps(Taps):
-    def __init__(self, forward: Replayed, stack: list[Call], reference: ReferenceTaps) -> None:
-        """The calls pair as they did in `forward`. `stack` is that of the running replay."""
+    def __init__(self, forward: Replayed, replay: Tracer, reference: ReferenceTaps) -> None:
+        """The calls pair as they did in `forward`."""
         super().__init__()
-        self._forward, self._terms, self._stack, self.reference = (
-            forward,
-            forward.terms,
-            stack,
-            reference,
-        )
+        self._forward, self._terms, self._replay = forward, forward.terms, replay
+        self.reference = reference
         odd = miscounted(forward.calls, forward.terms.plan) - {""}
         self._compared = {
             key: x.matches
@@ -68,13 +65,15 @@ class PortTaps(Taps):
 
     def measure(self, keys: list[Key], subject: str, pair: Comparands, source: Source) -> None:
         self.count += 1
-        dtypes = (
+        dtypes = [
             pair.actual.dtype,
             pair.expected.dtype,
             *(self.precisions.get(x, torch.int64) for x in keys),
-        )
+        ]
+        if (wide := self._replay.wide) and wide.is_rounded(pair.actual):
+            dtypes.append(wide.narrow)
         gap = gap_of(pair, coarsest(*dtypes), coarsest(*dtypes), self._terms.limit)
-        if gap.roundings > self._terms.limit:
+        if gap.seems_wrong(self._terms):
             gap = gap._replace(
                 subject=f"its backward, in {subject}",
                 pair=pair._replace(actual=pair.actual.clone()),
@@ -84,13 +83,14 @@ class PortTaps(Taps):
     def _replace(
         self, key: Key, subject: str | None, source: Source, gradient: torch.Tensor
     ) -> torch.Tensor:
-        positions = self._terms.positions.at(key)
-        expected = positions.aligned(source(self.reference), gradient)
-        if expected.shape != gradient.shape or expected.is_complex() != gradient.is_complex():
-            return gradient
-        if subject:
-            self.measure([key], subject, positions.operands(gradient, expected), source)
-        return onto(gradient.device, cast(expected, gradient.dtype)).clone()
+        with isolated():  # these operators are no part of the model's run
+            positions = self._terms.positions.at(key)
+            expected = positions.aligned(source(self.reference), gradient)
+            if expected.shape != gradient.shape or expected.is_complex() != gradient.is_complex():
+                return gradient
+            if subject:
+                self.measure([key], subject, positions.operands(gradient, expected), source)
+            return onto(gradient.device, cast(expected, gradient.dtype)).clone()
 
     def _lacks_outputs(self, call: Call, link: Link) -> bool:
         """Whether outputs that only the reference's call has add to its inputs' gradients."""
@@ -144,7 +144,9 @@ class PortTaps(Taps):
             return {}
         gaps = self._forward.calls[call.key].gaps
         self.precisions[call.key] = coarsest(call.precision, *(x.precision for x in gaps))
-        caller = next((x.key for x in reversed(self._stack) if x.key in self._compared), ROOT)
+        caller = next(
+            (x.key for x in reversed(self._replay.stack) if x.key in self._compared), ROOT
+        )
         subject = None if call.key == ROOT else f"the gradient that it passes back to {call.name}"
         matches = {path: x for x in self._compared[call.key] for path in x.mine}
         receivers: Receivers = {}

@@ -132,8 +132,8 @@ def run_reference(
     runner: Runner, alone: OwnResults, handed_on: Container[Key] = ()
 ) -> ReferenceRun:
     recorder = Recorder(runner, handed_on)
-    runner.trace(recorder, "recording the reference")
-    run, written = recorder.run, recorder.values(alone.written)
+    held = runner.trace(recorder, "recording the reference")
+    run, written = recorder.run, recorder.values(held if recorder.wide else alone.written)
     traced = {x.path: x for x in run.records[0].outputs if x.is_readable}
 
     def kept(leaf: TensorLeaf) -> Slot:

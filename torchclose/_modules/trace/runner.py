@@ -126,8 +126,11 @@ class Runner:
         state.set_attribute(self._subject, "function", function)
         return self._subject.call(self.feeder.copies(bool(self._widening)), handler, bool(handler))
 
-    def _held(self, call: SubjectCall) -> list[TensorLeaf]:
-        """Copies of what the arguments and the model hold, but for parameters and new tables."""
+    def _held(self, call: SubjectCall, wide: Float32Run | None = None) -> list[TensorLeaf]:
+        """Copies of what the arguments and the model hold, but for parameters and new tables.
+
+        After a run in float32, only those in which no rounding to 16 bits shows.
+        """
         subject, leaves = self._subject, dict[int, TensorLeaf]()
         for path, tensor in subject.named_now().items():
             is_made = not subject.watch.depends_on_arguments(tensor)
@@ -137,9 +140,11 @@ class Runner:
                 leaves.setdefault(
                     id(tensor), TensorLeaf(("state", *plain_path(path)), tensor, kind)
                 )
-        return _cloned(
-            [x for x in (*_argument_leaves(call.tree), *leaves.values()) if x.is_readable]
-        )
+        held = [x for x in (*_argument_leaves(call.tree), *leaves.values()) if x.is_readable]
+        if wide:
+            exact = (x for x in held if not wide.is_rounded(x.tensor))
+            held = [x._replace(tensor=wide.values_of(x.tensor)) for x in exact]
+        return _cloned(held)
 
     def _run_alone(self, state: State) -> OwnResults:
         state.on_restore(self._subject.rewind)
@@ -163,7 +168,7 @@ class Runner:
     def trace(
         self, tracer: Tracer, label: str, total: int = 0, backward: Backward | None = None
     ) -> list[TensorLeaf]:
-        """Returns what the arguments and the state hold after a run with a handler."""
+        """Returns what the arguments and the state hold after a noisy run or one in float32."""
 
         def show() -> None:
             self._progress.text = f"{label}, layer {tracer.started}" + f" of {total}" * bool(total)
@@ -184,9 +189,9 @@ class Runner:
             state.on_restore(self._subject.rewind)
             if self._widening:
                 tracer.wide = Float32Run(*self._widening, tracer.handler or run_plainly)
-                tracer.wide.widen_small_ones(self.model)
+                tracer.wide.widen_weights(self.model, bool(backward))
             call = self._call(state, traced, hooks.handle)
-            return self._held(call) if tracer.handler else []
+            return self._held(call, tracer.wide) if tracer.handler or tracer.wide else []
 
         self._progress.text, hooks = label, _Hooks(tracer, backward, show)
         return restoring(run)

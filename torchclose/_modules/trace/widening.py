@@ -64,16 +64,17 @@ class Float32Run:
             self._is_rounded[storage] = bool(((values != 0) & (values != 1)).any())
         return self._is_rounded[storage]
 
-    def widen_small_ones(self, model: nn.Module) -> None:
-        """Vectors and buffers, whose dtype norms and attention check before any operator runs."""
-        for x in (*(x for x in model.parameters() if x.dim() < 2), *model.buffers()):
+    def widen_weights(self, model: nn.Module, has_backward: bool) -> None:
+        """Those whose dtype counts outside operators.
+
+        Norms and attention check that of vectors and buffers, and a gradient has its parameter's.
+        """
+        parameters = (x for x in model.parameters() if x.dim() < 2 or has_backward)
+        for x in (*parameters, *model.buffers()):
             if is_16_bit(x.dtype) and has_plain_memory(x):
                 is_rounded, weight = self.is_rounded(x), self._weight_of(x)
-                x.data = (
-                    (weight.values() if weight else x)
-                    .detach()
-                    .to(x.device, torch.float32, copy=True)
-                )
+                values = (weight.values() if weight else x).detach()
+                x.data = torch.empty_like(x, dtype=torch.float32).copy_(values)
                 self._is_rounded[x.untyped_storage()] = is_rounded
 
     def trust(self, tensor: torch.Tensor) -> None:
@@ -91,6 +92,11 @@ class Float32Run:
             self._changed[id(own)] = wide
         start = value.storage_offset() - own.storage_offset()
         return wide.as_strided(value.shape, value.stride(), start)
+
+    def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Operators write to a wide copy of a narrow tensor, and never to the tensor itself."""
+        values: torch.Tensor = self._wide(tensor.detach(), [])
+        return values
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.ops.aten.view.dtype and args[0].dtype != args[1]:
