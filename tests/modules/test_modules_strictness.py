@@ -222,6 +222,36 @@ def test_right_float32_port_costs_few_forward_passes():
     assert 5 < len(runs) <= 10
 
 
+def test_rnn_is_judged_in_float32():
+    model = chain(act=nn.GELU(), rnn=nn.GRU(16, 16))
+    assert compare_modules(twin(model, torch.bfloat16), model, X[:2, :3])
+    port = twin(model, torch.bfloat16, act=nn.GELU("tanh"))
+    assert blamed(compare_modules(port, model, X[:2, :3])) == ["act"]
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.04])
+def test_write_of_a_port_that_refuses_float32_is_held_to_its_noise(factor):
+    def forward(m, x):
+        m.cache.copy_((y := m.fc(x)) * m.factor)
+        return y.view(torch.uint8).view(y.dtype)
+
+    model = Apply(forward, fc=nn.Linear(16, 16), factor=1.0)
+    model.register_buffer("cache", torch.zeros_like(X))
+    result = compare_modules(twin(model, torch.bfloat16, factor=factor), model, X)
+    assert blamed(result) == [""] * (factor != 1)
+    assert "for want of a run in float32" in str(result)
+
+
+def test_layer_that_only_float32_blames_is_not_listed_as_left_out():
+    def forward(m, x):
+        return x + m.out(m.fc(x) * m.factor) / 8
+
+    model = chain(block=Apply(forward, fc=nn.Linear(16, 16), out=nn.Linear(16, 16), factor=1.0))
+    result = compare_modules(twin(model, torch.bfloat16, block__factor=1.2), model, X)
+    assert "block.out" in blamed(result)
+    assert "Not compared" not in str(result)
+
+
 @pytest.mark.parametrize("place", ["buffer", "attribute", "argument"])
 @pytest.mark.parametrize("factor", [1.0, 1.01])
 def test_what_a_16_bit_port_writes_is_judged_in_float32(place, factor, compare):

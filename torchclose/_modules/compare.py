@@ -102,7 +102,7 @@ def _compare(
     final = FinalResults(own, reference, forward.terms, choice.reading if choice else None)
     gaps, more = judge_weights(weights := PairedWeights(plan), findings, limit, reference.written)
     findings |= more
-    if not any(x.is_wrong for x in findings.values()) and (finding := final.failure(wide)):
+    if not any(x.is_wrong for x in findings.values()) and (finding := final.failure(forward, wide)):
         findings[ROOT] = finding
     if live and backward:
         equal = [x for x in weights.pairs if x not in gaps and not x.is_restated]

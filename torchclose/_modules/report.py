@@ -221,7 +221,8 @@ class Report:
         groups["only in the reference"] = [x.name for x in theirs if not x.is_idle]
         judged, odd = {x.key for x in self._findings}, miscounted(calls, plan)
         for call in calls.values():
-            for reason, name in call.left_out:
+            # The run in float32 may have judged a call that this one left out.
+            for reason, name in call.left_out if call.is_compared or call.key not in judged else ():
                 groups[reason].append(name)
             if call.origin and call.origin.caller and call.key not in judged:
                 groups["given a wrong input"].append(call.key[0])

@@ -36,7 +36,7 @@ class Replayed(NamedTuple):
     terms: Terms
     calls: Calls
     own: ByCall
-    held: list[TensorLeaf]  # by the arguments and the state, after a run in float32
+    held: list[TensorLeaf]  # by the arguments and the state, at its end
 
     def suspects(self) -> set[Key]:
         """The wrong calls, and those around them."""

@@ -19,6 +19,7 @@ from ..tensors import Comparands, computes
 from ..trace.leaves import Path, TensorLeaf, path_text
 from ..trace.run import ROOT, Slot
 from ..trace.runner import OwnResults
+from .investigation import Replayed
 from .layers import WideRuns
 from .measured import CallFinding, Gap, Terms, failure, judged
 from .readings import Matched, Reading, final_matches, left_over, match_of
@@ -91,16 +92,19 @@ def _written_gap(mine: TensorLeaf, theirs: TensorLeaf, terms: Terms, precision: 
     return gap._replace(subject=f"what it writes to {path_text(theirs.path).lstrip('.')}")
 
 
-def _written_in_float32(wide: WideRuns, paths: dict[Path, Path]) -> Iterator[CallFinding]:
-    """`paths` takes the reference's to the port's."""
-    terms, calls, _, held = wide.forward
+def _replayed_writes(
+    replay: Replayed, reference: ReferenceRun, paths: dict[Path, Path], is_wide: bool
+) -> Iterator[CallFinding]:
+    """No errors add up in these, so they are held to less. `paths` gives the port's for each."""
+    terms, calls, _, held = replay
     mine = {x.path: x for x in held if computes(x.tensor)}
     found = {x.precision for call in calls.values() for x in call.gaps}
-    precision = coarsest(torch.float32, *(x for x in found if not is_16_bit(x)))
-    for leaf in wide.reference.run.leaves(wide.reference.written):
+    precision = coarsest(torch.float32, *(x for x in found if not (is_wide and is_16_bit(x))))
+    for leaf in reference.run.leaves(reference.written):
         if leaf.kind != "detail" and (partner := mine.get(paths.get(leaf.path, ()))):
-            gap = _written_gap(partner, leaf, terms, precision)
-            yield _judged_with_drift(gap, wide.reference, terms).in_float32()
+            dtypes = (x.tensor.dtype for x in (partner, leaf) if computes(x.tensor))
+            gap = _written_gap(partner, leaf, terms, coarsest(precision, *dtypes))
+            yield _judged_with_drift(gap, reference, terms)
 
 
 class FinalResults:
@@ -164,7 +168,7 @@ class FinalResults:
         if steps[0] == steps[1] and (missing := [x for x in theirs if not x.is_cache]):
             yield failure(ROOT, cannot_tell(f"Only the reference returns {_named(missing)}"))
 
-    def _written(self, wide: WideRuns | None) -> Iterator[CallFinding]:
+    def _written(self, forward: Replayed, wide: WideRuns | None) -> Iterator[CallFinding]:
         """By path. State under another name pairs by its shape and order."""
         mine, theirs = self._own.written, self._reference.run.leaves(self._reference.written)
         by_path, spare = (
@@ -183,12 +187,15 @@ class FinalResults:
             elif leaf.kind != "detail":
                 yield failure(ROOT, cannot_tell(f"Only the reference writes to {name}"))
         if wide:
-            yield from _written_in_float32(wide, paths)
+            found = _replayed_writes(wide.forward, wide.reference, paths, is_wide=True)
+            yield from (x.in_float32() for x in found)
+        elif forward.terms.is_tight:
+            yield from _replayed_writes(forward, self._reference, paths, is_wide=False)
 
-    def failure(self, wide: WideRuns | None) -> CallFinding | None:
+    def failure(self, forward: Replayed, wide: WideRuns | None) -> CallFinding | None:
         """The first that is wrong or could not be compared."""
         ordered = sorted(self._outputs, key=lambda x: (x[0].leaf.kind != "item", -x[1].error.whole))
         findings = itertools.chain(
-            self._unpaired(), (self._judged(x) for _, x in ordered), self._written(wide)
+            self._unpaired(), (self._judged(x) for _, x in ordered), self._written(forward, wide)
         )
         return next((x for x in findings if x.is_wrong), None)

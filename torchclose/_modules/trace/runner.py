@@ -20,7 +20,7 @@ from ..tensors import is_same
 from .inputs import Feeder, Inputs
 from .leaves import TensorLeaf, model_leaves, plain_path
 from .progress import Progress
-from .tracer import Call, Tracer
+from .tracer import Call, Substitution, Tracer
 from .widening import ExactWeight, Float32Run
 
 
@@ -127,10 +127,7 @@ class Runner:
         return self._subject.call(self.feeder.copies(bool(self._widening)), handler, bool(handler))
 
     def _held(self, call: SubjectCall, wide: Float32Run | None = None) -> list[TensorLeaf]:
-        """Copies of what the arguments and the model hold, but for parameters and new tables.
-
-        After a run in float32, only those in which no rounding to 16 bits shows.
-        """
+        """Copies of what the arguments and the model hold, but for parameters and new tables."""
         subject, leaves = self._subject, dict[int, TensorLeaf]()
         for path, tensor in subject.named_now().items():
             is_made = not subject.watch.depends_on_arguments(tensor)
@@ -142,8 +139,7 @@ class Runner:
                 )
         held = [x for x in (*_argument_leaves(call.tree), *leaves.values()) if x.is_readable]
         if wide:
-            exact = (x for x in held if not wide.is_rounded(x.tensor))
-            held = [x._replace(tensor=wide.values_of(x.tensor)) for x in exact]
+            held = [x._replace(tensor=wide.values_of(x.tensor)) for x in held]
         return _cloned(held)
 
     def _run_alone(self, state: State) -> OwnResults:
@@ -168,7 +164,7 @@ class Runner:
     def trace(
         self, tracer: Tracer, label: str, total: int = 0, backward: Backward | None = None
     ) -> list[TensorLeaf]:
-        """Returns what the arguments and the state hold after a noisy run or one in float32."""
+        """Returns what the arguments and the state hold after a substitution or a run in float32."""
 
         def show() -> None:
             self._progress.text = f"{label}, layer {tracer.started}" + f" of {total}" * bool(total)
@@ -191,7 +187,8 @@ class Runner:
                 tracer.wide = Float32Run(*self._widening, tracer.handler or run_plainly)
                 tracer.wide.widen_weights(self.model, bool(backward))
             call = self._call(state, traced, hooks.handle)
-            return self._held(call, tracer.wide) if tracer.handler or tracer.wide else []
+            is_wanted = tracer.wide or isinstance(tracer, Substitution)
+            return self._held(call, tracer.wide) if is_wanted else []
 
         self._progress.text, hooks = label, _Hooks(tracer, backward, show)
         return restoring(run)

@@ -13,6 +13,7 @@ from ..._core.memory import addresses, has_plain_memory
 from ..._running.watch import storage_of
 from ..._running.wider import Widened
 from ..._torch.modes import Handler, mapped, tensors_in, written_by
+from ..tensors import cast, computes
 
 
 class ExactWeight(NamedTuple):
@@ -67,10 +68,12 @@ class Float32Run:
     def widen_weights(self, model: nn.Module, has_backward: bool) -> None:
         """Those whose dtype counts outside operators.
 
-        Norms and attention check that of vectors and buffers, and a gradient has its parameter's.
+        Norms and attention check that of vectors and buffers, and an RNN that of its matrices. A
+        gradient has its parameter's.
         """
-        parameters = (x for x in model.parameters() if x.dim() < 2 or has_backward)
-        for x in (*parameters, *model.buffers()):
+        parameters = [x for x in model.parameters() if x.dim() < 2 or has_backward]
+        rnns = (x for x in model.modules() if isinstance(x, nn.RNNBase))
+        for x in (*parameters, *(x for rnn in rnns for x in rnn.parameters()), *model.buffers()):
             if is_16_bit(x.dtype) and has_plain_memory(x):
                 is_rounded, weight = self.is_rounded(x), self._weight_of(x)
                 values = (weight.values() if weight else x).detach()
@@ -94,9 +97,9 @@ class Float32Run:
         return wide.as_strided(value.shape, value.stride(), start)
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Operators write to a wide copy of a narrow tensor, and never to the tensor itself."""
-        values: torch.Tensor = self._wide(tensor.detach(), [])
-        return values
+        """As operators left it in its wide copy, but in 16 bits if that rounding shows in it."""
+        is_rounded, values = self.is_rounded(tensor), self._wide(tensor.detach(), [])
+        return cast(values, self.narrow) if is_rounded and computes(values) else values
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.ops.aten.view.dtype and args[0].dtype != args[1]:
