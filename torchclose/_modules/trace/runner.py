@@ -164,7 +164,7 @@ class Runner:
     def trace(
         self, tracer: Tracer, label: str, total: int = 0, backward: Backward | None = None
     ) -> list[TensorLeaf]:
-        """Returns what the arguments and the state hold after a substitution or a run in float32."""
+        """Returns what the arguments and the state hold after a substituted or widened run."""
 
         def show() -> None:
             self._progress.text = f"{label}, layer {tracer.started}" + f" of {total}" * bool(total)
