@@ -189,8 +189,8 @@ def _restore_tensor(
 
     if place(tensor) != place(memory):
         tensor.data = memory
-    # Memory that was not changed may be read-only.
-    if values is not None and not same_bits(memory, values):
+    # On the host, memory that was not changed may be read-only. Elsewhere, to ask is to wait.
+    if values is not None and not (memory.is_cpu and same_bits(memory, values)):
         write(memory, values)
 
 

@@ -118,11 +118,15 @@ def layout_between(a: torch.Tensor, b: torch.Tensor, may_permute: bool = True) -
     """
     if a.dim() != b.dim() or b.dim() == 0 or b.numel() == 0:
         return Arrangement()
+    orders = [
+        x for x in ((), *dimension_orders(b.dim())) if Arrangement(x).undo(a).shape == b.shape
+    ]
+    if not (may_permute or any(orders)):  # there is no choice, and each sample costs a wait
+        return Arrangement()
     index = places(tuple(b.shape), SAMPLES)
     sample, distances = Excerpt(tuple(b.shape), picked(b, index)), dict[Arrangement, float]()
-    for order in ((), *dimension_orders(b.dim())):
-        if (turned := Arrangement(order).undo(a)).shape != b.shape:
-            continue
+    for order in orders:
+        turned = Arrangement(order).undo(a)
         distances[Arrangement(order)] = float(picked(turned, index).dist(sample.values))
         for dim in range(len(order) or 1) if may_permute and b.dim() <= 2 else ():
             distance, rotary = nearest_rotary(turned, sample, dim)
