@@ -146,7 +146,8 @@ def check_failure(seed):
     atol = options.pop("atol")
     options["atol_tensor" if torch.is_tensor(atol) else "atol"] = atol
     missed = ~isclose(actual, expected, **options)
-    assert bool(explanation) == (not missed.any()), seed
+    selects_nothing = "mask" in options and missed.numel() > 0 and not options["mask"].any()
+    assert bool(explanation) == (not missed.any() and not selects_nothing), seed
     assert str(explanation) and len(str(explanation).splitlines()) <= 10, seed
     assert not re.search(r"from (\S+) to \1 ", str(explanation)), seed
     inside = check_place(explanation, missed)

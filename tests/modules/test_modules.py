@@ -35,7 +35,9 @@ def test_correct_port_has_no_wrong_layer(dtypes, device):
     result = compare_modules(port, twin(model, dtypes[1]), TOKENS)
     assert result, result
     assert len(result.layers) == len(list(model.modules())) - 1  # a ModuleList is never called
-    assert 0 < max(layer.roundings for layer in result.layers) < 4
+    worst = max(layer.roundings for layer in result.layers)
+    # In float32, PyTorch's attention may run the very operators of the eager one.
+    assert worst < 4 and (worst > 0 or dtypes == (torch.float32, torch.float32))
     assert "blocks.1.attn output[1]" in str(result)
     assert "amplify" not in str(result)
 
