@@ -30,7 +30,10 @@ def _changed(tensors: Tensors, change: Callable[[torch.Tensor], torch.Tensor]) -
     changed = {}
     for slot, tensor in tensors.items():
         wide = noise.for_arithmetic(tensor)
-        values = change(wide).where(wide.isfinite() & (wide != 0), wide).to(tensor.dtype)
+        new = change(wide)
+        # An element that underflows would land on the kink that many functions have at zero.
+        underflows = (new != 0) & (noise.for_arithmetic(new.to(tensor.dtype)) == 0)
+        values = new.where(wide.isfinite() & (wide != 0) & ~underflows, wide).to(tensor.dtype)
         if torch.equal(noise.for_arithmetic(values).isfinite(), wide.isfinite()):
             changed[slot] = values
     return changed
