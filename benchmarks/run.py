@@ -5,6 +5,7 @@ import sys
 import accuracy
 import diagnosis
 import helpers
+import kernel
 import operators
 import programs
 import variants
@@ -19,6 +20,7 @@ TABLES = {
         *(helpers.compare, helpers.assert_close, accuracy.baseline),
         *(diagnosis.small_failures, diagnosis.large_failures, diagnosis.score),
         *(programs.suite, programs.diff),
+        kernel.kernel,
     )
 }
 

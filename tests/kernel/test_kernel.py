@@ -165,7 +165,7 @@ def test_a_layout_that_cannot_be_judged_is_dropped():
     check_kernel(norm, copy.deepcopy(norm), sample(6, 8, grad=True))
 
 
-def test_a_copy_from_band_to_band():
+def test_a_copy_from_guard_to_guard():
     def kernel(x):
         out = x.new_empty(0).resize_(x.shape)
         ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes + 8)

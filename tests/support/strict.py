@@ -18,7 +18,7 @@ import torch
 import torchclose
 from torchclose._core import devices
 from torchclose._core.compiler import Builder, Torch
-from torchclose.testing._kernel import arena
+from torchclose.testing._kernel import guards
 
 from .process import ROOT
 
@@ -160,13 +160,13 @@ def in_mode(mode):
     if mode.has_kernels:
         devices.TYPES_WITH_KERNELS.add(NAME)
         devices.TYPES_WITH_TF32.add(NAME)
-        arena.TYPES_WITH_BANDS.add(NAME)
+        guards.TYPES_WITH_GUARDS.add(NAME)
     devices.why_no_kernel.cache_clear()
     devices.has_float64.cache_clear()
     yield
     devices.TYPES_WITH_KERNELS.discard(NAME)
     devices.TYPES_WITH_TF32.discard(NAME)
-    arena.TYPES_WITH_BANDS.discard(NAME)
+    guards.TYPES_WITH_GUARDS.discard(NAME)
     torch.ops.strict.set_mode(False, True)
 
 

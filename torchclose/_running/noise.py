@@ -94,7 +94,7 @@ class RoundingNoise:
         self._offsets, self._size = random.Random(0), 1.0
 
     def handler(self, seed: int, size: float = 1.0) -> Handler:
-        """For one run, which the seed alone decides. `size` is in roundings."""
+        """Returns the handler for one run, which the seed decides. `size` is in roundings."""
         self._offsets, self._size = random.Random(seed), size
         return self._run
 
@@ -111,7 +111,7 @@ class RoundingNoise:
         return pool[start : start + count].view(like.shape)
 
     def moved(self, tensor: torch.Tensor, eps: float) -> torch.Tensor:
-        """Each element by up to `eps` times itself, in float32 or more."""
+        """Returns a copy in float32 or more, with each element moved by up to `eps` of itself."""
         return tensor * self._factors(tensor, eps * self._size)
 
     def _only_moves(self, func: Any, args: Any, kwargs: Any) -> bool:
@@ -142,6 +142,7 @@ class RoundingNoise:
         return all(is_unrounded(x) for x in results if _is_rounded(x))
 
     def _survey(self, func: Any, args: Any, kwargs: Any) -> _Operation:
+        """Tries an operator once, to learn its result's dtypes, and whether and how it rounds."""
         name, written = _name_of(func), written_by(func, args, kwargs)
         spared = {id(x): x.clone() for x in written}
         outputs = tensors_in(_applied(func, args, kwargs, lambda x: spared.get(id(x), x)))
@@ -197,6 +198,7 @@ class RoundingNoise:
     def _with_noise(
         self, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor], operation: _Operation
     ) -> Any:
+        """Runs an operator on moved operands, and moves and rounds what it returns or writes."""
         name, written = _name_of(func), written_by(func, args, kwargs)
         coarse = self._operand_precision(name, inputs[0].device)
         if name in _CASTS:
@@ -294,6 +296,7 @@ class Selection(NamedTuple):
 
 
 def noting_selections(selections: list[Selection], inner: Handler) -> Handler:
+    """Wraps a handler, so that each top-k, sort and argmax is appended to `selections`."""
     return partial(_note_selection, selections, inner)
 
 

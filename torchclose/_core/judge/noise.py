@@ -85,12 +85,15 @@ _FLOAT32 = precision_of(torch.float32)
 
 
 def widened(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """The move comes first, for a device that has no float64."""
+    """Returns a tensor on the device and in the dtype of `like`.
+
+    The move comes first, for a device that has no float64.
+    """
     return tensor.to(like.device).to(like.dtype)
 
 
 def for_arithmetic(tensor: torch.Tensor) -> torch.Tensor:
-    """In float32 or more."""
+    """Returns a tensor's values in float32, or in its own dtype if that is wider."""
     narrow = torch.float32 if is_float8(tensor.dtype) else tensor.dtype
     return tensor.to(torch.promote_types(narrow, torch.float32))
 
@@ -101,7 +104,10 @@ def finite_size(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def usual_size(sizes: torch.Tensor) -> float:
-    """About the median. A value that is much repeated, as zero or a mask's fill is, counts once."""
+    """Returns a typical magnitude among `sizes`, from a fixed sample.
+
+    A value that is much repeated, as zero or a mask's fill is, counts once.
+    """
     flat = sizes.reshape(-1)
     if len(flat) > _SAMPLE:
         generator = torch.Generator().manual_seed(0)
@@ -136,8 +142,10 @@ class ReferenceResult:
         self.exact = for_arithmetic(plain if exact is None else exact)
         self.plain = plain.to(self.exact.device)
         plain = widened(plain, self.exact)
-        self.exact = self.exact.where(self.exact.isfinite() | ~plain.isfinite(), plain)
-        is_near = (plain - self.exact).abs() <= _APART * self.exact.abs()
+        is_lost = plain.isfinite() & ~self.exact.isfinite()
+        if is_lost.any():  # rarely, so that there is mostly no second copy
+            self.exact = plain.where(is_lost, self.exact)
+        is_near = (plain - self.exact).abs() <= self.exact.abs().mul_(_APART)
         self._is_apart = ~(is_near | (plain == self.exact))
 
     def is_unreliable(self) -> bool:
@@ -174,6 +182,7 @@ class Spread:
         self._count += 1
 
     def rms(self) -> torch.Tensor:
+        """Returns a new tensor with the root mean square for each element."""
         return self._root_of_squares / math.sqrt(max(self._count, 1))
 
     def breaks_down(self) -> bool:
@@ -187,24 +196,24 @@ def precision_for(dtype: torch.dtype, working: torch.dtype) -> Precision:
 
 
 def least_unit(values: torch.Tensor, own: Precision) -> torch.Tensor:
-    """What an element is allowed even if no rounding moves it."""
+    """Returns the unit of noise that each element has even if no rounding moves it."""
     size = finite_size(values).clamp_(max=torch.finfo(own.dtype).max)
     stray = usual_nearby(size) * (_STRAY_ROUNDINGS * min(own.eps, _FLOAT32.eps))
     # A GPU may flush what is subnormal in float32.
     least = max(own.rounding(0), min(own.tiny, _FLOAT32.tiny))
-    return size.mul_(own.eps * _LEAST_ROUNDINGS).maximum(stray).clamp_(min=least)
+    return size.mul_(own.eps * _LEAST_ROUNDINGS).clamp_(min=stray).clamp_(min=least)
 
 
 def unit_of(truth: ReferenceResult, spread: torch.Tensor, working: torch.dtype) -> torch.Tensor:
-    """An element that has cancelled may hold the noise of a usual one.
+    """Returns each element's unit of noise, from its spread in the noisy runs.
 
-    No unit is below the reference's own error, so that the reference itself would pass.
+    An element that has cancelled may hold the noise of a usual one. No unit is below the
+    reference's own error, so that the reference itself would pass.
     """
-    has_cancelled = spread > _CANCELLED * finite_size(truth.exact)
-    spread = at_least_usual(spread).where(has_cancelled, spread)
-    own_error = finite_size(widened(truth.plain, truth.exact) - truth.anchor())
-    least = least_unit(truth.exact, precision_for(truth.dtype, working))
-    return spread.maximum(own_error).maximum(least)
+    has_cancelled = spread > finite_size(truth.exact).mul_(_CANCELLED)
+    unit = at_least_usual(spread).where(has_cancelled, spread)
+    unit.clamp_(min=finite_size(truth.anchor().sub_(widened(truth.plain, truth.exact))))
+    return unit.clamp_(min=least_unit(truth.exact, precision_for(truth.dtype, working)))
 
 
 def rounding_of_usual(truth: ReferenceResult, working: torch.dtype) -> torch.Tensor:
@@ -234,6 +243,7 @@ def room_for_few(count: int) -> float:
 
 
 def excess_in(found: InUnits) -> float:
+    """Returns the worst error over its limit, among the elements, the slices and the whole."""
     slices = [x.rms / room_for_few(x.elements) for x in (found.whole, *found.slices)]
     worst = max(found.largest / WORST_ELEMENT, max(slices) / WORST_SLICE)
     return math.inf if found.nonfinite else worst
@@ -245,6 +255,7 @@ def has_too_many_ties(kernel: int, noisy: float) -> bool:
 
 
 def measured(actual: torch.Tensor, centre: torch.Tensor, unit: torch.Tensor) -> InUnits:
+    """Returns the errors of `actual` against `centre`, each divided by its element's unit."""
     unit = unit.expand(centre.shape)
     return in_units(actual.to(centre.device), centre, unit, least_in_slice=LEAST_IN_SLICE)
 
@@ -260,7 +271,10 @@ def is_no_change(truth: ReferenceResult, idle: torch.Tensor, unit: torch.Tensor)
 
 
 class Opinion(NamedTuple):
-    """Two excesses. A bug has the first, and a formula that is less stable the second."""
+    """A second opinion: the excess of the lasting part of an error, and of the changing part.
+
+    A bug makes `persistent` large, and a less stable formula makes `scattered` large.
+    """
 
     persistent: float
     scattered: float
@@ -293,9 +307,10 @@ class NudgedErrors:
         self._count += 1
 
     def opinion(self, given: torch.Tensor | None, floor: torch.Tensor, size: float) -> Opinion:
-        """`given` is the error in units on the inputs as they were, if that counts.
+        """Splits the errors that were added into a lasting part and a changing one.
 
-        No error below `floor` is held against the kernel. `size` is the usual one of the values.
+        `given` is the error in units on the inputs as they were, if that counts. No error below
+        `floor` is held against the kernel. `size` is the usual size of the values.
         """
         mean, rms = self._sum / self._count, (self._squares / self._count).sqrt()
         scatter = (rms.square() - mean.abs().square()).clamp_(min=0).sqrt_()

@@ -23,6 +23,8 @@ __tracebackhide__ = True
 
 
 class _KernelCheck(NamedTuple):
+    """One check: the section of the message for its faults, and the variations that it runs."""
+
     section: str  # of the message
     run: Callable[[Trial], Iterator[Fault]]
     variations: tuple[str, ...] = ()
@@ -64,6 +66,7 @@ def _require(is_met: bool, name: str, expected: str, value: Any) -> None:
 
 
 def _among(name: str, given: Any, allowed: Sequence[Any], aliases: Iterable[str] = ()) -> list[Any]:
+    """Returns the items of the argument `name` as a list, or raises if one is not allowed."""
     items = [given] if isinstance(given, str | int) else given
     _require(isinstance(items, Iterable), name, "a tuple", given)
     items = list(items)
@@ -165,7 +168,11 @@ def check_kernel(
 
 
 def _run_checks(begin: Callable[[], Trial], sections: dict[str, list[Fault]]) -> None:
-    """The faults so far stay in `sections`, whatever happens."""
+    """Starts the trial, runs each check that is not skipped, and adds its faults to `sections`.
+
+    An error of the device becomes a fault and ends the run. Any other error is raised, and the
+    faults so far stay in `sections`.
+    """
     faults = sections["accuracy"]
     try:
         trial = begin()

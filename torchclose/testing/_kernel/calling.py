@@ -29,7 +29,7 @@ Placer = Callable[[TensorSlot, torch.Tensor], torch.Tensor]
 
 
 def parameter_names(function: Any) -> list[str]:
-    """Of its positional parameters, as far as its signature tells."""
+    """Returns the names of a function's positional parameters, as far as its signature tells."""
     owner = getattr(function, "__self__", None)
     is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     if is_apply or isinstance(function, torch.nn.Module):
@@ -44,7 +44,7 @@ def parameter_names(function: Any) -> list[str]:
 
 
 def _once(tensor: torch.Tensor) -> tuple[slice, ...]:
-    """The index that leaves out what an expanded tensor repeats."""
+    """Returns the index that leaves out what an expanded tensor repeats."""
     return tuple(slice(None if step else 1) for step in tensor.stride())
 
 
@@ -67,7 +67,7 @@ class KernelInputs:
         return self.given | self.incoming
 
     def variable(self) -> Tensors:
-        """Those that can get other values or another layout, with no effect on the rest."""
+        """Returns the inputs that can get other values or strides with no effect on the rest."""
         tied = {path for overlap in self.arguments.overlaps for path in overlap.members}
         return {
             slot: x.detach()
@@ -77,13 +77,14 @@ class KernelInputs:
         }
 
     def values_in(self, variation: Variation) -> Tensors:
+        """Returns the values of all inputs under a variation. Expanded inputs stay expanded."""
         values = {slot: x.detach() for slot, x in self.all().items()}
         for slot, new in variation.values.items():
             values[slot] = new[_once(values[slot])].expand(new.shape)
         return values
 
     def other_values(self) -> Tensors:
-        """In the same domain, but other ones in every place and in every sum."""
+        """Returns inputs for another call: in the same domain, but different in every sum."""
         others = {}
         for slot, tensor in self.variable().items():
             if not is_integer(tensor.dtype):
@@ -94,7 +95,7 @@ class KernelInputs:
         return others or {slot: x.flip(0, 1) for slot, x in matrices.items()}
 
     def make_incoming(self, results: Tensors) -> None:
-        """Random, of both signs, and with all the bits that their dtypes have."""
+        """Gives each of these results a random incoming gradient, which is the same every time."""
         generator = torch.Generator().manual_seed(0)
         for slot, result in results.items():
             dtype = torch.complex128 if result.is_complex() else torch.float64
@@ -159,7 +160,13 @@ class Callee:
         eager: bool = False,
         observe: Callable[[SubjectCall, Tensors], None] | None = None,
     ) -> KernelRun:
-        """`observe` gets the call and its outputs, before their effects are undone."""
+        """Runs the forward and the backward under a variation, and undoes their effects.
+
+        `place` makes the copy of each input, and `handler` sees each operator. With `eager`, a
+        compiled function runs uncompiled. `observe` gets the call and its outputs before the
+        effects are undone. An error of the function is raised as `Raised`, and one of the device as
+        `DeviceFailed`.
+        """
         self.recompilations.allow()
         try:
             run = _Running(self, variation, place, handler, eager).complete(observe)
@@ -175,6 +182,8 @@ class Callee:
 
 
 class _Forward(NamedTuple):
+    """One forward pass, with the copies of the inputs that it got and what it returned."""
+
     call: SubjectCall
     copies: Tensors  # of the arguments and the incoming gradients
     values: Tensors  # that the copies had
@@ -231,7 +240,7 @@ class _Running:
         return {x: _as_tensor(now[x.path]) for x in slots if x.path in now}
 
     def _backward(self, forward: _Forward) -> Tensors:
-        """The gradients as autograd returns them, and zeros for None."""
+        """Runs the backward, and returns each leaf's gradient. One that autograd lacks is zeros."""
         roots, copies = forward.outputs | self._left(forward) | self._held(), forward.copies
         pairs = [
             (root, copies[slot])

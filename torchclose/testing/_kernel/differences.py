@@ -10,8 +10,8 @@ from .wording import elements
 __tracebackhide__ = True
 
 
-def misdeeds(trial: Trial, run: KernelRun) -> dict[object, Fault]:
-    """What a call wrote to and should not have."""
+def forbidden_writes(trial: Trial, run: KernelRun) -> dict[object, Fault]:
+    """Returns a fault for each thing that a call wrote to and should not have, by that thing."""
     found: dict[object, Fault] = {
         place: fault(f"the kernel {text}", "bounds") for place, text in run.overruns.items()
     }
@@ -96,12 +96,12 @@ def _moved(trial: Trial, variation: Variation, usual: KernelRun, run: KernelRun)
 def difference(
     trial: Trial, variation: Variation, run: KernelRun, usual: KernelRun | None = None
 ) -> Fault | None:
-    """The first thing that is worse in `run` than in `usual`, by default the first call."""
+    """Returns the first thing that is worse in `run` than in `usual`, by default the first call."""
     usual = usual or trial.first
     if found := _moved(trial, variation, usual, run):
         return found._replace(variation=variation)
-    known = misdeeds(trial, usual) | misdeeds(trial, trial.first)
-    for key, found in misdeeds(trial, run).items():
+    known = forbidden_writes(trial, usual) | forbidden_writes(trial, trial.first)
+    for key, found in forbidden_writes(trial, run).items():
         # A log or a cache gains an item in each call.
         is_grown = variation.other_call is not OtherCall.NEVER and key in run.replaced
         if key not in known and not is_grown:

@@ -1,6 +1,6 @@
 """What the reference says of some inputs, and how much noise each element of that has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import torch
@@ -18,6 +18,7 @@ __tracebackhide__ = True
 
 
 def paired_with_exact(plain: Tensors, exact: Tensors) -> dict[TensorSlot, ReferenceResult]:
+    """Pairs each floating-point result of the reference with its value from the wider run."""
     return {
         slot: ReferenceResult(
             x, exact[slot] if slot in exact and exact[slot].shape == x.shape else None
@@ -50,6 +51,7 @@ class Expectation:
 
     @cached_property
     def exact(self) -> Tensors:
+        """The results of the wider run, which are empty if the reference refuses that run."""
         return self._exact()
 
     @cached_property
@@ -61,42 +63,45 @@ class Expectation:
         return {k: noise.usual_size(noise.finite_size(x.exact)) for k, x in self.truths.items()}
 
     def nudged_values(self, seed: int, is_coarse: bool = False) -> Tensors:
+        """Returns this variation's inputs, moved by a few roundings that the seed decides."""
         values, variable = self.inputs.values_in(self.variation), self.inputs.variable()
         # Values that we made up may be equal by our own doing, and so fall on a kink.
         moved = {x: nudged(values[x], seed, not self.given, is_coarse) for x in variable}
         return {**self.variation.values, **moved}
 
-    def _spreads(self, runs: Iterator[Tensors]) -> tuple[dict[TensorSlot, Spread], set[TensorSlot]]:
-        """Also the results that no run changed."""
-        spreads = {slot: Spread(truth.anchor()) for slot, truth in self.truths.items()}
+    def _spreads(
+        self, runs: Iterator[Tensors], slots: Iterable[TensorSlot]
+    ) -> tuple[dict[TensorSlot, Spread], set[TensorSlot]]:
+        """Returns the spread of these results in the runs, and those that no run changed."""
+        spreads = {slot: Spread(self.truths[slot].anchor()) for slot in slots}
         unmoved = set(spreads)
         for results in runs:
-            for slot, sample in results.items():
-                if slot in spreads and sample.shape == self.plain[slot].shape:
-                    spreads[slot].add(sample)
-                    if slot in unmoved and not same_bits(sample, self.plain[slot]):
+            for slot in spreads.keys() & results.keys():
+                if results[slot].shape == self.plain[slot].shape:
+                    spreads[slot].add(results[slot])
+                    if slot in unmoved and not same_bits(results[slot], self.plain[slot]):
                         unmoved.remove(slot)
+            del results  # before the next run is made
         return spreads, unmoved
 
     @cached_property
     def _noise(self) -> tuple[Tensors, set[TensorSlot]]:
         seeds, noisy = range(noise.RUNS), self.reference.noisy
-        spreads, unmoved = self._spreads(noisy(self.variation, seed) for seed in seeds)
+        spreads, unmoved = self._spreads((noisy(self.variation, x) for x in seeds), self.truths)
         # Code outside PyTorch's operators rounds unseen. Moving its inputs stands in for that.
         if hidden := [x for x in unmoved if not self._is_exact(x)]:
             others = (self.variation._replace(values=self.nudged_values(x)) for x in seeds)
-            again, _ = self._spreads(map(noisy, others, seeds))
-            spreads |= {slot: again[slot] for slot in hidden}
-        units = {
-            slot: noise.unit_of(self.truths[slot], spread.rms(), self.reference.working)
-            for slot, spread in spreads.items()
-        }
+            spreads |= self._spreads(map(noisy, others, seeds), hidden)[0]
+        fragile = {slot for slot, spread in spreads.items() if spread.breaks_down()}
+        # Each spread holds two tensors in float64, so it is dropped as soon as it is used.
+        return {slot: self._unit(slot, spreads.pop(slot).rms()) for slot in self.truths}, fragile
+
+    def _unit(self, slot: TensorSlot, spread: torch.Tensor) -> torch.Tensor:
+        truth = self.truths[slot]
+        unit = noise.unit_of(truth, spread, self.reference.working)
         if self.given:
-            units = {
-                slot: noise.at_least_usual(x).clamp_(min=self.floor(slot, self.truths[slot].exact))
-                for slot, x in units.items()
-            }
-        return units, {slot for slot, spread in spreads.items() if spread.breaks_down()}
+            return noise.at_least_usual(unit).clamp_(min=self.floor(slot, truth.exact))
+        return unit
 
     def _is_exact(self, slot: TensorSlot) -> bool:
         exact = self.exact.get(slot)
@@ -104,6 +109,7 @@ class Expectation:
 
     @property
     def units(self) -> Tensors:
+        """For each floating-point result, a tensor with the noise of each element."""
         return self._noise[0]
 
     def breaks_down(self, slot: TensorSlot) -> bool:
@@ -112,7 +118,7 @@ class Expectation:
         return any(x in self._noise[1] or self.truths[x].is_unreliable() for x in sources)
 
     def floor(self, slot: TensorSlot, values: torch.Tensor) -> float:
-        """The least unit on made-up values."""
+        """Returns the least unit of noise that a result has on made-up values."""
         given = self.given.usual_sizes.get(slot, 0.0) if self.given else 0.0
         own = noise.precision_for(self.plain[slot].dtype, self.reference.working)
         return noise.made_up_floor(values, given, own, slot.is_gradient)
@@ -128,10 +134,14 @@ class Expectation:
             for slot, sample in self.reference.noisy(self.variation, seed).items():
                 if slot in spreads and sample.shape == self.plain[slot].shape:
                     spreads[slot].add(sample)
-        return {slot: spread.rms() for slot, spread in spreads.items()}
+        return {slot: spreads.pop(slot).rms() for slot in list(spreads)}
 
     def is_near_plain(self, slot: TensorSlot, actual: torch.Tensor, limit: float) -> bool:
-        """Within the least unit, or within that of a few runs, which spares measuring the rest."""
+        """Whether a result passes a cheap test against the reference's plain result.
+
+        The test first allows only the least unit, and then the spread of two noisy runs. A pass
+        spares the wider run and the other noisy ones, and a failure proves nothing.
+        """
         plain = self.plain[slot]
         centre = noise.for_arithmetic(plain)
         unit = noise.least_unit(centre, noise.precision_for(plain.dtype, self.reference.working))

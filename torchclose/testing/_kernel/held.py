@@ -66,9 +66,10 @@ def _observe_once(side: Callee, run: Callable[[Observer], KernelRun]) -> tuple[K
 
 
 def observed(side: Callee, run: Callable[[Observer], KernelRun]) -> tuple[KernelRun, Touched]:
-    """A tensor with no name counts only if two calls touch it.
+    """Runs a function, and returns the run with what it did to the tensors that it holds.
 
-    Otherwise it was made in the call, by code that no handler sees.
+    A tensor with no name counts only if two calls touch it. Otherwise it was made in the call, by
+    code that no handler sees.
     """
     result, first = _observe_once(side, run)
     if all(x.path for x in (*first.leaves, *first.changed, *first.returned.values())):
@@ -90,7 +91,7 @@ def observed(side: Callee, run: Callable[[Observer], KernelRun]) -> tuple[Kernel
 
 
 def name_of(place: HeldPlace) -> str:
-    """Such as `parameter 'layer.weight'`."""
+    """Returns the name of a held tensor in a message, such as `parameter 'layer.weight'`."""
     kind = "parameter" if isinstance(place.tensor, torch.nn.Parameter) else "tensor"
     if not place.path:
         shape = [] if place.tensor is None else list(place.tensor.shape)
@@ -108,7 +109,7 @@ def _reshaped(shape: torch.Size, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _by_values(ours: HeldPlace, theirs: HeldPlace) -> HeldPlace | None:
-    """The kernel's, aligned, if the two start with the same values."""
+    """Returns the kernel's tensor aligned to the reference's, if they start with equal values."""
     a, b = ours.tensor, theirs.tensor
     if a is None or b is None or a.numel() != b.numel() or not has_plain_memory(a):
         return None
@@ -132,7 +133,7 @@ def _likeness(ours: HeldPlace, theirs: HeldPlace) -> tuple[bool, int, bool]:
 
 
 def _pairs(ours: Sequence[HeldPlace], theirs: Sequence[HeldPlace]) -> dict[int, int]:
-    """By position, from the reference's to the kernel's. Each is the other's one best match."""
+    """Maps positions in `theirs` to those in `ours`, where each is the other's best match."""
     likeness = {
         (i, j): found
         for i, other in enumerate(theirs)
@@ -150,6 +151,8 @@ def _pairs(ours: Sequence[HeldPlace], theirs: Sequence[HeldPlace]) -> dict[int, 
 
 
 class HeldPairs(NamedTuple):
+    """The held tensors that have a counterpart, by one slot on both sides, and the rest."""
+
     kernel: dict[TensorSlot, HeldPlace]
     reference: dict[TensorSlot, HeldPlace]
     kernel_only: list[HeldPlace]
@@ -173,7 +176,7 @@ def _paired(ours: list[HeldPlace], theirs: list[HeldPlace], purpose: str) -> Hel
 
 
 def pair_leaves(kernel: Touched, reference: Touched) -> tuple[HeldPairs, list[Fault]]:
-    """What both differentiate, and a fault for each gradient that only one of them has."""
+    """Pairs what both functions differentiate. A gradient that only one has is a fault."""
 
     def with_detached(own: Touched, other: Touched) -> list[HeldPlace]:
         """A tensor that both read, and one detaches, has a gradient of zero there."""
@@ -199,10 +202,10 @@ def pair_leaves(kernel: Touched, reference: Touched) -> tuple[HeldPairs, list[Fa
 
 
 def pair_changes(kernel: Touched, reference: Touched) -> tuple[HeldPairs, list[Fault]]:
-    """What both change, and a fault for what only the reference does.
+    """Pairs the held tensors that both change. A change by the reference alone is a fault.
 
-    What only the kernel changes is its workspace, and a table that the reference computes once
-    and keeps is no result.
+    What only the kernel changes is its workspace, and a table that the reference computes once and
+    keeps is no result.
     """
     pairs = _paired(kernel.changed, reference.changed, "state")
     kept = {id(x) for x in reference.remembered}
@@ -216,6 +219,7 @@ def pair_changes(kernel: Touched, reference: Touched) -> tuple[HeldPairs, list[F
 
 
 def damage_to_held(kernel: Touched, reference: Touched, pairs: HeldPairs) -> Iterator[Fault]:
+    """Yields a fault for each held tensor that only the kernel changes, or returns a view of."""
     for place in pairs.kernel_only:
         if any(any(_likeness(place, other)[:2]) for other in reference.read):
             yield fault(f"the kernel changed {name_of(place)}, which the reference only reads")

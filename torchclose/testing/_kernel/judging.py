@@ -41,6 +41,7 @@ class Judge:
         self._nudged: dict[bool, dict[TensorSlot, NudgedErrors]] = {}
 
     def fault_in(self, slot: TensorSlot) -> Fault | None:
+        """Returns why one result is wrong or cannot be judged, or None if it is right."""
         actual, plain = self._results[slot], self._expectation.plain[slot]
         name = slot.as_result()
         if actual.shape != plain.shape:
@@ -57,6 +58,7 @@ class Judge:
         return self._fault_in_values(slot, actual, truth, self._expectation.units[slot])
 
     def _samples(self, slot: TensorSlot) -> Iterator[torch.Tensor | None]:
+        """Yields one result of each of endless noisy runs, or None for a run that raised."""
         variation = self._expectation.variation
         return (
             self._reference.noisy(variation, x, self._limit).get(slot) for x in itertools.count()
@@ -65,6 +67,7 @@ class Judge:
     def _fault_in_choices(
         self, slot: TensorSlot, actual: torch.Tensor, plain: torch.Tensor
     ) -> Fault | None:
+        """Judges integers. They must equal the reference's, except where rounding decides them."""
         if same_bits(actual, plain):
             return None
         variation = self._expectation.variation
@@ -88,6 +91,7 @@ class Judge:
     def _fault_in_values(
         self, slot: TensorSlot, actual: torch.Tensor, truth: ReferenceResult, unit: torch.Tensor
     ) -> Fault | None:
+        """Judges floating-point values: by their noise, by a second opinion, and last as ties."""
         centre = truth.nearest(actual)
         found = noise.measured(actual, centre, unit)
         excess = noise.excess_in(found)
@@ -106,7 +110,7 @@ class Judge:
     def _worded(
         self, slot: TensorSlot, centre: torch.Tensor, found: InUnits, opinion: Opinion | None
     ) -> Fault:
-        """A result that fails, as wrong or as imprecise, with the factor that would accept it."""
+        """Returns the fault of a failing result, with the factor that would accept it, if any."""
         actual, excess = self._results[slot], noise.excess_in(found)
         truth, unit = self._expectation.truths[slot], self._expectation.units[slot]
         needed = min(excess, opinion.excess if opinion else math.inf)
@@ -138,7 +142,10 @@ class Judge:
     def _idle_excess(
         self, slot: TensorSlot, truth: ReferenceResult, unit: torch.Tensor
     ) -> tuple[float, str]:
-        """Of a kernel that does nothing, unless nothing is what the reference does."""
+        """Returns the excess of a kernel that does nothing, and words for what that leaves.
+
+        The excess is infinite if nothing is what the reference does too.
+        """
         idle = {"zeros": torch.zeros((), dtype=truth.exact.dtype, device=unit.device)}
         if self._idle and slot in self._idle and self._idle[slot].shape == unit.shape:
             idle["its old contents"] = noise.widened(self._idle[slot], truth.exact)
@@ -154,6 +161,7 @@ class Judge:
     def _lack_of_power(
         self, slot: TensorSlot, truth: ReferenceResult, unit: torch.Tensor, excess: float
     ) -> Fault | None:
+        """Returns a fault if a result has passed only because doing nothing would pass too."""
         if self._idle is None:
             return None
         of_idle, idle = self._idle_excess(slot, truth, unit)
@@ -172,7 +180,7 @@ class Judge:
     def _without_jumps(
         self, slot: TensorSlot, actual: torch.Tensor, centre: torch.Tensor, unit: torch.Tensor
     ) -> torch.Tensor:
-        """The centre, moved to the kernel's value where a rare rounding gives that too."""
+        """Returns the centre, with the kernel's value wherever a rare rounding gives that too."""
         actual, cut = noise.widened(actual, centre), unit * (noise.WORST_ELEMENT * self._limit)
 
         def agrees(sample: torch.Tensor) -> torch.Tensor:
@@ -185,7 +193,7 @@ class Judge:
         return actual.where(excused, centre) if excused.any() else centre
 
     def _measure_nudged(self, is_coarse: bool) -> dict[TensorSlot, NudgedErrors]:
-        """Empty if either function refuses the nudged values."""
+        """Returns each result's errors on nudged inputs, or nothing if either function raises."""
         expectation = self._expectation
         errors = {
             slot: NudgedErrors(unit, expectation.truths[slot].exact.dtype)
@@ -209,6 +217,7 @@ class Judge:
     def _opinion(
         self, slot: TensorSlot, actual: torch.Tensor, centre: torch.Tensor, is_coarse: bool = False
     ) -> Opinion | None:
+        """Returns the second opinion on one result, or None if it could not be measured."""
         if is_coarse not in self._nudged:
             self._nudged[is_coarse] = self._measure_nudged(is_coarse)
         if not (errors := self._nudged[is_coarse].get(slot)):

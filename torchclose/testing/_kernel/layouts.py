@@ -6,8 +6,8 @@ import torch
 
 from ..._core.dtypes import is_integer
 from ..._core.memory import same_bits
-from .arena import NAN, is_guardable
 from .differences import difference
+from .guards import NAN, is_guardable
 from .terms import Fault, Raised, SlotKind, Stage, TensorSlot, Variation
 from .trial import Trial, raised_by_kernel
 
@@ -17,13 +17,13 @@ _PADDING = 16  # elements, which keep aligned rows aligned
 
 
 def _strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Dense, with the dimensions in this order from the outermost."""
+    """Returns dense strides, with the dimensions in this order from the outermost."""
     order = range(len(shape)) if order is None else order
     return torch.empty_permuted(shape, list(order), device="meta").stride()
 
 
 def _layouts(tensor: torch.Tensor) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Each has a name, words for a message, and strides."""
+    """Yields other layouts for a tensor, each as a name, words for a message, and strides."""
     shape, dims = tensor.shape, list(range(tensor.dim()))
     long = [dim for dim in dims if shape[dim] > 1]
     if not tensor.is_contiguous():
@@ -87,6 +87,7 @@ def _movable(trial: Trial) -> dict[TensorSlot, torch.Tensor]:
 
 
 def check_layouts(trial: Trial) -> Iterator[Fault]:
+    """Yields the faults that show when one input has other strides, or is expanded."""
     for slot, tensor in _movable(trial).items():
         for name, words, strides in _layouts(tensor):
             circumstance = f"when {slot} {words} (strides {strides})"
@@ -104,7 +105,7 @@ def check_layouts(trial: Trial) -> Iterator[Fault]:
 
 
 def check_layouts_together(trial: Trial) -> Iterator[Fault]:
-    """A kernel may have a path of its own for arguments that all lie alike."""
+    """Yields the faults of a path that a kernel takes only when all arguments lie alike."""
     arguments = {k: x for k, x in _movable(trial).items() if k.kind is SlotKind.ARGUMENT}
     for kind, words in ("transposed", "is transposed"), ("channels_last", "has its channels last"):
         places = {}
@@ -117,6 +118,7 @@ def check_layouts_together(trial: Trial) -> Iterator[Fault]:
 
 
 def check_offsets(trial: Trial) -> Iterator[Fault]:
+    """Yields the faults that show when one input starts an element into its storage."""
     for slot, tensor in _movable(trial).items():
         circumstance = f"when {slot} starts at an odd offset"
         places = {slot: (_strides(tensor.shape), 1)}

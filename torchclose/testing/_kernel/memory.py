@@ -6,8 +6,8 @@ import torch
 
 from ..._core.dtypes import is_integer
 from ..._core.memory import same_bits
-from .arena import LARGE, NAN, NEGATIVE, ZEROS, filled, is_guardable
-from .differences import misdeeds
+from .differences import forbidden_writes
+from .guards import LARGE, NAN, NEGATIVE, ZEROS, filled, is_guardable
 from .terms import (
     Fault,
     KernelRun,
@@ -22,7 +22,7 @@ from .wording import elements
 
 __tracebackhide__ = True
 
-# Of fresh memory and around the inputs. Where the two differ, a copy from band to band shows.
+# Of fresh memory and around the inputs. Where the two differ, a copy from guard to guard shows.
 _FILLS = ((NAN, NAN), (LARGE, NEGATIVE), (NEGATIVE, LARGE))
 
 
@@ -32,7 +32,10 @@ def _holds(tensor: torch.Tensor, fill: int) -> torch.Tensor:
 
 
 def _effects(trial: Trial, run: KernelRun) -> dict[TensorSlot, torch.Tensor]:
-    """Where the results differ from the first. One that repeats to the bit has no allowance."""
+    """Returns a mask for each result of `run` that differs from the first call's.
+
+    A result that repeats to the bit has no allowance.
+    """
     effects = {}
     for slot in trial.compared:
         first, now = trial.first.results[slot], run.results.get(slot)
@@ -77,21 +80,21 @@ def _of_surroundings(trial: Trial, source: TensorSlot, fill: int) -> Iterator[Fa
 
 
 def check_poisoned(trial: Trial) -> Iterator[Fault]:
-    """Only what lies in unwritten memory changes between these calls."""
+    """Yields the faults that show when fresh memory and the guards hold other values."""
     yield from trial.found["memory"]
-    poisons_fresh, poisons_bands = (
+    poisons_fresh, poisons_guards = (
         "uninitialized" not in trial.skipped,
         "bounds" not in trial.skipped,
     )
-    guarded = [slot for slot, x in trial.inputs.all().items() if poisons_bands and is_guardable(x)]
-    written, read = misdeeds(trial, trial.first), list[Fault]()
+    guarded = [slot for slot, x in trial.inputs.all().items() if poisons_guards and is_guardable(x)]
+    written, read = forbidden_writes(trial, trial.first), list[Fault]()
     circumstance = "with other contents in uninitialized memory and around the inputs"
-    for fresh, fill in _FILLS if poisons_fresh or poisons_bands else ():
+    for fresh, fill in _FILLS if poisons_fresh or poisons_guards else ():
         fresh = fresh if poisons_fresh else ZEROS
         variation = Variation("", circumstance, around=dict.fromkeys(guarded, fill), fresh=fresh)
         try:
             run = trial.call(variation)
-            written = misdeeds(trial, run) | written
+            written = forbidden_writes(trial, run) | written
             if not read and (effects := _effects(trial, run)):
                 read = list(_of_fresh_memory(trial, fresh))
                 read += [x for slot in guarded for x in _of_surroundings(trial, slot, fill)]
@@ -104,7 +107,7 @@ def check_poisoned(trial: Trial) -> Iterator[Fault]:
 
 
 def check_old_contents(trial: Trial) -> Iterator[Fault]:
-    """Where the reference overwrites an argument, what that held must not matter."""
+    """Yields a fault if a result depends on the old contents of an overwritten argument."""
     for target, given in trial.inputs.variable().items():
         if target not in trial.compared or is_integer(given.dtype):
             continue
@@ -128,7 +131,7 @@ def check_old_contents(trial: Trial) -> Iterator[Fault]:
 
 
 def check_aliasing(trial: Trial) -> Iterator[Fault]:
-    """A caller that writes to an output must not change an input by surprise."""
+    """Yields a fault where results share memory otherwise than the reference's do."""
     for slot in trial.first.replaced:
         if slot in trial.model.changed and slot not in trial.model.replaced:
             yield fault(f"the kernel replaces {slot}, and the reference writes to it", "aliasing")

@@ -1,6 +1,6 @@
 """The check of range: values that the user did not choose."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -8,7 +8,7 @@ from ..._core.dtypes import is_float8, is_integer
 from ..._core.judge import noise, wrong
 from ..._core.memory import same_bits
 from ..._core.precision import precision_of
-from .terms import Fault, KernelRun, SlotKind, Tensors, TensorSlot, Variation
+from .terms import Fault, SlotKind, Tensors, TensorSlot, Variation
 from .trial import Trial
 from .wording import elements
 
@@ -23,9 +23,9 @@ _FAR_BELOW = -3e4  # finite in float16 too
 
 
 def _changed(tensors: Tensors, change: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
-    """Zeros stay and equal values stay equal, since a kernel may rely on a triangle or a symmetry.
+    """Applies `change` to each tensor, and leaves out one that would overflow, such as a mask.
 
-    A tensor that would overflow itself, such as a mask, is left out.
+    Zeros stay and equal values stay equal, since a kernel may rely on a triangle or a symmetry.
     """
     changed = {}
     for slot, tensor in tensors.items():
@@ -55,7 +55,10 @@ def _with_peaks(height: float, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _reshapings(slot: TensorSlot, tensor: torch.Tensor) -> Iterator[Variation]:
-    """Of an argument that has both signs. One that has not may be a probability or a decay."""
+    """Yields shifted, peaked and masked values for an argument that has both signs.
+
+    An argument with one sign may be a probability or a decay, which these would make invalid.
+    """
     size = noise.usual_size(noise.finite_size(noise.for_arithmetic(tensor)))
     if is_float8(tensor.dtype) or not size:
         return
@@ -75,16 +78,19 @@ def _reshapings(slot: TensorSlot, tensor: torch.Tensor) -> Iterator[Variation]:
         yield Variation("masked", circumstance, {slot: masked})
 
 
-def _groups(trial: Trial) -> Iterator[list[Variation]]:
-    """One fault of each group is enough."""
+def _groups(trial: Trial) -> Iterator[Iterable[Variation]]:
+    """Yields the variations in groups, of which each reports its first fault alone.
+
+    A variation's values are made only when it is reached, since they are as large as the arguments.
+    """
     variable = trial.inputs.variable().items()
     tensors = {k: x for k, x in variable if k.kind is SlotKind.ARGUMENT and not is_integer(x.dtype)}
     signed = {slot: x for slot, x in tensors.items() if _has_both_signs(x)}
     for slot, tensor in tensors.items():
-        yield list(_scalings(str(slot), {slot: tensor}))
-        yield list(_reshapings(slot, tensor)) if slot in signed else []
+        yield _scalings(str(slot), {slot: tensor})
+        yield _reshapings(slot, tensor) if slot in signed else []
     if len(tensors) > 1:
-        yield list(_scalings("every floating-point argument", tensors))
+        yield _scalings("every floating-point argument", tensors)
     # Finds a maximum that starts at zero.
     circumstance = "with -abs(x) / 2 for each argument x that has both signs"
     yield [Variation("negative", circumstance, _changed(signed, lambda x: x.abs() / -2))]
@@ -103,8 +109,10 @@ def _has_broken_down(trial: Trial, slot: TensorSlot, plain: torch.Tensor) -> boo
     return bool((extreme & ~_is_extreme(given) if given.shape == plain.shape else extreme).any())
 
 
-def _fault_under(trial: Trial, variation: Variation, run: KernelRun) -> Fault | None:
-    if not (expectation := trial.expect(variation, is_made_up=True)):
+def _fault_under(trial: Trial, variation: Variation) -> Fault | None:
+    """Returns the first fault on a variation's values, unless either function refuses them."""
+    run = trial.attempt(variation)
+    if not (run and (expectation := trial.expect(variation, is_made_up=True))):
         return None
     plain, room = expectation.plain, noise.ROOM_FOR_MADE_UP_VALUES
     slots = [
@@ -151,10 +159,10 @@ def _is_a_mask(trial: Trial, variation: Variation) -> bool:
 
 
 def check_range(trial: Trial) -> Iterator[Fault]:
+    """Yields the faults that show on scaled, shifted, peaked, masked and negative values."""
     for group in _groups(trial):
         for variation in (x for x in group if x.values and x.name not in trial.skipped):
-            run = trial.attempt(variation)
-            if run and (found := _fault_under(trial, variation, run)):
+            if found := _fault_under(trial, variation):
                 if variation.name == "masked" and not _is_a_mask(trial, variation):
                     continue
                 yield found

@@ -13,8 +13,8 @@ from ..._core.precision import precision_of
 from ..._running.noise import RoundingNoise
 from ..._running.wider import Widened, Widening, record_draws, widest
 from ..._torch.modes import Handler
-from .arena import is_guardable
 from .calling import Callee
+from .guards import is_guardable
 from .held import Observer
 from .terms import KernelRun, Raised, Tensors, TensorSlot, Variation
 
@@ -24,7 +24,10 @@ __tracebackhide__ = True
 def _copy(
     variation: Variation, widening: Widening | None, slot: TensorSlot, tensor: torch.Tensor
 ) -> torch.Tensor:
-    """With the strides that the kernel gets, which decide where random numbers and views fall."""
+    """Copies an input for the reference, in a wider dtype if `widening` asks for that.
+
+    The copy has the strides that the kernel gets, which decide where random numbers and views fall.
+    """
     dtype, device = tensor.dtype, tensor.device
     if widening and widening.of_arguments:
         dtype = _widened(widening, []).widen(dtype)
@@ -43,13 +46,16 @@ def _widened(widening: Widening, draws: list[torch.Tensor]) -> Widened:
 
 
 def run_as_given(side: Callee, observe: Observer | None = None) -> KernelRun:
+    """Runs a function on plain copies of the user's own arguments."""
     return side.run(Variation(), partial(_copy, Variation(), None), observe=observe)
 
 
 class ReferenceRuns:
-    """Each method raises `Raised` if the reference refuses the variation.
+    """Runs the reference under any variation: plainly, in more precision, or with noise.
 
-    `working` is the coarsest dtype that the kernel takes or returns, float8 aside.
+    `working` is the coarsest dtype that the kernel takes or returns, float8 aside. `on_given` holds
+    the plain results and the exact ones on the user's own arguments. `run` and `plain` raise
+    `Raised` if the reference refuses the variation.
     """
 
     def __init__(self, side: Callee, model: KernelRun, working: torch.dtype) -> None:
@@ -75,7 +81,10 @@ class ReferenceRuns:
     def _attempt(
         self, plain: Tensors, draws: list[torch.Tensor], widening: Widening
     ) -> tuple[Widening, Tensors]:
-        """Code that no handler sees may ignore a wide tensor, or leave it unwritten."""
+        """Tries one way of widening, and raises if its results cannot be trusted.
+
+        Code that no handler sees may ignore a wide tensor, or leave it unwritten.
+        """
         wide = self._wider(Variation(), widening, draws)
         if {k: x.shape for k, x in wide.items()} != {k: x.shape for k, x in plain.items()}:
             raise ValueError("its results have other shapes")
@@ -91,7 +100,10 @@ class ReferenceRuns:
         return widening, wide
 
     def plain(self, variation: Variation) -> tuple[Tensors, Callable[[], Tensors]]:
-        """The results, and a function for the exact ones. Those are empty if there are none."""
+        """Returns the plain results, and a function that computes the exact ones.
+
+        The exact results are empty if the reference refuses more precision.
+        """
         draws: list[torch.Tensor] = []
 
         def exact() -> Tensors:
@@ -108,7 +120,10 @@ class ReferenceRuns:
         size: float = 1.0,
         wrap: Callable[[Handler], Handler] = lambda handler: handler,
     ) -> Tensors:
-        """Empty if the noise leads the reference out of its domain."""
+        """Returns the results of one run with `size` random roundings at each operator.
+
+        They are empty if the noise leads the reference out of its domain.
+        """
         with suppress(Raised):
             return self.run(variation, wrap(self._noise.handler(seed, size)))
         return {}

@@ -9,7 +9,7 @@ import torch
 
 from ..._core.judge import Verdict, wrong
 from ..._core.trees import Path
-from .arena import ZEROS
+from .guards import ZEROS
 
 
 class SlotKind(enum.Enum):
@@ -60,7 +60,7 @@ class Variation(NamedTuple):
     circumstance: str = ""  # such as "when argument 'x' is transposed"
     values: Mapping[TensorSlot, torch.Tensor] = {}
     places: Mapping[TensorSlot, tuple[Sequence[int], int]] = {}  # strides and an offset
-    around: Mapping[TensorSlot, int] = {}  # the fill of an input's guard bands and gaps
+    around: Mapping[TensorSlot, int] = {}  # the fill of an input's guards and gaps
     fresh: int = ZEROS  # the fill of what the kernel allocates
     frozen: TensorSlot | None = None
     other_call: OtherCall = OtherCall.NEVER
@@ -109,5 +109,5 @@ class Fault(NamedTuple):
 
 
 def fault(statement: str, name: str = "", slot: TensorSlot | None = None) -> Fault:
-    """A certain one, on the given arguments."""
+    """Returns a fault on the user's own arguments. `name` is the variation that `skip` takes."""
     return Fault(wrong(statement), Variation(name), slot)

@@ -19,7 +19,7 @@ def never_chosen(
     samples: Iterator[torch.Tensor | None],
     agrees: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
-    """Those of the doubtful elements in which no noisy run agrees with the kernel."""
+    """Returns the mask of doubtful elements in which no noisy run agrees with the kernel."""
     left, fruitless = int(doubtful.sum()), 0
     while left and fruitless < noise.FRUITLESS_RUNS:
         sample = next(samples)
@@ -41,7 +41,10 @@ def reaches(actual: torch.Tensor, plain: torch.Tensor, sample: torch.Tensor) -> 
 def are_too_many(
     actual: torch.Tensor, plain: torch.Tensor, samples: Iterator[torch.Tensor | None]
 ) -> bool:
-    """A scale that is a little off moves no code further than rounding could, but moves more."""
+    """Whether more integers differ from the reference's than noise would change.
+
+    A scale that is a little off moves no code further than rounding could, but moves more of them.
+    """
     runs = [x for x in itertools.islice(samples, noise.FIRST_RUNS) if x is not None]
     changed = [int((x != plain).sum()) for x in runs if x.shape == plain.shape]
     return bool(changed) and noise.has_too_many_ties(int((actual != plain).sum()), max(changed))
@@ -79,9 +82,9 @@ def wrong_indices(
     plain: torch.Tensor,
     size: float,
 ) -> torch.Tensor | None:
-    """Judges the indices of a top-k, a sort or an argmax by the scores that they select.
+    """Returns a mask of the wrong indices of a top-k, a sort or an argmax, by their scores.
 
-    None if `plain` is not what such an operator of the reference returned.
+    The result is None if `plain` is not what such an operator of the reference returned.
     """
     selections: list[Selection] = []
     reference.run(variation, noting_selections(selections, run_plainly))

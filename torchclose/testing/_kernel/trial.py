@@ -16,10 +16,10 @@ from ..._running.state import State
 from ..._running.subject import Subject
 from ..._torch.compiled import Recompilations
 from . import held
-from .arena import ZEROS, Arena, is_guardable
 from .calling import Callee, KernelInputs
 from .errors import announced
 from .expectation import Expectation
+from .guards import ZEROS, GuardedMemory, is_guardable
 from .judging import Judge
 from .reference import ReferenceRuns, run_as_given
 from .terms import Fault, KernelRun, Raised, Stage, Tensors, TensorSlot, Variation
@@ -33,25 +33,33 @@ _REPEATS = 4  # of a call, to see whether its bits vary
 def run_kernel(
     side: Callee, guards: bool, variation: Variation, observe: held.Observer | None = None
 ) -> KernelRun:
-    """Each input lies between guard bands, and with `guards` so does what the kernel allocates."""
-    arena = Arena(variation.fresh)
+    """Calls the kernel once under a variation, forward and backward.
+
+    Each input is a copy between guards, and with `guards` so is each tensor that the kernel
+    allocates. The run lists the guards that were written to. An error of the kernel is raised as
+    `Raised`.
+    """
+    guarded = GuardedMemory(variation.fresh)
 
     def place(slot: TensorSlot, tensor: torch.Tensor) -> torch.Tensor:
         if not is_guardable(tensor):
             return tensor.clone()
         own = tensor.stride(), int(tensor.storage_offset()) % (_ALIGNMENT // tensor.itemsize)
         strides, offset = variation.places.get(slot, own)
-        copy = arena.allocate(str(slot), tensor, strides, offset, variation.around.get(slot, ZEROS))
+        copy = guarded.allocate(
+            str(slot), tensor, strides, offset, variation.around.get(slot, ZEROS)
+        )
         write(copy, tensor)
         return copy
 
-    work = partial(side.run, variation, place, arena if guards else None, observe=observe)
+    work = partial(side.run, variation, place, guarded if guards else None, observe=observe)
     run = announced(variation, work)
-    run.overruns = arena.overruns()
+    run.overruns = guarded.overruns()
     return run
 
 
 def same_values(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Returns a mask that is True where two tensors are equal, or are both NaN."""
     a, b = (x if is_integer(x.dtype) else noise.for_arithmetic(x) for x in (a, b))
     return (a == b) | (a.isnan() & b.isnan())
 
@@ -63,7 +71,12 @@ def raised_by_kernel(raised: Raised, variation: Variation) -> Fault:
 
 @dataclass(frozen=True)
 class Trial:
-    """The checks read it and change nothing, so none depends on another having run."""
+    """A kernel and its reference, with the results of both on the user's own arguments.
+
+    Every check takes a trial, calls the kernel under its own variations, and yields faults. No
+    check changes the trial, so none depends on another having run. The noise and the faults on the
+    user's arguments are computed when they are first read.
+    """
 
     kernel: Callee
     reference: ReferenceRuns
@@ -82,10 +95,11 @@ class Trial:
         return self.kernel.inputs
 
     def call(self, variation: Variation) -> KernelRun:
+        """Runs the kernel under a variation, and raises `Raised` if the kernel does."""
         return run_kernel(self.kernel, "memory" not in self.skipped, variation)
 
     def attempt(self, variation: Variation) -> KernelRun | None:
-        """None if the kernel refuses the variation."""
+        """Runs the kernel under a variation, and returns None if the kernel raises."""
         try:
             return self.call(variation)
         except Raised:
@@ -93,10 +107,14 @@ class Trial:
 
     @cached_property
     def expectation(self) -> Expectation:
+        """The reference's results and their noise, on the user's own arguments."""
         return Expectation(self.reference, self.inputs, Variation())
 
     def expect(self, variation: Variation, is_made_up: bool = False) -> Expectation | None:
-        """None if the reference refuses the variation."""
+        """Runs the reference under a variation, and returns None if the reference raises.
+
+        `is_made_up` says that we chose the values, which earns the kernel more room.
+        """
         try:
             given = self.expectation if is_made_up else None
             return Expectation(self.reference, self.inputs, variation, given)
@@ -111,6 +129,8 @@ class Trial:
         room: float,
         idle: Tensors | None = None,
     ) -> Judge:
+        """Returns a judge for one run of the kernel, with `room` times the usual limits."""
+
         def rerun(values: Tensors) -> KernelRun:
             return self.call(variation._replace(values=values))
 
@@ -118,7 +138,7 @@ class Trial:
 
     @cached_property
     def faults(self) -> dict[TensorSlot, Fault]:
-        """In the results on the given arguments."""
+        """The fault of each result that fails on the user's own arguments."""
         old = {x.path: x.value for x in self.inputs.arguments.leaves}
         idle = {x: old.get(x.path) for x in self.kernel.left + self.kernel.left_by_backward}
         idle |= {
@@ -131,6 +151,7 @@ class Trial:
         return {slot: found for slot in self.compared if (found := judge.fault_in(slot))}
 
     def is_plainly_wrong(self, slot: TensorSlot) -> bool:
+        """Whether a result fails on the user's arguments, and no `baseline_factor` is offered."""
         return slot in self.faults and self.faults[slot].factor is None
 
     def first_fault(
@@ -141,7 +162,11 @@ class Trial:
         slots: Iterable[TensorSlot],
         room: float = noise.ROOM_FOR_ANOTHER_CALL,
     ) -> Fault | None:
-        """Among results that are right on the given arguments, or that a factor would accept."""
+        """Returns the fault of the first of these results that is wrong in `run`.
+
+        A result that is plainly wrong on the user's own arguments is passed over, since that fault
+        is reported already.
+        """
         judge = self.judge(expectation, variation, run, room)
         for slot in slots:
             if not self.is_plainly_wrong(slot) and slot in expectation.plain:
@@ -155,7 +180,7 @@ class Trial:
 
     @cached_property
     def unsteady(self) -> dict[TensorSlot, torch.Tensor]:
-        """Where the results differ between calls that are alike, as with atomic additions."""
+        """For each result that differs between equal calls, a mask of the elements that do."""
         found: dict[TensorSlot, torch.Tensor] = {}
         for _ in range(_REPEATS):
             again = self.call(Variation(circumstance="in a repeated call")).results
@@ -177,7 +202,7 @@ class Trial:
     def beyond_noise(
         self, slot: TensorSlot, before: torch.Tensor, now: torch.Tensor
     ) -> torch.Tensor:
-        """Where two results of the kernel lie further apart than rounding allows."""
+        """Returns a mask of where two results of the kernel differ by more than rounding."""
         if before.shape != now.shape:
             return torch.ones_like(before, dtype=torch.bool)
         differs, unit = ~same_values(before, now), self.expectation.units.get(slot)
@@ -190,6 +215,7 @@ class Trial:
 
 
 def _working_dtype(tensors: Iterable[torch.Tensor | None]) -> torch.dtype:
+    """Returns the coarsest floating-point dtype among the tensors, float8 aside."""
     dtypes = [x.dtype for x in tensors if x is not None]
     rounded = [x for x in dtypes if not (is_integer(x) or is_float8(x))]
     return precision_of(*rounded).dtype if rounded else torch.float32
@@ -203,7 +229,12 @@ def start_trial(
     skipped: frozenset[str],
     factor: float,
 ) -> Trial:
-    """Calls the kernel and the reference until it is known what their results are."""
+    """Calls the kernel and the reference until it is known what their results are.
+
+    The first calls show which arguments and held tensors each function writes to and
+    differentiates. Further calls then report those as results too. `state` collects what must be
+    restored at the end.
+    """
     recompilations = Recompilations(state.on_restore)
     kernel, reference = (
         Callee(name, Subject(state, function, inputs.arguments), inputs, recompilations)

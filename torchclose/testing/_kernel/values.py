@@ -13,6 +13,7 @@ __tracebackhide__ = True
 
 
 def check_accuracy(trial: Trial) -> Iterator[Fault]:
+    """Yields the faults in the form and the values of every result that is no gradient."""
     ours, theirs = trial.first.forms, trial.model.forms
     if trial.first.is_several != trial.model.is_several:
         sides = ("kernel", "reference") if trial.first.is_several else ("reference", "kernel")
@@ -26,6 +27,7 @@ def check_accuracy(trial: Trial) -> Iterator[Fault]:
 
 
 def check_gradients(trial: Trial) -> Iterator[Fault]:
+    """Yields a fault for each gradient that is wrong, is missing, or has no counterpart."""
     if not trial.wants_gradients:
         return
     yield from trial.found["gradients"]
@@ -43,7 +45,7 @@ def check_gradients(trial: Trial) -> Iterator[Fault]:
 
 
 def check_frozen(trial: Trial) -> Iterator[Fault]:
-    """Fused kernels branch on which inputs need a gradient."""
+    """Freezes each leaf in turn, since fused kernels branch on which inputs need a gradient."""
     leaves = [slot for slot, x in trial.inputs.given.items() if x.requires_grad]
     for slot in [*leaves, *trial.kernel.leaves] if trial.inputs.incoming else ():
         variation = Variation("frozen", f"when {slot} does not require grad", frozen=slot)
@@ -78,6 +80,7 @@ def check_other_calls(trial: Trial) -> Iterator[Fault]:
 
 
 def check_determinism(trial: Trial) -> Iterator[Fault]:
+    """Yields a fault for each result whose bits differ between equal calls."""
     for slot, where in trial.unsteady.items():
         place = f", in {elements(where)}" if where.any() else ""
         yield fault(f"{slot.as_result()} differs from run to run{place}", slot=slot)

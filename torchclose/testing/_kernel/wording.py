@@ -22,7 +22,7 @@ _SPARE = 1.5
 
 
 def elements(where: torch.Tensor) -> str:
-    """How many are True, and where they lie."""
+    """Describes a mask, as in "256 of 6400 elements, from index (96, 0) to (99, 63)"."""
     if not where.dim() or not where.numel():
         return "its only element" if where.numel() else "its shape"
     flat = where.reshape(-1).to(torch.uint8)
@@ -40,7 +40,7 @@ def _times(units: float) -> str:
 
 
 def in_units(found: InUnits, limit: float) -> str:
-    """Which limit a result is beyond."""
+    """Says which limit a result is beyond, and by how much."""
     if found.nonfinite:
         return f"a NaN or an infinity does not match in {counted(found.nonfinite, 'element')}"
     if found.largest > (most := noise.WORST_ELEMENT * limit):
@@ -56,7 +56,7 @@ def in_units(found: InUnits, limit: float) -> str:
 def diagnosis(
     actual: torch.Tensor, expected: torch.Tensor, atol: float | torch.Tensor
 ) -> list[str]:
-    """What is wrong and where, and the worst element."""
+    """Returns the lines that say what is wrong and where, and name the worst element."""
     actual = actual.to(expected.device)
     tolerance = tolerance_for(actual, expected, 0.0, atol, True, False, None)
     with isolated():
@@ -123,7 +123,7 @@ def _ways_out(sections: dict[str, list[Fault]], factor: float) -> Iterator[str]:
 
 
 def report(sections: dict[str, list[Fault]], factor: float) -> str:
-    """`sections` has the faults by the check that found them."""
+    """Returns the whole message. `sections` has the faults by the check that found them."""
     shown = {name: [x for x in faults if not x.is_quiet] for name, faults in sections.items()}
     failed = {name: faults for name, faults in shown.items() if faults}
     paragraphs = [f"The kernel failed these checks: {', '.join(failed)}."]

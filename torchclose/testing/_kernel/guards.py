@@ -1,4 +1,4 @@
-"""Memory whose contents are known: each tensor lies between guard bands, and starts as a fill."""
+"""Memory whose contents are known: each tensor lies between guards, and starts as a fill."""
 
 import weakref
 from collections.abc import Sequence
@@ -16,9 +16,9 @@ __tracebackhide__ = True
 # Each fill is one byte, repeated. A maximum or a minimum may ignore a NaN, but not a huge number.
 ZEROS, NAN, LARGE, NEGATIVE = 0x00, 0xFF, 0x7B, 0xFB
 
-_LEAST_BAND = 1 << 16  # bytes, which hold a tile of 128 by 128 in float32
+_LEAST_GUARD = 1 << 16  # bytes, which hold a tile of 128 by 128 in float32
 # Another device's storage may be a handle, as on MPS, and no address that can be cut.
-TYPES_WITH_BANDS = {"cpu", "cuda", "xpu"}
+TYPES_WITH_GUARDS = {"cpu", "cuda", "xpu"}
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -42,7 +42,7 @@ def is_guardable(tensor: Any) -> bool:
 
 
 def filled(count: int, like: torch.Tensor, fill: int) -> torch.Tensor:
-    """The bytes of `count` elements, a row for each.
+    """Returns the bytes of `count` elements that hold a fill, with a row for each element.
 
     Integers may be indices, so they hold 0 or 1, and nothing that would lead far out of bounds.
     """
@@ -75,8 +75,12 @@ class _Guarded(NamedTuple):
         return torch.stack([part.count_nonzero() for part in parts])
 
 
-class Arena:
-    """As a handler of operators, it takes over the tensors that a kernel allocates."""
+class GuardedMemory:
+    """Allocates the tensors of one call of the kernel between guards, and checks those afterwards.
+
+    A guard is memory of known contents beside a tensor. Called as a handler of operators, this
+    object also takes over what the kernel allocates, which starts as the fill `fresh`.
+    """
 
     def __init__(self, fresh: int) -> None:
         self._fresh = fresh
@@ -88,11 +92,14 @@ class Arena:
     def allocate(
         self, name: str, like: torch.Tensor, strides: Sequence[int], offset: int, fill: int
     ) -> torch.Tensor:
-        """A tensor whose storage ends where it does, and begins `offset` elements before it."""
+        """Returns a tensor between guards, all of which holds `fill`.
+
+        Its storage ends where it does, and begins `offset` elements before it.
+        """
         if like.is_cuda:
             self._streams.setdefault(like.device, torch.cuda.current_stream(like.device))
         length = offset + span(like.shape, strides)
-        before = _LEAST_BAND // like.itemsize if like.device.type in TYPES_WITH_BANDS else 0
+        before = _LEAST_GUARD // like.itemsize if like.device.type in TYPES_WITH_GUARDS else 0
         # A kernel that uses the wrong strides runs on for up to the tensor's own size.
         after = max(before, like.numel()) if before else 0
         rows = filled(before + length + after, like, fill)
@@ -145,7 +152,7 @@ class Arena:
         return self.allocate(described, result, result.stride(), 0, self._fresh)
 
     def overruns(self) -> dict[str, str]:
-        """A sentence for each place that was written to, by that place."""
+        """Returns a sentence for each guard or gap that was written to, keyed by that place."""
         for key in list(self._live):
             self._retire(key)
         found = {}
@@ -167,7 +174,7 @@ def _is_in_transit(kwargs: Any) -> bool:
 
 
 def _with_room(func: Any, args: Any, kwargs: Any, written: Sequence[torch.Tensor]) -> Any:
-    """A storage between guard bands cannot grow, so a tensor that must grow moves out of it."""
+    """A storage between guards cannot grow, so a tensor that must grow moves out of it."""
     places = [(x, x.storage_offset(), x.shape, x.stride()) for x in written if is_guardable(x)]
     try:
         return func(*args, **kwargs)
