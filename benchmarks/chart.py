@@ -16,7 +16,7 @@ def save_chart(shares: dict[str, dict[str, float]], path: Path) -> None:
     ]
     bars = {
         "torchclose": ([row[OURS] for row in shown.values()], "#2b6ca3"),
-        "the fastest peer": (best_peers, "#f0a35e"),
+        "the fastest of PyTorch, torch.compile, NumPy and JAX": (best_peers, "#f0a35e"),
         "torch.allclose": ([row.get("torch", 0) for row in shown.values()], "#777777"),
     }
     figure = Figure(figsize=(8, 7), layout="constrained")
@@ -27,7 +27,8 @@ def save_chart(shares: dict[str, dict[str, float]], path: Path) -> None:
         )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(rows, [name.replace("`", "") for name in shown])
-    axes.set(ylim=(len(shown) - 0.4, -0.6), xlabel="share of the limit: allclose on 256 MiB")
-    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    axes.set(ylim=(len(shown) - 0.4, -0.6), xlabel="speed, where 1 is only reading both tensors")
+    figure.suptitle("How near allclose comes to the speed of memory, on CPU tensors of 256 MiB")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path)

@@ -1,4 +1,4 @@
-// Runs a saved model that calls torchclose, with no Python. See docs/cpp.md.
+// Runs a saved model that calls torchclose, with no Python. See docs/reference.md.
 // The model takes two tensors of 1,000 floats, and its first result is a verdict.
 #include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>

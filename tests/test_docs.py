@@ -1,5 +1,6 @@
 """Runs each page's examples in order, in one empty folder."""
 
+import inspect
 import os
 import re
 import shutil
@@ -11,11 +12,15 @@ import pytest
 from support.manual import examples_in
 from support.process import ROOT
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+import torchclose
+
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [*filter(examples_in, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*filter(examples_in, PAGES)], ids=lambda x: str(x.relative_to(ROOT))
+)
 def test_examples_print_what_the_page_shows(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
@@ -47,3 +52,19 @@ def test_links_lead_somewhere():
     links = [(page, *found) for page in PAGES for found in link.findall(page.read_text())]
     assert len(links) > 10
     assert [(x[0].name, *x[1:]) for x in links if not leads_somewhere(*x)] == []
+
+
+def test_the_reference_has_each_signature():
+    page = " ".join((ROOT / "docs/reference.md").read_text().split())
+    public = [getattr(x, name) for x in (torchclose, torchclose.testing) for name in x.__all__]
+    functions = list(filter(inspect.isfunction, public))
+    assert len(functions) > 10
+    for function in functions:
+        parameters = inspect.signature(function).parameters.values()
+        bare = inspect.Signature([x.replace(annotation=x.empty) for x in parameters])
+        assert f" {function.__name__}{bare} " in page
+
+
+def test_the_manual_stays_short():
+    manual = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text().split()) for page in manual) <= 14_000

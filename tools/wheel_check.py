@@ -68,7 +68,7 @@ class Installation:
     def run_main_job(self, library_in: Path) -> None:
         facts = self.run("torchclose", "info").stdout
         require(str(library_in) in facts.partition("library:")[2], f"{library_in} in\n{facts}")
-        example = examples_in(ROOT / "README.md")[0]
+        example = examples_in(ROOT / "README.md")[-1]
         output = self.run("python", "-c", example.source).stdout
         require(example.matches(output), f"the README's output, but got\n{output}")
         self.run("python", shutil.copy(ROOT / "examples/attention.py", self.folder))

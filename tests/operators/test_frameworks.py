@@ -67,7 +67,7 @@ def test_models_saved_by_the_first_release_still_load():
 
 
 def test_the_library_needs_no_python():
-    """docs/cpp.md runs saved models without it."""
+    """docs/reference.md runs saved models without it."""
     dynamic = subprocess.check_output(["readelf", "-d", library.PATH], text=True)
     needed = [line for line in dynamic.splitlines() if "NEEDED" in line]
     assert needed and not any("python" in line for line in needed)

@@ -1,7 +1,7 @@
 """40 kernels with a planted bug, and 20 whose only error is rounding.
 
 The labels are model-labelled: a model wrote them from the manual, without reading or running the
-diagnosis. docs/explain.md has the first score; the diagnosis has been tuned on the set since.
+diagnosis. docs/dev/scores.md has the first score; the diagnosis has been tuned on the set since.
 
 Interface
     BUGS, CLEAN      lists of Case

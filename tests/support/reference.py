@@ -1,4 +1,4 @@
-"""The rule and the statistics in exact arithmetic, written from docs/rule.md and docs/api.md."""
+"""The rule and the statistics in exact arithmetic, written from docs/reference.md."""
 
 import cmath
 import math
