@@ -61,11 +61,16 @@ def assert_close() -> None:
     a, b = (x.view(8192, 8192) for x in close_pair(torch.float32))
     one_tile = a.clone()
     one_tile[4096:4224, 128:256] += torch.randn(128, 128)
+    losses = [i + 0.5 for i in range(20_000)]
+    near = [x + 1e-9 for x in losses]
     cases = {
         "16 elements, passing": (a[0, :16].clone(), b[0, :16].clone()),
         "a dict of 2,000 of those, passing": tuple(
             {str(i): x[i, :16].clone() for i in range(2000)} for x in (a, b)
         ),
+        "a list of 20,000 Python floats, passing": (near, losses),
+        "the same, one wrong": ([*near[:-1], 0.0], losses),
+        "the same, all wrong": ([x + 1 for x in losses], losses),
         "256 MiB, passing": (a, b),
         "256 MiB, one bad tile": (one_tile, b),
         "256 MiB, noise everywhere": (a + torch.randn_like(a), b),

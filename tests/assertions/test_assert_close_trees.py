@@ -1,12 +1,15 @@
 """What assert_close costs and says on trees with many leaves."""
 
+import math
+import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from support.outcomes import message
+from support.outcomes import assert_same_as_pytorch, message, outcome
 
-from torchclose.testing import _message, assert_close
+from torchclose.testing import _message, _numbers, _pipeline, assert_close
 
 
 def test_ten_thousand_failures_fit_on_a_screen():
@@ -17,6 +20,42 @@ def test_ten_thousand_failures_fit_on_a_screen():
     assert diagnose.call_count == 1
     assert "10000 items failed:\n  ['00000']: 3 / 3" in text and "\n  and 9993 more\n" in text
     assert len(text.splitlines()) < 40 and len(text) < 2500
+
+
+NUMBERS = [
+    *(0, 3, 4, 2**62, 2**62 + 1, 2**70, True, np.True_, np.int8(3), np.uint64(2**63)),
+    *(3.0, 3 + 1e-9, 3.1, math.nan, math.inf, np.float32(3.1), np.float64(3 + 1e-9)),
+    *(3 + 0j, 3 + 1e-9j, 3 + 0.1j, np.complex64(3)),
+]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"check_dtype": False}, {"check_dtype": False, "rtol": 0.1, "atol": 0, "equal_nan": True}],
+)
+def test_numbers_get_pytorchs_verdicts_alone_and_together(options):
+    pairs = [(a, b) for a in NUMBERS for b in NUMBERS if type(a) is type(b) or options]
+    pairs = [pair for pair in pairs if sum(isinstance(x, bool | np.bool_) for x in pair) != 1]
+    random.Random(0).shuffle(pairs)
+    right, wrong = [], []
+    for pair in pairs:
+        (wrong if outcome(torch.testing.assert_close, *pair, **options)[0] else right).append(pair)
+        assert_same_as_pytorch(*pair, **options)
+    assert_close(*zip(*right, strict=True), **options)
+    assert f"\n{len(wrong)} items failed:" in message(*zip(*pairs, strict=True), **options)
+    assert_same_as_pytorch(*zip(*right, wrong[0], strict=True), **options)
+
+
+@pytest.mark.parametrize("kind", [int, float, complex, np.float32])
+def test_numbers_share_one_call_of_the_operator(kind):
+    expected = {f"loss {i}": kind(i) for i in range(100)}
+    actual = {name: kind(value + 1) for name, value in expected.items()}
+    with (
+        mock.patch.object(_numbers, "isclose", wraps=_numbers.isclose) as together,
+        mock.patch.object(_pipeline, "measure", wraps=_pipeline.measure) as alone,
+    ):
+        assert "100 items failed" in message(actual, expected)
+    assert (together.call_count, alone.call_count) == (1, 0)
 
 
 def test_dims_name_the_leaves_of_that_rank():

@@ -1,10 +1,14 @@
-"""NumPy arrays as tensors, without importing NumPy for those who do not use it."""
+"""Arrays and numbers as tensors, without importing NumPy for those who do not use it."""
 
 import sys
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+# The dtype in which each of Python's types of number is compared.
+NUMBER_DTYPES = {int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class UnreadableArray(TypeError):
@@ -38,6 +42,21 @@ def is_array(value: object) -> bool:
     kind = type(value)
     is_any = hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
     return is_any and not isinstance(value, torch.Tensor) and not is_object_array(value)
+
+
+def python_scalar(value: Any) -> Any:
+    """Returns a NumPy bool or number as Python's own, and any other value as it is."""
+    numpy = sys.modules.get("numpy")
+    is_numpys = numpy is not None and isinstance(value, numpy.generic)
+    return value.item() if is_numpys and value.dtype.kind in "biufc" else value
+
+
+def tensor_of_numbers(numbers: Sequence[complex]) -> torch.Tensor:
+    """Returns one or more Python numbers of one type as a vector on the CPU, unrounded.
+
+    PyTorch raises an error for an int that int64 does not hold.
+    """
+    return torch.tensor(numbers, dtype=NUMBER_DTYPES[type(numbers[0])], device="cpu")
 
 
 def as_tensor(value: Any) -> torch.Tensor:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.arrays import UnreadableArray, as_tensor
+from .._core.arrays import NUMBER_DTYPES, UnreadableArray, as_tensor, python_scalar
 from .._core.indexing import Index
 from .._core.sharding import is_sharded
 
@@ -60,12 +60,17 @@ _pytorch, MISSING = _load()
 
 _TensorLikePair: Any = object if MISSING else _pytorch.TensorLikePair
 _ObjectPair: Any = object if MISSING else _pytorch.ObjectPair
-NumberPair: Any = None if MISSING else _pytorch.NumberPair
+NumberPair: Any = object if MISSING else _pytorch.NumberPair
 # Why a pair does not match: an exception with a `type`, a `msg` and an `id`.
 Rejection: Any = Exception if MISSING else _pytorch.ErrorMeta
 DEFAULT_TOLERANCES: dict[torch.dtype, tuple[float, float]] = (
     {} if MISSING else _pytorch._DTYPE_PRECISIONS
 )
+
+
+def default_tolerances(dtype: Any) -> tuple[float, float]:
+    """Returns the rtol and atol that the installed PyTorch's assert_close gives a dtype."""
+    return DEFAULT_TOLERANCES.get(dtype, (0.0, 0.0))
 
 
 class StridedPair(NamedTuple):
@@ -148,6 +153,25 @@ class UnrelatedPair(TensorPair):
         return actual, expected
 
 
+class _QuickNumberPair(NumberPair):  # type: ignore[misc]
+    """PyTorch's pair of two numbers, made in a fraction of its time and memory.
+
+    It declines any other values, and a call with only one tolerance, so PyTorch words those errors.
+    """
+
+    def __init__(self, actual: Any, expected: Any, *, id: ItemId = (), **options: Any) -> None:
+        actual, expected = python_scalar(actual), python_scalar(expected)
+        dtypes = NUMBER_DTYPES.get(type(actual)), NUMBER_DTYPES.get(type(expected))
+        rtol, atol = options["rtol"], options["atol"]
+        if dtypes[0] is None or dtypes[1] is None or (rtol is None) != (atol is None):
+            self._inputs_not_supported()
+        if rtol is None:
+            rtol, atol = map(max, default_tolerances(dtypes[0]), default_tolerances(dtypes[1]))
+        self.actual, self.expected, self.id = actual, expected, id
+        self.rtol, self.atol = rtol, atol
+        self.equal_nan, self.check_dtype = options["equal_nan"], options["check_dtype"]
+
+
 class _DataclassPair(_ObjectPair):  # type: ignore[misc]
     """Reached only under versions of PyTorch that do not look into dataclasses themselves."""
 
@@ -162,7 +186,8 @@ def pairs(actual: Any, expected: Any, open_dataclasses: bool, **options: Any) ->
 
     PyTorch compares a dataclass with `==` where that works, unless `open_dataclasses` is set.
     """
-    kinds = _pytorch.NonePair, _pytorch.BooleanPair, NumberPair, TensorPair, _DataclassPair
+    scalars = _QuickNumberPair, _pytorch.NonePair, _pytorch.BooleanPair, NumberPair
+    kinds = *scalars, TensorPair, _DataclassPair
     for pair in _pytorch.originate_pairs(actual, expected, pair_types=kinds, **options):
         if isinstance(pair, _ObjectPair if open_dataclasses else _DataclassPair):
             for name in (field.name for field in dataclasses.fields(pair.actual) if field.compare):

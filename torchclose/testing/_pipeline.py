@@ -11,6 +11,7 @@ from .._torch.context import isolated
 from ._check import Check
 from ._companions import NO_COMPANIONS, Companions
 from ._criteria import ELEMENTS_FAIL, Measurement, judge, measure
+from ._numbers import number_verdicts
 from ._objections import Ruling
 from ._prepare import Item, prepare
 from ._readings import read
@@ -66,19 +67,29 @@ def walk(actual: Any, expected: Any, request: Keywords) -> list[Item]:
 
 
 def failures(items: Sequence[Item]) -> list[Failure]:
-    """In the order of the items. It waits once for each device."""
-    measured: list[list[Measurement] | adapter.Rejection] = []
-    for item in items:
-        try:
-            checks = [] if item.has_equal_numbers() else prepare(item)
-        except adapter.Rejection as rejection:
-            measured.append(rejection.with_traceback(None))
-        else:
-            with isolated():
-                measured.append(list(map(measure, checks)))
+    """Judges the items, and returns a Failure for each that does not pass, in their order.
+
+    It waits once for each device. It raises ValueError if a pass would mean nothing.
+    """
+    verdicts = number_verdicts(items)
+    measured = {at: _measured(item) for at, item in enumerate(items) if verdicts[at] is None}
     with isolated():
-        read(x for each in measured if isinstance(each, list) for x in each)
-    return [failure for pair in zip(items, measured, strict=True) if (failure := _judged(*pair))]
+        read(x for each in measured.values() if isinstance(each, list) for x in each)
+    found = (
+        _judged(item, measured[at]) if at in measured else Failure(item, ELEMENTS_FAIL)
+        for at, item in enumerate(items)
+        if not verdicts[at]
+    )
+    return [failure for failure in found if failure]
+
+
+def _measured(item: Item) -> list[Measurement] | adapter.Rejection:
+    try:
+        checks = prepare(item)
+    except adapter.Rejection as rejection:
+        return rejection.with_traceback(None)
+    with isolated():
+        return list(map(measure, checks))
 
 
 def _judged(item: Item, measured: list[Measurement] | adapter.Rejection) -> Failure | None:

@@ -7,7 +7,13 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._core.accuracy import accuracy_of
-from .._core.arrays import as_tensor, is_plain_array
+from .._core.arrays import (
+    NUMBER_DTYPES,
+    as_tensor,
+    is_plain_array,
+    python_scalar,
+    tensor_of_numbers,
+)
 from .._core.devices import has_kernel
 from .._core.judge.baseline import DEFAULT_FACTOR
 from .._core.operators import allclose
@@ -15,16 +21,20 @@ from .._torch import adapter
 from ._objections import Places, against_baseline
 
 _TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
-_SCALARS = frozenset((int, float, bool, type(None)))
+_SCALARS = frozenset((*NUMBER_DTYPES, bool, type(None)))
 _NUMBERS = (float, int)
 _WIDE = (torch.float32, torch.float64)
-_EXACT = (0.0, 0.0)
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
+# For each type of number, the values of actual and those of expected.
+_Numbers = dict[type, tuple[list[complex], list[complex]]]
 
 
-def _collect(actual: Any, expected: Any, pairs: list[_Pair]) -> bool:
-    """Adds the pairs of tensors. True if nothing but their values is left to compare."""
+def _collect(actual: Any, expected: Any, pairs: list[_Pair], numbers: _Numbers) -> bool:
+    """Adds the tensors of two trees to `pairs`, and their unequal numbers to `numbers`.
+
+    Returns whether the trees match in everything but those values.
+    """
     if type(actual) in _TENSORS:
         pairs.append((actual, expected))
         return (
@@ -35,20 +45,25 @@ def _collect(actual: Any, expected: Any, pairs: list[_Pair]) -> bool:
         )
     if isinstance(actual, dict) and isinstance(expected, dict):
         return actual.keys() == expected.keys() and all(
-            _collect(actual[key], expected[key], pairs) for key in actual
+            _collect(actual[key], expected[key], pairs, numbers) for key in actual
         )
     if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
         return len(actual) == len(expected) and all(
-            _collect(a, b, pairs) for a, b in zip(actual, expected, strict=True)
+            _collect(a, b, pairs, numbers) for a, b in zip(actual, expected, strict=True)
         )
+    actual, expected = python_scalar(actual), python_scalar(expected)
     if type(actual) is not type(expected):
         return False
     if type(actual) in _SCALARS and actual == expected:
         return True
-    if type(actual) is float:
-        a, b = torch.tensor([actual, expected], dtype=torch.float64, device="cpu")
-        return _collect(a, b, pairs)
-    return is_plain_array(actual) and _collect(as_tensor(actual), as_tensor(expected), pairs)
+    if type(actual) in NUMBER_DTYPES:
+        of_actual, of_expected = numbers.setdefault(type(actual), ([], []))
+        of_actual.append(actual)
+        of_expected.append(expected)
+        return True
+    return is_plain_array(actual) and _collect(
+        as_tensor(actual), as_tensor(expected), pairs, numbers
+    )
 
 
 def plain_verdict(
@@ -60,13 +75,16 @@ def plain_verdict(
     if is_dynamo_compiling() or adapter.MISSING or not (by_default or is_given):
         return None
     pairs: list[_Pair] = []
+    numbers: _Numbers = {}
     try:
-        if not _collect(actual, expected, pairs):
+        if not _collect(actual, expected, pairs, numbers):
             return None
+        for of_actual, of_expected in numbers.values():
+            pairs.append((tensor_of_numbers(of_actual), tensor_of_numbers(of_expected)))
         verdicts = defaultdict(list)
         for a, b in pairs:
             if by_default:
-                rtol, atol = adapter.DEFAULT_TOLERANCES.get(a.dtype, _EXACT)
+                rtol, atol = adapter.default_tolerances(a.dtype)
             verdict = allclose(a, b, rtol, atol, equal_nan, symmetric)
             if len(pairs) == 1:
                 return bool(verdict)

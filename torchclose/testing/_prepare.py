@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core import devices
+from .._core.arrays import tensor_of_numbers
 from .._core.indexing import Index
 from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
@@ -21,7 +22,7 @@ from ._request import Keywords
 
 __tracebackhide__ = True
 
-_NUMBER_DTYPES = {int: torch.int64, float: torch.float64, complex: torch.complex128}
+_INT64 = range(-(2**63), 2**63)
 
 
 class Item(NamedTuple):
@@ -35,28 +36,31 @@ class Item(NamedTuple):
     def id(self) -> ItemId:
         return tuple(self.pair.id)
 
-    def has_equal_numbers(self) -> bool:
-        """Those pass any criterion, and long lists of them should cost no operator calls."""
+    def has_readable_numbers(self) -> bool:
+        """Whether the leaves are two numbers that the kernels can read, of types that may meet."""
+        if not isinstance(self.pair, adapter.NumberPair):
+            return False
         actual, expected = self.pair.actual, self.pair.expected
-        is_number = isinstance(self.pair, adapter.NumberPair) and not self.companions.given()
-        return is_number and type(actual) is type(expected) and actual == expected
+        return (
+            (type(actual) is type(expected) or not self.request.check_dtype)
+            and (type(actual) is not int or actual in _INT64)
+            and (type(expected) is not int or expected in _INT64)
+        )
+
+    def tolerance(self) -> Tolerance:
+        """Returns the tolerance for the leaves' values, without the mask and the tensor atol."""
+        pair = self.pair
+        return Tolerance(pair.rtol, pair.atol, bool(pair.equal_nan), bool(self.request.symmetric))
 
 
 def prepare(item: Item) -> list[Check]:
     """Raises Rejection for a mismatch that it finds on the way. Makes no collective."""
     if isinstance(item.pair, adapter.TensorPair):
         return _tensor_checks(item)
-    if isinstance(item.pair, adapter.NumberPair) and _has_plain_numbers(item):
+    if item.has_readable_numbers():
         return _number_checks(item)
     adapter.verdict_of_pytorch(item.pair)
     return []
-
-
-def _has_plain_numbers(item: Item) -> bool:
-    numbers = item.pair.actual, item.pair.expected
-    too_large = any(isinstance(x, int) and not -(2**63) <= x < 2**63 for x in numbers)
-    wrong_type = item.request.check_dtype and type(numbers[0]) is not type(numbers[1])
-    return not too_large and not wrong_type
 
 
 def _number_checks(item: Item) -> list[Check]:
@@ -64,10 +68,7 @@ def _number_checks(item: Item) -> list[Check]:
     if companions.mask is not None and companions.mask.dim() > 0:  # it is for the tensors
         companions = companions._replace(mask=None)
     with isolated():
-        actual, expected = (
-            torch.tensor(number, dtype=_NUMBER_DTYPES[type(number)], device="cpu")
-            for number in (pair.actual, pair.expected)
-        )
+        actual, expected = (tensor_of_numbers([x])[0] for x in (pair.actual, pair.expected))
     if companions.given():
         companions.validate(actual, replace(request, check_dtype=False), item.id)
     return [
@@ -109,7 +110,7 @@ def _checks(item: Item, part: StridedPair, companions: Companions) -> list[Check
         request.dims,
         (part.actual.dtype, part.expected.dtype),
     )
-    tolerance = Tolerance(pair.rtol, pair.atol, bool(pair.equal_nan), bool(request.symmetric))
+    tolerance = item.tolerance()
     if part.are_indices:
         criteria, tolerance = EVERY_ELEMENT, Tolerance(0, 0)
     # The values of a sparse or jagged tensor have dimensions of their own.
