@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchclose.testing import _first_lines, _message, assert_almost_equal, assert_close
+from torchclose.testing import _message, assert_almost_equal, assert_close
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(experimental|deprecated|prototype)", "ignore::torch.jit.TracerWarning"
@@ -218,10 +218,7 @@ def test_a_crash_in_the_diagnosis_leaves_pytorchs_lines(seed):
     values = [3, 7, 23, 100, 0, -100, *[math.inf, math.nan] * dtype.is_floating_point]
     values = values[: rng.randint(2, len(values))]
     a, b = (torch.tensor(rng.choices(values, k=30), dtype=dtype).view(5, 6) for _ in range(2))
-    with (
-        mock.patch.object(_message, "diagnose", side_effect=MemoryError("no room")),
-        mock.patch.object(_first_lines, "_PIECE_ELEMENTS", 4),
-    ):
+    with mock.patch.object(_message, "diagnose", side_effect=MemoryError("no room")):
         assert_same_as_pytorch(a, b)
         assert outcome(assert_close, a, b)[1].endswith("failed: MemoryError('no room')")
 
@@ -229,7 +226,7 @@ def test_a_crash_in_the_diagnosis_leaves_pytorchs_lines(seed):
 def test_a_mismatch_is_reported_when_nothing_more_can_be_worked_out():
     with (
         mock.patch.object(_message, "diagnose", side_effect=MemoryError),
-        mock.patch.object(_message, "find_leaders", side_effect=MemoryError),
+        mock.patch.object(_message, "find_notable", side_effect=MemoryError),
     ):
         kind, text = outcome(assert_close, EYE, -EYE)
     assert kind is AssertionError and "Mismatched elements: 4 / 16" in text

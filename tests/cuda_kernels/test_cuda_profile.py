@@ -13,8 +13,8 @@ from support.cuda_host import Gpu
 from support.cuda_profile import OPERATOR, profile
 
 import torchclose
-from torchclose._explain.operands import Operands, Window
-from torchclose._explain.profile import Axis, Levels, Request, Term
+from torchclose._explain.operands import Operands
+from torchclose._explain.profile import Axis, Levels, Request, Term, run_profile
 
 
 def checked(kernels, calls, *arguments):
@@ -68,13 +68,14 @@ def test_any_request(calls, seed):
     box = tuple(range(rng.randint(0, n // 9), n, rng.choice([1, 1, 2])) for n in operands.shape)
     # As for a rank that holds the end of the box.
     origins = [rng.choice([0, 0, len(run) // 3]) for run in box]
-    windows = [Window(run[origin:], origin) for run, origin in zip(box, origins, strict=True)]
+    window = tuple(run[origin:] for run, origin in zip(box, origins, strict=True))
     coefficients = [None, None]
     if rng.random() < 0.3:
         shapes = ([rng.choice([1, len(run)]) for run in box] for _ in range(2))
         coefficients = [torch.rand(shape, dtype=torch.float64) + 0.5 for shape in shapes]
     before = len(calls)
-    operands._fold(box, windows, random_request(rng, box), coefficients)
+    arguments = operands.actual, operands.expected, *operands.tolerance
+    run_profile(arguments, window, origins, box, random_request(rng, box), coefficients)
     assert len(calls) == before + 1
 
 

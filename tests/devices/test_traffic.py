@@ -8,8 +8,7 @@ from support.outcomes import message
 from support.strict import only_with_kernels, only_without_kernels, traffic
 
 import torchclose
-from torchclose._core import accuracy, accuracy_fold
-from torchclose._torch import host
+from torchclose._core import accuracy
 from torchclose.testing import assert_almost_equal, assert_close, check_numeric_gradient
 
 SHAPE = (768, 1024)
@@ -86,7 +85,7 @@ def test_measuring_accuracy_waits_only_to_read(strict):
 
 @only_without_kernels
 def test_without_a_kernel_the_search_for_a_fill_copies_only_a_sample(strict, monkeypatch):
-    monkeypatch.setattr(accuracy_fold, "PIECE_ELEMENTS", 100_000)
+    monkeypatch.setattr("torchclose._core.fold.PIECE_ELEMENTS", 100_000)
     a, b = pair()
     with traffic() as counts:
         accuracy.accuracy_of(a, b)
@@ -120,7 +119,7 @@ def test_without_a_kernel_a_failure_of_any_size_gets_the_whole_diagnosis(strict,
     a, b = pair()
     a[64:128, 128:192] *= 2
     on_the_cpu = message(a.cpu(), b.cpu())
-    monkeypatch.setattr(host, "PIECE_ELEMENTS", 100_000)
+    monkeypatch.setattr("torchclose._core.fold.PIECE_ELEMENTS", 100_000)
     with traffic() as counts:
         assert message(a, b) == on_the_cpu
     assert counts.largest_copy <= 4 * 100_000

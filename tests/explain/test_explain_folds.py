@@ -10,7 +10,6 @@ from torchclose._core.tolerance import Tolerance
 from torchclose._explain import thresholds
 from torchclose._explain.operands import Operands
 from torchclose._explain.profile import NOTABLE_ROWS, Axis, Request, Term
-from torchclose._torch import host
 
 SHAPE = (5, 3, 1, 6, 4, 7)
 WHOLE = tuple(map(range, SHAPE))
@@ -40,16 +39,15 @@ def test_short_rows_are_folded_as_one(box, monkeypatch):
 
 @pytest.mark.parametrize("box", BOXES)
 def test_pieces_on_the_host_add_up(box, monkeypatch):
-    monkeypatch.setattr(host, "PIECE_ELEMENTS", 100)
+    monkeypatch.setattr("torchclose._core.fold.PIECE_ELEMENTS", 100)
     given = problem()
     request = REQUEST._replace(grid=(Axis.over(box, [0, 1], 4), Axis.over(box, [5], 3)))
     factor = torch.arange(len(box[0])).double().view(-1, 1, 1, 1, 1, 1)
     numbers = factor, torch.tensor(1.0).double()
     wanted = Operands(*given).fold(box, request, numbers)
-    answers = iter([False])  # for the tensors, and not for their pieces
-    monkeypatch.setattr("torchclose._explain.operands.has_kernel", lambda _: next(answers, True))
+    monkeypatch.setattr("torchclose._core.fold.has_kernel", lambda _: False)
     remote = Operands(*given)
-    assert remote._is_remote
+    assert remote._goes_in_pieces
     assert_same(remote.fold(box, request, numbers), wanted)
 
 

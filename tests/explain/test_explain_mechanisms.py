@@ -11,7 +11,6 @@ from torch.nn.functional import leaky_relu
 
 from torchclose import explain
 from torchclose._explain.wording import span
-from torchclose._torch import host
 
 ROWS, COLUMNS = torch.arange(192)[:, None], torch.arange(256)
 
@@ -221,7 +220,7 @@ def test_a_diagnosis_waits_little_and_copies_little(strict):
 
 @only_without_kernels
 def test_a_large_tensor_on_a_device_with_no_kernel_is_explained_as_on_the_cpu(strict, monkeypatch):
-    monkeypatch.setattr(host, "PIECE_ELEMENTS", 20_000)
+    monkeypatch.setattr("torchclose._core.fold.PIECE_ELEMENTS", 20_000)
     expected = product()
     bugs = [move(expected) for move, _ in MOVES.values()]
     bugs += [expected.tril(), expected.abs(), expected.roll(3, 1), expected * (ROWS // 32 + 2)]

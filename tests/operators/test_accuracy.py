@@ -9,7 +9,7 @@ from support import accuracy_reference, generate
 from support.accuracy_cells import cells, sample_of, slices_of
 from support.cuda_host import CudaOnHost, Gpu
 
-from torchclose._core import accuracy, accuracy_fold
+from torchclose._core import accuracy
 from torchclose._core.accuracy import accuracy_of, in_units
 from torchclose._core.accuracy_cells import Cells
 from torchclose._core.accuracy_fold import Compared, Fold, merged
@@ -62,8 +62,11 @@ def random_inputs(seed, shape=None):
 
 
 def folded(backend, inputs, fold, piece=None):
+    def part(block):
+        return Compared(*(x if x is None else x.expand(fold.shape)[block] for x in inputs))
+
     total = merged(
-        cells(backend, inputs.part(fold.shape, block), fold, [part.start for part in block])
+        cells(backend, part(block), fold, [side.start for side in block])
         for block in blocks(fold.shape, piece or fold.shape.numel())
     )
     return Cells(total, fold.shape)
@@ -179,7 +182,7 @@ def figures(found):
 
 @pytest.mark.parametrize("piece", [100, 2000])
 def test_every_device_gives_the_same_figures(device, monkeypatch, piece):
-    monkeypatch.setattr(accuracy_fold, "PIECE_ELEMENTS", piece)
+    monkeypatch.setattr("torchclose._core.fold.PIECE_ELEMENTS", piece)
     cases = [random_inputs(seed, (22, 70))[:3] for seed in (0, 1, 4)]
     future = torch.ones(22, 70, dtype=torch.bool).triu(1)
     cases.append(

@@ -13,7 +13,7 @@ from torchclose._core import devices
 from torchclose._core.comparison import read_statistics
 from torchclose._core.library import BUILD
 from torchclose._torch import host
-from torchclose.testing import _first_lines, assert_almost_equal, assert_close
+from torchclose.testing import assert_almost_equal, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:torchclose has no kernel")
 
@@ -27,8 +27,7 @@ def _lazy_device():
 def copies(monkeypatch):
     """The sizes of what is copied to the host, in pieces of at most 16 elements."""
     sizes, to_host = [], torch.Tensor.cpu
-    monkeypatch.setattr(host, "PIECE_ELEMENTS", 16)
-    monkeypatch.setattr(_first_lines, "_PIECE_ELEMENTS", 16)
+    monkeypatch.setattr("torchclose._core.fold.PIECE_ELEMENTS", 16)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: sizes.append(x.numel()) or to_host(x))
     return sizes
 

@@ -5,6 +5,12 @@ from collections.abc import Iterator, Sequence
 
 Index = tuple[int, ...]
 Block = tuple[slice, ...]
+# A part of a tensor, as the positions that it takes along each dimension.
+Box = tuple[range, ...]
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(map(range, shape))
 
 
 def unravel(flat: int, shape: Sequence[int]) -> Index:
@@ -30,9 +36,3 @@ def blocks(shape: Sequence[int], limit: int) -> Iterator[Block]:
         cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
         limit //= max(size, 1)
     return itertools.product(*reversed(cuts))
-
-
-def index_in(block: Block, flat: int) -> Index:
-    """The index, in the whole, of a block's element."""
-    inside = unravel(flat, [part.stop - part.start for part in block])
-    return tuple(part.start + position for part, position in zip(block, inside, strict=True))

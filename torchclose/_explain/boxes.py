@@ -6,11 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-Box = tuple[range, ...]
-
-
-def whole(shape: Sequence[int]) -> Box:
-    return tuple(map(range, shape))
+from .._core.indexing import Box as Box
+from .._core.indexing import whole as whole
 
 
 def volume(box: Box) -> int:

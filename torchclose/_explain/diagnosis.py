@@ -19,13 +19,13 @@ from .causes.moves import orders
 from .causes.search import finite_causes
 from .causes.values import nonfinite
 from .explanation import Cause, Explanation
-from .notable import Element, Notable
+from .notable import Element, Notable, read_notable
 from .operands import Operands
-from .profile import NONFINITE
+from .profile import NONFINITE, Request
 from .survey import Survey
 from .wording import Geography, Names, excess, percent, some_of
 
-__all__ = ["Diagnosis", "Names", "diagnose", "excess", "operands_of", "swap_line"]
+__all__ = ["Diagnosis", "Names", "diagnose", "excess", "find_notable", "operands_of", "swap_line"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,12 @@ def operands_of(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toleran
 
         return ShardedOperands(actual, expected, tolerance)
     return Operands(actual, expected, tolerance)
+
+
+def find_notable(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Notable:
+    """Finds the elements that a message names, in one pass and without the rest of a diagnosis."""
+    operands = operands_of(actual, expected, tolerance)
+    return read_notable(operands, operands.profile(operands.box, Request(notable=True)))
 
 
 def _shown(value: complex, dtype: torch.dtype) -> str:

@@ -7,22 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.devices import HOST, device_for, has_kernel
-from .._core.indexing import blocks, ravel, unravel
+from .._core.devices import HOST
+from .._core.fold import Held, Part, fold_over, parts, reading_device
 from .._core.readings import on_host
 from .._core.tolerance import Tolerance
-from .._torch import host
 from .._torch.gather import take
 from . import thresholds
 from .boxes import Box, volume, whole
-from .profile import COUNTS, Outputs, Profile, Request, binning
-
-
-class Window(NamedTuple):
-    """Positions of a local tensor along one dimension, and the first one's place in a box."""
-
-    positions: range
-    origin: int
+from .profile import COUNTS, Outputs, Profile, Request, binning, run_profile
 
 
 class Pairs(NamedTuple):
@@ -44,12 +36,9 @@ class Operands:
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> None:
         given = [actual, expected, tolerance.mask, tolerance.atol_tensor]
         tensors = [x.detach() if x.requires_grad else x for x in given if x is not None]
-        self.device = device_for(*tensors)
-        self._is_remote = False
-        if not has_kernel(self.device):
-            self.device, largest = HOST, max(x.numel() for x in tensors)
-            self._is_remote = largest > host.PIECE_ELEMENTS
-        tensors = tensors if self._is_remote else [x.to(self.device) for x in tensors]
+        device = reading_device(*tensors)
+        self.device, self._goes_in_pieces = device or HOST, device is None
+        tensors = tensors if device is None else [x.to(device) for x in tensors]
         if any(x.shape != actual.shape for x in tensors):
             tensors = list(torch.broadcast_tensors(*tensors))
         self.actual, self.expected, *rest = tensors
@@ -105,7 +94,7 @@ class Operands:
         """Does not wait for the device. Short rows are read as one, and their bins split again."""
         dims = self._short_dims(box, request, numbers)
         if len(dims) < 2:
-            return self._fold(box, [Window(run, 0) for run in box], request, numbers)
+            return self._fold(box, request, numbers)
 
         def joined(x: Any) -> Any:
             return x.flatten(dims[0], dims[-1]) if isinstance(x, torch.Tensor) and x.dim() else x
@@ -113,8 +102,8 @@ class Operands:
         actual, expected, *rest = map(joined, (self.actual, self.expected, *self.tolerance))
         before, sizes = box[: dims.start], self.shape[dims.start : dims.stop]
         part = (*before, range(math.prod(sizes)), *box[dims.stop :])
-        flat, windows = Operands(actual, expected, Tolerance(*rest)), [Window(x, 0) for x in part]
-        found = flat._fold(part, windows, request, list(map(joined, numbers)))
+        flat = Operands(actual, expected, Tolerance(*rest))
+        found = flat._fold(part, request, list(map(joined, numbers)))
         if not request.along_dims:
             return found
         first = 1 + sum(bins for _, bins in binning(before, request))
@@ -140,38 +129,20 @@ class Operands:
         return dims
 
     def _fold(
-        self, box: Box, windows: Sequence[Window], request: Request, numbers: Sequence[Any]
+        self, box: Box, request: Request, numbers: Sequence[Any], held: Held | None = None
     ) -> Outputs:
-        if self._is_remote:
-            return self._fold_in_pieces(box, windows, request, numbers)
-        window: list[int] = []
-        for (part, origin), bins in zip(windows, binning(box, request), strict=True):
-            window += part.start, len(part), part.step, origin, *bins
-        grid = [n for axis in request.grid or () for n in (*axis[:3], *axis.weights)]
-        inputs = self.actual, self.expected, *self.tolerance, *(numbers or (None, None))
-        detail = request.sums, request.notable, request.picture
-        fold = torch.ops.torchclose._profile.default
-        return Outputs(*fold(*inputs, window, grid, request.levels, *detail))
+        """Folds the box, or as much of it as the tensors hold if they are a shard."""
+        arguments = self.actual, self.expected, *self.tolerance
+        if held is None and not self._goes_in_pieces:
+            return run_profile(arguments, box, [0] * len(box), box, request, numbers)
 
-    def _fold_in_pieces(
-        self, box: Box, windows: Sequence[Window], request: Request, numbers: Sequence[Any]
-    ) -> Outputs:
-        inputs: tuple[Any, ...] = self.actual, self.expected, *self.tolerance
-        total: list[Outputs] = []
-        sizes = [len(window.positions) or 1 for window in windows]
-        for block in blocks(sizes, host.PIECE_ELEMENTS):
-            part = tuple(window.positions[cut] for window, cut in zip(windows, block, strict=True))
-            at = tuple(slice(run.start, run.stop, run.step) for run in part)
-            a, b, *rest = (x[at].cpu() if hasattr(x, "cpu") else x for x in inputs)
-            origins = (x.origin + cut.start for x, cut in zip(windows, block, strict=True))
-            own = list(map(Window, whole(a.shape), origins))
-            found = Operands(a, b, Tolerance(*rest))._fold(box, own, request, numbers)
-            for row, position in enumerate(found.notable[:, 1].tolist()):
-                if position >= 0:
-                    index = list(map(range.__getitem__, part, unravel(position, a.shape)))
-                    found.notable[row, 1] = ravel(index, self.actual.shape)
-            total = [Outputs.merged([*total, found])]
-        return total[0]
+        def run(part: Part) -> Outputs:
+            window = whole(part.arguments[0].shape)
+            return run_profile(part.arguments, window, part.origin, box, request, numbers)
+
+        positions = (lambda found: found.notable[:, 1]) if request.notable else None
+        of_box = parts(arguments, self.shape, held, within=box)
+        return fold_over(of_box, run, Outputs.merged, positions)
 
     def take(self, tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return take(tensor, positions).to(self.device)

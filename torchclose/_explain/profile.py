@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -90,17 +90,21 @@ class Outputs(NamedTuple):
     histogram: torch.Tensor
 
     @staticmethod
-    def merged(parts: Sequence["Outputs"]) -> "Outputs":
-        """Those of a box, from those of its pieces."""
-        cells, notable, histogram = map(torch.stack, zip(*parts, strict=True))
-        total = cells.sum(0)
-        total[Term.MOST_USED] = cells[:, Term.MOST_USED].amax(0)
-        tables, leaders = notable.tolist(), []
+    def merged(of_parts: Iterator["Outputs"]) -> "Outputs":
+        """Returns the outputs of a box, from those of one or more parts of it."""
+        cells, notable, histogram = next(of_parts)
+        of_each = [notable]
+        for part in of_parts:
+            most_used = cells[Term.MOST_USED].maximum(part.cells[Term.MOST_USED])
+            cells, histogram = cells + part.cells, histogram + part.histogram
+            cells[Term.MOST_USED] = most_used
+            of_each.append(part.notable)
+        tables, leaders = torch.stack(of_each).tolist(), []
         for rows in NOTABLE_ROWS.values():
             entries = [entry for table in tables for entry in table[rows]]
             entries.sort(key=lambda entry: (-entry[0], entry[1]))
             leaders += entries[: rows.stop - rows.start]
-        return Outputs(total, notable.new_tensor(leaders), histogram.sum(0))
+        return Outputs(cells, notable.new_tensor(leaders), histogram)
 
 
 def binning(box: Box, request: Request) -> list[tuple[int, int]]:
@@ -111,6 +115,34 @@ def binning(box: Box, request: Request) -> list[tuple[int, int]]:
     return [
         (width, width and -(-len(run) // width)) for run, width in zip(box, widths, strict=True)
     ]
+
+
+def run_profile(
+    arguments: Sequence[Any],
+    window: Box,
+    origin: Sequence[int],
+    box: Box,
+    request: Request,
+    coefficients: Sequence[torch.Tensor] = (),
+) -> Outputs:
+    """Calls the operator once, and does not wait for the device.
+
+    Args:
+        arguments: Actual, expected and the fields of a Tolerance. Their tensors have one shape.
+        window: The positions of those tensors that are read.
+        origin: The index, within `box`, of the window's first element.
+        box: The box whose bins are filled. The window is all of it, or a part.
+        request: What is wanted.
+        coefficients: Nothing, or a factor and an offset for expected that broadcast to `box`.
+    """
+    layout: list[int] = []
+    for run, first, bins in zip(window, origin, binning(box, request), strict=True):
+        layout += run.start, len(run), run.step, first, *bins
+    grid = [n for axis in request.grid or () for n in (*axis[:3], *axis.weights)]
+    inputs = *arguments, *(coefficients or (None, None))
+    detail = request.sums, request.notable, request.picture
+    fold = torch.ops.torchclose._profile.default
+    return Outputs(*fold(*inputs, layout, grid, request.levels, *detail))
 
 
 class Profile:

@@ -1,32 +1,19 @@
 """DTensors as operands. Profiles merge, so every rank draws the same conclusions in step."""
 
-import bisect
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from .._core.indexing import ravel, unravel
+from .._core.indexing import ravel
 from .._core.tolerance import Tolerance
 from .._torch.gather import take
-from .._torch.sharded.operators import is_counted
+from .._torch.sharded.operators import counted_positions
 from .._torch.sharded.placement import align
 from .._torch.sharded.transfer import all_gather
 from .boxes import Box, whole
-from .operands import Operands, Pairs, Window
+from .operands import Operands, Pairs
 from .profile import Outputs, Request
-
-
-def _windows(wanted: range, held: Sequence[range]) -> list[Window]:
-    windows, passed = [], 0
-    for run in held:
-        first, stop = (bisect.bisect_left(wanted, end) for end in (run.start, run.stop))
-        if part := wanted[first:stop]:
-            moved = passed - run.start
-            windows.append(Window(range(part.start + moved, part.stop + moved, part.step), first))
-        passed += len(run)
-    return windows
 
 
 class ShardedOperands(Operands):
@@ -37,25 +24,18 @@ class ShardedOperands(Operands):
         super().__init__(aligned.a, aligned.b, aligned.local(tolerance))
         self.shape, self.box = aligned.shape, whole(aligned.shape)
         self.given = actual, expected, tolerance.mask
-        # Of replicas, only the one that compare counts holds anything.
-        self._is_counted = is_counted(aligned, tolerance)
+        # Of replicas, only the one that compare counts is read.
+        self._counted = counted_positions(aligned, tolerance)
+        self._is_counted = ravel(aligned.coordinate, aligned.mesh.shape) in self._counted
         self._held = aligned.runs()
 
     def fold(self, box: Box, request: Request, numbers: Sequence[Any] = ()) -> Outputs:
-        pieces = list(itertools.product(*map(_windows, box, self._held))) * self._is_counted
-        nothing = (Window(range(0), 0),) * len(box)
-        fold = self._fold
-        own = Outputs.merged([fold(box, piece, request, numbers) for piece in pieces or [nothing]])
-        if not box and not self._is_counted:  # a 0-d window cannot be empty
-            own = Outputs(own.cells * 0, own.notable.fill_(-1), own.histogram * 0)
-        for row, index in enumerate(own.notable[:, 1].tolist()):
-            if index >= 0:
-                local = unravel(index, self.actual.shape)
-                own.notable[row, 1] = ravel(self._aligned.global_index(local), self.shape)
+        own = self._fold(box, request, numbers, self._held)
         words = torch.cat([x.view(torch.int64).flatten() for x in own])
-        ranks = all_gather(words, self._aligned.mesh).split([x.numel() for x in own], 1)
+        gathered = all_gather(words, self._aligned.mesh)[self._counted]
+        ranks = gathered.split([x.numel() for x in own], 1)
         fields = (x.view(y.dtype).view(-1, *y.shape) for x, y in zip(ranks, own, strict=True))
-        total = Outputs.merged(list(map(Outputs, *fields)))
+        total = Outputs.merged(map(Outputs, *fields))
         return Outputs(*(x.to(self.device) for x in total))
 
     def at(self, positions: torch.Tensor) -> Pairs:

@@ -12,13 +12,11 @@ import torch
 from .._core import operators
 from .._core.devices import device_for, has_kernel, why_no_kernel
 from .._core.dtypes import both_integer
-from .._core.indexing import Block, blocks, index_in, ravel
+from .._core.fold import Part, fold_over, parts
 from .._core.library import BUILD
 from .._core.records import WORST_INDEX
 from .._core.tolerance import Tolerance
 from .private import has_registered_kernel
-
-PIECE_ELEMENTS = 1 << 21
 
 _ops = torch.ops.torchclose
 _is_quiet = ContextVar("is_quiet", default=False)
@@ -71,41 +69,31 @@ def _checked_shape(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> to
     return shape
 
 
-def pieces(
-    a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance, limit: int | None = None
-) -> Iterator[tuple[Block, torch.Tensor, torch.Tensor, Tolerance]]:
-    """In row-major order: each block, and the operands' part in it, on the CPU."""
-    shape = _checked_shape(a, b, tolerance)
-
-    def on_host(value: Any, block: Block) -> Any:
-        return value.expand(shape)[block].cpu() if isinstance(value, torch.Tensor) else value
-
-    for block in blocks(shape, limit or PIECE_ELEMENTS):
-        x, y, *rest = (on_host(value, block) for value in (a, b, *tolerance))
-        yield block, x, y, Tolerance(*rest)
+def _pieces(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Iterator[Part]:
+    return parts((a, b, *tolerance), _checked_shape(a, b, tolerance))
 
 
 def _allclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
-    close = all(operators.allclose(x, y, *part) for _, x, y, part in pieces(a, b, tolerance))
+    close = all(operators.allclose(*part.arguments) for part in _pieces(a, b, tolerance))
     return torch.tensor(close, device="cpu")
 
 
 def _isclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
     verdicts = torch.empty(_checked_shape(a, b, tolerance), dtype=torch.bool, device="cpu")
-    for block, x, y, part in pieces(a, b, tolerance):
-        verdicts[block] = operators.isclose(x, y, *part)
+    for part in _pieces(a, b, tolerance):
+        index = tuple(slice(run.start, run.stop) for run in part.box)
+        verdicts[index] = operators.isclose(*part.arguments)
     return verdicts
 
 
 def _compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
-    shape = _checked_shape(a, b, tolerance)
-    records = [_ops._record(*(torch.empty(0, dtype=x.dtype, device="cpu") for x in (a, b)))]
-    for block, x, y, part in pieces(a, b, tolerance):
-        record = _ops._record(x, y, *part)
-        if (worst := int(record[0, WORST_INDEX])) >= 0:
-            record[0, WORST_INDEX] = ravel(index_in(block, worst), shape)
-        records.append(record)
-    return _ops._summarize(torch.cat(records), shape.numel(), both_integer(a, b))
+    records = fold_over(
+        _pieces(a, b, tolerance),
+        run=lambda part: _ops._record(*part.arguments),
+        merge=lambda records: torch.cat(list(records)),
+        positions=lambda record: record[:, WORST_INDEX],
+    )
+    return _ops._summarize(records, _checked_shape(a, b, tolerance).numel(), both_integer(a, b))
 
 
 def allclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:

@@ -81,7 +81,9 @@ class Companions(NamedTuple):
             atol = _tensor("atol", float(entry) if isinstance(entry, int) else entry, id)
         if request.baseline is not None:
             baseline = _tensor("baseline", _at("baseline", request.baseline, actual, id, False), id)
-        return NO_COMPANIONS if mask is atol is baseline is None else Companions(mask, atol, baseline)
+        return (
+            NO_COMPANIONS if mask is atol is baseline is None else Companions(mask, atol, baseline)
+        )
 
     def given(self) -> dict[str, torch.Tensor]:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}

@@ -8,13 +8,14 @@ from .._core.comparison import Comparison
 from .._core.sharding import is_sharded
 from .._core.text import printable
 from .._core.trees import path_name
-from .._explain.diagnosis import diagnose, excess
+from .._explain.diagnosis import diagnose, excess, find_notable
+from .._explain.notable import Notable
 from .._torch import adapter
 from .._torch.adapter import ItemId
 from .._torch.context import isolated
 from ._check import Check
 from ._criteria import comparison, locate, of_integers
-from ._first_lines import Leaders, Mismatch, count_line, find_leaders, first_lines
+from ._first_lines import count_line, first_lines
 from ._objections import Ruling
 from ._pipeline import Failure
 
@@ -86,8 +87,8 @@ def text_of_mismatch(check: Check) -> str:
     """For a check that is known to fail a tolerance of ours, so no other is suggested."""
     with isolated():
         found = comparison(check.actual, check.expected, check.tolerance)
-        leaders, lines = _diagnosis(check, found, tolerance_was_given=False)
-        return _paragraphs(_first_lines(check, found, leaders), "\n".join(lines))
+        notable, lines = _diagnosis(check, found, tolerance_was_given=False)
+        return _paragraphs(_first_lines(check, found, notable), "\n".join(lines))
 
 
 def _wording(failure: Failure, explained: bool) -> Wording:
@@ -122,9 +123,9 @@ def _of_elements(
     if not explained:
         return _summary(found), "", ""
     # No atol answers an objection to the whole.
-    leaders, lines = _diagnosis(check, found, not (verdict.objections or notes))
+    notable, lines = _diagnosis(check, found, not (verdict.objections or notes))
     details = "\n".join([*notes, *(x.line() for x in verdict.objections), *lines])
-    return _summary(found), _first_lines(check, found, leaders), details
+    return _summary(found), _first_lines(check, found, notable), details
 
 
 def _of_the_whole(check: Check, verdict: Ruling, explained: bool) -> tuple[str, str, str]:
@@ -143,8 +144,8 @@ def _of_the_whole(check: Check, verdict: Ruling, explained: bool) -> tuple[str, 
         "which play no part in the verdict: these elements"
     )
     check = replace(check, tolerance=tolerance, identifier=located)
-    leaders, lines = _diagnosis(check, found, tolerance_was_given=False)
-    return summary, opening, _paragraphs(_first_lines(check, found, leaders), "\n".join(lines))
+    notable, lines = _diagnosis(check, found, tolerance_was_given=False)
+    return summary, opening, _paragraphs(_first_lines(check, found, notable), "\n".join(lines))
 
 
 def _summary(found: Comparison) -> str:
@@ -164,7 +165,7 @@ def _heading(check: Check) -> str:
 
 def _diagnosis(
     check: Check, found: Comparison, tolerance_was_given: bool
-) -> tuple[Leaders | None, list[str]]:
+) -> tuple[Notable | None, list[str]]:
     if not check.diagnosed:
         return None, []
     try:
@@ -172,22 +173,17 @@ def _diagnosis(
             *(check.actual, check.expected, check.tolerance, found, check.names, check.dims),
             tolerance_was_given=tolerance_was_given,
         )
-        notable = diagnosis.notable
-        first, absolute, relative = (
-            Mismatch(x.index, x.score, x.actual, x.expected)
-            for x in (notable.first[0], notable.by_absolute[0], notable.by_relative[0])
-        )
-        return (first, absolute, relative), list(diagnosis.lines)
+        return diagnosis.notable, list(diagnosis.lines)
     except Exception as error:  # the mismatch is what the caller must hear of
         return None, [printable(f"The diagnosis failed: {error!r:.200}")]
 
 
-def _first_lines(check: Check, found: Comparison, leaders: Leaders | None) -> str:
+def _first_lines(check: Check, found: Comparison, notable: Notable | None) -> str:
     try:
-        if leaders is None and not is_sharded(check.actual):
-            leaders = find_leaders(check.actual, check.expected, check.tolerance)
-        if leaders is not None:
-            return first_lines(leaders, check, found)
+        if notable is None and not is_sharded(check.actual):
+            notable = find_notable(check.actual, check.expected, check.tolerance)
+        if notable is not None:
+            return first_lines(notable, check, found)
     except Exception:  # likewise; the memory may have run out
         pass
     return _paragraphs(_heading(check), count_line(found.mismatches, found.numel))

@@ -48,13 +48,6 @@ class Layout(NamedTuple):
                 runs[dim] = _share(runs[dim], groups, ranks, rank)
         return runs
 
-    def local_shape(self, coordinate: Index) -> list[int]:
-        return [sum(map(len, runs)) for runs in self.runs(coordinate)]
-
-    def global_index(self, coordinate: Index, local: Index) -> Index:
-        along_dims = zip(self.runs(coordinate), local, strict=True)
-        return tuple(_cut(runs, range(at, at + 1))[0].start for runs, at in along_dims)
-
     def shard_of(self, coordinate: Index) -> Index:
         """The same for all ranks that hold replicas of one shard."""
         return tuple(

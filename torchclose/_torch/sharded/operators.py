@@ -7,7 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from ..._core.dtypes import both_integer
-from ..._core.indexing import ravel, unravel
+from ..._core.fold import relocate
+from ..._core.indexing import unravel
 from ..._core.records import MISMATCHES, NONFINITE_MISMATCHES, TOLERANCE_USED, WORST_INDEX
 from ..._core.tolerance import Tolerance
 from .layout import Layout
@@ -63,11 +64,6 @@ def counted_positions(aligned: Aligned, tolerance: Tolerance) -> list[int]:
     return _worst_replicas(aligned.layout, _gather_records(aligned, aligned.local(tolerance)))
 
 
-def is_counted(aligned: Aligned, tolerance: Tolerance) -> bool:
-    """Whether `compare` counts this rank's replica. Every rank must call it."""
-    return ravel(aligned.coordinate, aligned.mesh.shape) in counted_positions(aligned, tolerance)
-
-
 # An operator, because what it does depends on the records' values, and torch.compile has none.
 @torch.library.custom_op("torchclose::_summarize_ranks", mutates_args=())
 def _summarize_ranks(
@@ -81,11 +77,8 @@ def _summarize_ranks(
     layout = Layout(shape, ranks, dims, groups)
     positions = _worst_replicas(layout, records)
     counted = records[positions]
-    for row, worst in enumerate(counted[:, WORST_INDEX].tolist()):
-        if worst >= 0:
-            coordinate = unravel(positions[row], ranks)
-            local = unravel(worst, layout.local_shape(coordinate))
-            counted[row, WORST_INDEX] = ravel(layout.global_index(coordinate, local), shape)
+    for worst, position in zip(counted[:, WORST_INDEX, None], positions, strict=True):
+        relocate(worst, layout.runs(unravel(position, ranks)), shape)
     return _ops._summarize(counted, torch.Size(shape).numel(), both_integers)  # type: ignore[no-any-return]
 
 

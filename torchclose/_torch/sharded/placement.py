@@ -45,9 +45,6 @@ class Aligned:
         """For each dimension, the global positions that this rank holds, in their local order."""
         return self.layout.runs(self.coordinate)
 
-    def global_index(self, local: Index) -> Index:
-        return self.layout.global_index(self.coordinate, local)
-
     def local(self, tolerance: Tolerance) -> Tolerance:
         """The tolerance for this rank's shards."""
         return tolerance._replace(mask=self.mask, atol_tensor=self.atol_tensor)
