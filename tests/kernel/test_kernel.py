@@ -369,7 +369,7 @@ def test_a_kernels_temporaries_are_freed_as_it_runs(monkeypatch):
         ({"args": [{torch.ones(1)}]}, TypeError, r"\[0\] \(a set"),
         ({"args": [torch.ones(1, device="meta")]}, TypeError, "argument 'x' to have data"),
         ({"kwargs": {0: 1}}, TypeError, "`kwargs` to be a dict with strings"),
-        ({"mutates": ["out"]}, ValueError, r"`mutates` to hold some of \[0\], but got 'out'"),
+        ({"mutates": ["out"]}, ValueError, r"`mutates` to hold some of \[0, 'x'\], but got 'out'"),
         ({"skip": ["accuracy"]}, ValueError, "`skip` to hold some of .* but got 'accuracy'"),
         ({"baseline_factor": 0}, ValueError, "`baseline_factor` to be finite and above 0"),
         ({"kernel": lambda x: None, "reference": lambda x: None}, ValueError, "does neither"),

@@ -65,13 +65,13 @@ def _require(is_met: bool, name: str, expected: str, value: Any) -> None:
         )
 
 
-def _among(name: str, given: Any, allowed: Sequence[Any], aliases: Iterable[str] = ()) -> list[Any]:
+def _among(name: str, given: Any, allowed: Sequence[Any]) -> list[Any]:
     """Returns the items of the argument `name` as a list, or raises if one is not allowed."""
     items = [given] if isinstance(given, str | int) else given
     _require(isinstance(items, Iterable), name, "a tuple", given)
     items = list(items)
     for item in items:
-        if type(item) not in (int, str) or item not in (*allowed, *aliases):
+        if type(item) not in (int, str) or item not in allowed:
             raise ValueError(
                 f"torchclose: expected `{name}` to hold some of {list(allowed)}, "
                 f"but got {item!r:.80}"
@@ -141,7 +141,8 @@ def check_kernel(
     names = parameter_names(kernel)[: len(args)]
     names += parameter_names(reference)[len(names) : len(args)]
     positions = {name: at for at, name in enumerate(names) if name not in kwargs}
-    writable = [positions.get(x, x) for x in _among("mutates", mutates, list(arguments), positions)]
+    named = _among("mutates", mutates, [*arguments, *positions])
+    writable = [positions.get(x, x) for x in named]
     skipped = frozenset(_among("skip", skip, _SKIPPABLE) + ["deterministic"] * (not deterministic))
     factor = Keywords(baseline=True, baseline_factor=baseline_factor).criteria.baseline_factor or 0
     sections: dict[str, list[Fault]] = {check.section: [] for check in _CHECKS}

@@ -44,13 +44,13 @@ def in_units(found: InUnits, limit: float) -> str:
     if found.nonfinite:
         return f"a NaN or an infinity does not match in {counted(found.nonfinite, 'element')}"
     if found.largest > (most := noise.WORST_ELEMENT * limit):
-        return f"the worst element is off by {_times(found.largest)}, and {most:g} pass"
+        return f"the worst element is off by {_times(found.largest)} (up to {most:g} allowed)"
     worst = found.whole
     most = round(noise.WORST_SLICE * noise.room_for_few(worst.elements) * limit, 1)
     worst = worst if worst.rms > most else max((worst, *found.slices), key=lambda x: x.rms)
     place = f"the slice {worst.start}:{worst.stop} of dimension {worst.dim}"
     place = "it" if worst.dim < 0 else place
-    return f"{place} is typically off by {_times(worst.rms)}, and {most:g} pass"
+    return f"{place} is typically off by {_times(worst.rms)} (up to {most:g} allowed)"
 
 
 def diagnosis(
