@@ -56,8 +56,13 @@ template <class Value, class Stored>
   }
 }
 
-[[gnu::always_inline]] inline Floats vabs(Floats x) { return (Floats)((Mask<float>)x & INT32_MAX); }
+// Templates, so that an instruction set's own vabs is preferred where it has one.
+template <class = void>
+[[gnu::always_inline]] inline Floats vabs(Floats x) {
+  return (Floats)((Mask<float>)x & INT32_MAX);
+}
 
+template <class = void>
 [[gnu::always_inline]] inline Doubles vabs(Doubles x) {
   return (Doubles)((Mask<double>)x & INT64_MAX);
 }
