@@ -53,6 +53,9 @@ struct AccuracyKernels {
 namespace portable {
 AccuracyKernels accuracy_kernels_for(const accuracy::Problem& problem);
 }
+namespace neon {
+AccuracyKernels accuracy_kernels_for(const accuracy::Problem& problem);
+}
 namespace avx2 {
 AccuracyKernels accuracy_kernels_for(const accuracy::Problem& problem);
 }

@@ -18,10 +18,24 @@ const std::vector<InstructionSet>& supported_instruction_sets() {
                         avx512::accuracy_kernels_for});
       }
     }
+#elif defined(__aarch64__)
+    sets.push_back(
+        {"neon", neon::kernels_for, neon::profile_kernels_for, neon::accuracy_kernels_for});
 #endif
     return sets;
   }();
   return supported;
+}
+
+const InstructionSet& instruction_set_for([[maybe_unused]] std::string_view capability) {
+  const std::vector<InstructionSet>& sets = supported_instruction_sets();
+#ifdef __aarch64__
+  // Even PyTorch's default kernels use NEON.
+  return sets.back();
+#else
+  const size_t wanted = capability == "AVX512" ? 2 : (capability == "AVX2" ? 1 : 0);
+  return sets[smaller(wanted, sets.size() - 1)];
+#endif
 }
 
 }  // namespace torchclose::cpu

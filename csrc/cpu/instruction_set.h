@@ -20,4 +20,7 @@ struct InstructionSet {
 // The sets that this processor runs, from the portable one to the widest.
 const std::vector<InstructionSet>& supported_instruction_sets();
 
+// The set that goes with PyTorch's name for its own choice, as far as this processor allows.
+const InstructionSet& instruction_set_for(std::string_view capability);
+
 }  // namespace torchclose::cpu

@@ -124,6 +124,9 @@ struct Kernels {
 namespace portable {
 Kernels kernels_for(DType a, DType b);
 }
+namespace neon {
+Kernels kernels_for(DType a, DType b);
+}
 namespace avx2 {
 Kernels kernels_for(DType a, DType b);
 }

@@ -1,4 +1,4 @@
-// The vector code on 16-byte vectors, which the compiler maps to SSE2 or NEON.
+// The vector code on 16-byte vectors, with the generic primitives.
 #include "cpu/accuracy_kernels.h"
 #include "cpu/kernels.h"
 #include "cpu/profile_kernels.h"

@@ -44,6 +44,9 @@ struct ProfileKernels {
 namespace portable {
 ProfileKernels profile_kernels_for(const ProfileProblem& problem);
 }
+namespace neon {
+ProfileKernels profile_kernels_for(const ProfileProblem& problem);
+}
 namespace avx2 {
 ProfileKernels profile_kernels_for(const ProfileProblem& problem);
 }

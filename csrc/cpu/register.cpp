@@ -17,14 +17,9 @@
 namespace torchclose::cpu {
 namespace {
 
-// Follows PyTorch's own choice, and with it ATEN_CPU_CAPABILITY, as far as the processor allows.
+// Follows PyTorch's own choice, and with it ATEN_CPU_CAPABILITY.
 std::atomic<const InstructionSet*>& chosen_set() {
-  static std::atomic<const InstructionSet*> chosen = [] {
-    const std::string capability = at::get_cpu_capability();
-    const size_t wanted = capability == "AVX512" ? 2 : (capability == "AVX2" ? 1 : 0);
-    const auto& sets = supported_instruction_sets();
-    return &sets[smaller(wanted, sets.size() - 1)];
-  }();
+  static std::atomic<const InstructionSet*> chosen = &instruction_set_for(at::get_cpu_capability());
   return chosen;
 }
 

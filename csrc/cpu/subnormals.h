@@ -25,7 +25,7 @@ class KeepSubnormals {
     asm volatile("mrs %0, fpcr" : "=r"(state));
     return state;
   }
-  static void write(uint64_t state) { asm volatile("msr fpcr, %0" : : "r"(state)); }
+  static void write(uint64_t state) { asm volatile("msr fpcr, %0" : : "r"(state) : "memory"); }
 #else
 #error "torchclose supports x86-64 and aarch64"
 #endif

@@ -1,6 +1,7 @@
 """The operators' inputs, errors and use of memory."""
 
 import math
+import platform
 
 import pytest
 import torch
@@ -192,9 +193,10 @@ class TestErrors:
 
 def test_the_instruction_set_follows_pytorch():
     code = "from torchclose import _native; print(_native.instruction_set())"
-    assert run_python(code, env={"ATEN_CPU_CAPABILITY": "default"}) == "portable\n"
+    baseline = "portable" if platform.machine() == "x86_64" else "neon"
+    assert run_python(code, env={"ATEN_CPU_CAPABILITY": "default"}) == f"{baseline}\n"
     assert _native.instruction_set() == {"AVX2": "avx2", "AVX512": "avx512"}.get(
-        torch.backends.cpu.get_cpu_capability(), "portable"
+        torch.backends.cpu.get_cpu_capability(), baseline
     )
     with pytest.raises(ValueError, match=r"one of portable.*but got mmx"):
         _native.force_instruction_set("mmx")
