@@ -11,11 +11,12 @@ SANITIZE_tsan = -fsanitize=thread
 TEST_FLAGS = $(CXX_FLAGS) -g1 -MMD -MP -Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-psabi \
 	$(addprefix -I,$(SHADOW) tests/cuda_host csrc)
 
-CORE_SOURCES = $(filter-out csrc/cpu/register%,$(wildcard csrc/cpu/*.cpp tests/cpp/*.cpp))
+CPU_SOURCES = $(filter-out csrc/cpu/register%,$(wildcard csrc/cpu/*.cpp))
+CORE_SOURCES = $(CPU_SOURCES) $(wildcard tests/cpp/*.cpp)
 KERNELS = $(filter-out runtime,$(basename $(notdir $(wildcard csrc/cuda/*.cu))))
 LISTINGS = $(KERNELS:%=$(NATIVE)/sm_90/%.txt)
 
-.PHONY: native googletest test-aarch64
+.PHONY: native googletest test-aarch64 count-instructions
 .SECONDARY:
 
 native: $(NATIVE)/core_test $(NATIVE)/asan/cuda_host $(NATIVE)/tsan/cuda_host \
@@ -33,13 +34,39 @@ $(NATIVE)/core/%.o: %.cpp csrc/flags.mk
 $(NATIVE)/core_test: $(CORE_SOURCES:%.cpp=$(NATIVE)/core/%.o)
 	$(CXX) $(SANITIZE_asan) $^ -lgtest -lgtest_main -pthread -o $@
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+# Programs that run under QEMU, with the kernels compiled as they are shipped. They need Debian's
+# g++-aarch64-linux-gnu and qemu-user. CXX_aarch64='clang++ --target=aarch64-linux-gnu' works too.
+CXX_aarch64 ?= aarch64-linux-gnu-g++
+CXX_x86_64 ?= x86_64-linux-gnu-g++
 GTEST = /usr/src/googletest/googletest
-test-aarch64: googletest
-	@mkdir -p $(NATIVE)
-	aarch64-linux-gnu-g++ $(CXX_FLAGS) -Wno-psabi -static -Icsrc -I$(GTEST) -I$(GTEST)/include \
-	  $(CORE_SOURCES) $(GTEST)/src/gtest-all.cc $(GTEST)/src/gtest_main.cc -o $(NATIVE)/core_aarch64
-	qemu-aarch64 $(NATIVE)/core_aarch64 --gtest_brief=1
+
+define emulated
+$(NATIVE)/$(1)/csrc/%.o: csrc/%.cpp csrc/flags.mk
+	@mkdir -p $$(@D)
+	$(CXX_$(1)) $(TEST_FLAGS) -g0 -c $$< -o $$@
+
+$(NATIVE)/$(1)/%.o: %.cpp csrc/flags.mk
+	@mkdir -p $$(@D)
+	$(CXX_$(1)) $(TEST_FLAGS) -g0 -O1 -isystem $(GTEST)/include -c $$< -o $$@
+
+$(NATIVE)/$(1)/one_fold: $(CPU_SOURCES:%.cpp=$(NATIVE)/$(1)/%.o) $(NATIVE)/$(1)/benchmarks/one_fold.o
+	$(CXX_$(1)) -static $$^ -o $$@
+endef
+$(foreach processor,aarch64 x86_64,$(eval $(call emulated,$(processor))))
+
+$(NATIVE)/aarch64/gtest%.o: $(GTEST)/src/gtest%.cc
+	@mkdir -p $(@D)
+	$(CXX_aarch64) -std=c++20 -I$(GTEST) -I$(GTEST)/include -c $< -o $@
+
+$(NATIVE)/aarch64/core_test: $(addprefix $(NATIVE)/aarch64/,$(CORE_SOURCES:.cpp=.o) gtest-all.o gtest_main.o)
+	$(CXX_aarch64) $^ -pthread -o $@
+
+# This processor has nothing beyond ARMv8.0-A, so a later instruction would stop the tests.
+test-aarch64: googletest $(NATIVE)/aarch64/core_test
+	qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu $(NATIVE)/aarch64/core_test --gtest_brief=1
+
+count-instructions: $(NATIVE)/aarch64/one_fold $(NATIVE)/x86_64/one_fold
+	python3 benchmarks/instruction_counts.py $(NATIVE)
 
 # The CUDA sources, compiled as C++ against the stand-in.
 define cuda_host
