@@ -1,4 +1,4 @@
-"""Prints the CPU tables of docs/dev/performance.md and docs/speed.md. Arguments choose among them."""
+"""Prints the CPU tables of the docs. Arguments choose among them."""
 
 import sys
 
