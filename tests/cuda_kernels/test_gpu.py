@@ -101,7 +101,7 @@ def test_no_host_sync(gpu, size):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(verdict for verdict, _, _ in results)
-    assert accuracy.read([measured])[0].selected == size
+    assert measured.judged(measured.cells.cpu()).selected == size
 
 
 def test_allclose_allocates_its_result_alone(gpu):

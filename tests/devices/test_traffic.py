@@ -1,6 +1,7 @@
 """How often the host waits for a device, and how many bytes come back."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.strict import only_with_kernels, only_without_kernels, traffic
 import torchclose
 from torchclose._core import accuracy
 from torchclose.testing import assert_almost_equal, assert_close, check_numeric_gradient
+from torchclose.testing._readings import read
 
 SHAPE = (768, 1024)
 BYTES = 4 * math.prod(SHAPE)
@@ -73,13 +75,11 @@ def test_a_passing_tree_waits_once(strict, name):
 def test_measuring_accuracy_waits_only_to_read(strict):
     x, number = torch.rand(SHAPE, device="strict"), torch.tensor(1.0)
     with traffic() as counts:
-        measured = [
-            accuracy.measure(x, number, x, mask=number > 0),
-            accuracy.measure(number, x),
-            accuracy.measure_in_units(x, x, number),
-        ]
+        measured = SimpleNamespace(
+            masked=accuracy.measure(x, number, x, mask=number > 0), bare=accuracy.measure(number, x)
+        )
         assert counts.waits == counts.bytes_to_device == 0, str(counts)
-        accuracy.read(measured)
+        read([measured])
     assert counts.waits == 1, str(counts)
 
 

@@ -9,7 +9,6 @@ from support import accuracy_reference, generate
 from support.accuracy_cells import cells, sample_of, slices_of
 from support.cuda_host import CudaOnHost, Gpu
 
-from torchclose._core import accuracy
 from torchclose._core.accuracy import accuracy_of, in_units
 from torchclose._core.accuracy_cells import Cells
 from torchclose._core.accuracy_fold import Compared, Fold, merged
@@ -189,7 +188,7 @@ def test_every_device_gives_the_same_figures(device, monkeypatch, piece):
         [torch.randn(22, 70).masked_fill(future, 50), torch.randn(22, 70).masked_fill(future, 50)]
     )
     there = [[x if x is None else x.to(device) for x in case] for case in cases]
-    results = accuracy.read([accuracy.measure(*x) for x in there])
+    results = [accuracy_of(*x) for x in there]
     for found, case in zip(results, cases, strict=True):
         assert figures(found) == pytest.approx(figures(accuracy_of(*case)), rel=1e-3, abs=0)
     assert results[-1].fills == future.sum()
@@ -248,7 +247,7 @@ def test_the_worst_slices_in_units(device):
 
     assert found[:3] == (7, 0, (rms(ratios), -1, 0, 0, 40 * 49))
     assert found.slices == ((rms(ratios[7]), 0, 7, 8, 49), (rms(ratios[:, 0]), 1, 0, 1, 40))
-    (thick,) = accuracy.read([accuracy.measure_in_units(*there, least_in_slice=90)])
+    thick = in_units(*there, least_in_slice=90)
     assert thick.slices == ((rms(ratios[6:8]), 0, 6, 8, 98), (rms(ratios[:, :3]), 1, 0, 3, 120))
     assert in_units(*there, least_in_slice=2000).slices == ()
 

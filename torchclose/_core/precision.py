@@ -15,7 +15,6 @@ from .dtypes import is_integer
 
 # The error of rounding to the nearest value once, in roundings.
 WORST_ERROR = 0.5
-RMS_ERROR = 0.21
 MEAN_ERROR = 0.18
 
 

@@ -29,7 +29,7 @@ def as_slices(box: Box) -> tuple[slice, ...]:
     )
 
 
-def digits(positions: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def indices_of(positions: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """The indices of row-major positions, along a new last dimension."""
     strides, sizes = positions.new_tensor([row_major_strides(shape), shape])
     return positions[..., None].floor_divide(strides).remainder(sizes)
@@ -42,10 +42,10 @@ def positions_in(box: Box, shape: Sequence[int], local: torch.Tensor) -> torch.T
     strides = row_major_strides(shape)
     first = sum(run.start * stride for run, stride in zip(box, strides, strict=True))
     steps = local.new_tensor([run.step * stride for run, stride in zip(box, strides, strict=True)])
-    return (digits(local, list(map(len, box))) * steps).sum(-1) + first
+    return (indices_of(local, list(map(len, box))) * steps).sum(-1) + first
 
 
-def draws(count: int, size: int) -> torch.Tensor:
+def scattered(count: int, size: int) -> torch.Tensor:
     """Distinct numbers below `size`, of which every first few are spread evenly.
 
     They are the same every time, so that a message can be reproduced, and ranks agree.
@@ -62,7 +62,7 @@ def few(values: torch.Tensor, count: int) -> torch.Tensor:
 def spread(boxes: Sequence[Box], shape: Sequence[int], count: int) -> torch.Tensor:
     """About `count` row-major positions, spread over the boxes; all, if they have no more."""
     total = sum(map(volume, boxes))
-    shares = ((box, draws(-(-count * volume(box) // total), volume(box))) for box in boxes)
+    shares = ((box, scattered(-(-count * volume(box) // total), volume(box))) for box in boxes)
     return torch.cat([positions_in(box, shape, local) for box, local in shares])
 
 

@@ -15,15 +15,15 @@ from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
 from . import thresholds
 from .boxes import as_slices, volume
-from .causes.moves import orders
+from .causes.named_moves import orders
 from .causes.search import finite_causes
 from .causes.values import nonfinite
 from .explanation import Cause, Explanation
 from .notable import Element, Notable, read_notable
 from .operands import Operands
+from .overview import Overview
 from .profile import NONFINITE, Request
-from .survey import Survey
-from .wording import Geography, Names, excess, percent, some_of
+from .wording import Names, PlaceNamer, excess, percent, some_of
 
 __all__ = ["Diagnosis", "Names", "diagnose", "excess", "find_notable", "operands_of", "swap_line"]
 
@@ -81,47 +81,49 @@ def _worst_lines(operands: Operands, worst: Sequence[Element], names: Names) -> 
     return ["Worst elements:", *lines] if lines and operands.box else []
 
 
-def _zeros_would_fail(survey: Survey, rtol: float, atol: float) -> bool:
+def _zeros_would_fail(overview: Overview, rtol: float, atol: float) -> bool:
     """At a finite value: an infinity that must match does not make a tolerance a fair one."""
-    if any(size * (1 - rtol) > atol * 1.001 for size in survey.sample.sizes[-1:]):
+    if any(
+        size * (1 - rtol) > atol * thresholds.CLEARLY_BEYOND for size in overview.sample.sizes[-1:]
+    ):
         return True
     # Advice that only the rarest values could justify is not worth a pass over a large tensor.
-    if survey.sample.typical and volume(survey.operands.box) > thresholds.READS:
+    if overview.sample.typical and volume(overview.operands.box) > thresholds.READS:
         return False
-    zeros = survey.operands.zeroed("actual")
+    zeros = overview.operands.zeroed("actual")
     zeros.tolerance = zeros.tolerance._replace(atol=atol, atol_tensor=None)
     profile = zeros.profile(zeros.box)
     return profile.mismatches > profile.total(*NONFINITE)
 
 
-def _advice(survey: Survey, found: Comparison, causes: Sequence[Cause]) -> list[str]:
+def _advice(overview: Overview, found: Comparison, causes: Sequence[Cause]) -> list[str]:
     """None where a larger tolerance would hide a bug that the message names."""
-    if survey.place or any(cause.kind not in ("rounding", "noise") for cause in causes):
+    if overview.place or any(cause.kind not in ("rounding", "noise") for cause in causes):
         return []
-    needed, rtol = found.required_atol, survey.operands.tolerance.rtol
-    if needed == math.inf or (causes and needed > survey.sample.typical > 0):
+    needed, rtol = found.required_atol, overview.operands.tolerance.rtol
+    if needed == math.inf or (causes and needed > overview.sample.typical > 0):
         return []
-    is_fair = _zeros_would_fail(survey, rtol, float(round_up(needed)))
+    is_fair = _zeros_would_fail(overview, rtol, float(round_up(needed)))
     return [f"Would pass with atol={round_up(needed)} at rtol={rtol}."] if is_fair else []
 
 
-def _where_lines(survey: Survey, geography: Geography) -> list[str]:
-    if (place := survey.place) is None:
+def _where_lines(overview: Overview, namer: PlaceNamer) -> list[str]:
+    if (place := overview.place) is None:
         return []
-    total = survey.root.mismatches
-    inside = sum(x.mismatches for x in survey.inside) if survey.inside else place.hits
-    line = f"Where: {geography.of(place)}: {percent(inside, place.compared)} full, "
+    total = overview.root.mismatches
+    inside = sum(x.mismatches for x in overview.inside) if overview.inside else place.hits
+    line = f"Where: {namer.place(place)}: {percent(inside, place.compared)} full, "
     line += f"with {some_of(inside, total)} mismatches."
     if inside < thresholds.MOST * max(place.hits, total * place.hits / place.everywhere):
         line += f" It has {some_of(place.hits, place.everywhere)} errors that stand out by size."
     return [line]
 
 
-def _causes(survey: Survey, geography: Geography, names: Names) -> list[Cause]:
-    causes = finite_causes(survey, geography, names)
-    if count := survey.root.total(*NONFINITE):
-        at = len(causes) if 2 * count < survey.root.mismatches else 0
-        causes.insert(at, nonfinite(survey, geography, names))
+def _causes(overview: Overview, namer: PlaceNamer, names: Names) -> list[Cause]:
+    causes = finite_causes(overview, namer, names)
+    if count := overview.root.total(*NONFINITE):
+        at = len(causes) if 2 * count < overview.root.mismatches else 0
+        causes.insert(at, nonfinite(overview, namer, names))
     return causes
 
 
@@ -140,17 +142,17 @@ def diagnose(
     Where the tolerance only serves to locate the errors, no line blames it or offers another.
     """
     operands = operands_of(actual, expected, tolerance)
-    geography = Geography(operands.shape, dims)
+    namer = PlaceNamer(operands.shape, dims)
     # Hundreds of small operators follow, and this spares each of them autograd's bookkeeping.
     is_plain = operands.is_whole and operands.actual.is_cpu
     with torch.inference_mode() if is_plain else contextlib.nullcontext():
-        survey = Survey(operands)
-        notable, causes = survey.notable, _causes(survey, geography, names)
+        overview = Overview(operands)
+        notable, causes = overview.notable, _causes(overview, namer, names)
     causes = [cause for cause in causes if tolerance_was_given or cause.kind != "rounding"]
-    pattern = _where_lines(survey, geography) + [f"What: {cause.text}." for cause in causes]
-    advice = _advice(survey, found, causes) if tolerance_was_given else []
+    pattern = _where_lines(overview, namer) + [f"What: {cause.text}." for cause in causes]
+    advice = _advice(overview, found, causes) if tolerance_was_given else []
     lines = _worst_lines(operands, notable.by_tolerance_used, names) + advice + pattern
-    regions = tuple(map(as_slices, survey.place.boxes if survey.place else ()))
+    regions = tuple(map(as_slices, overview.place.boxes if overview.place else ()))
     explanation = Explanation(found, regions, tuple(causes), tuple(lines))
     return Diagnosis(notable, lines, pattern, explanation)
 
@@ -165,6 +167,6 @@ def swap_line(
     for order in orders([2] * expected.dim()):
         swapped = expected.permute(order)
         if actual.shape == swapped.shape and allclose(actual, swapped, *tolerance):
-            how = Geography(expected.shape, None).order(order)
+            how = PlaceNamer(expected.shape, None).order(order)
             return [f"What: {names[0]} is {names[1]} {how}."]
     return []

@@ -34,7 +34,7 @@ def _score(bits: int) -> float:
 
 
 def read_notable(operands: Operands, profile: Profile) -> Notable:
-    ranks, positions = zip(*profile.leaders, strict=True)
+    ranks, positions = zip(*profile.notable_rows, strict=True)
     pairs = operands.read(torch.tensor([max(at, 0) for at in positions], device="cpu"))
     elements = [
         Element(unravel(at, operands.shape), _score(rank), a, b) if at >= 0 else None

@@ -78,23 +78,23 @@ class Operands:
     def coefficient(self, value: float) -> torch.Tensor:
         return torch.full((), value, dtype=torch.float64, device=self.device)
 
-    def profiles(self, boxes: Sequence[Box], request: Request, *numbers: Any) -> list[Profile]:
-        """`numbers`, a factor and an offset that broadcast to each box, transform expected."""
-        found = [Profile(box, request, self.fold(box, request, numbers)) for box in boxes]
+    def profiles(self, boxes: Sequence[Box], request: Request, *coefficients: Any) -> list[Profile]:
+        """`coefficients`, a factor and an offset that broadcast to each box, transform expected."""
+        found = [Profile(box, request, self.fold(box, request, coefficients)) for box in boxes]
         Profile.fetch(found)
         return found
 
-    def profile(self, box: Box, request: Request = COUNTS, *numbers: Any) -> Profile:
-        return self.profiles([box], request, *numbers)[0]
+    def profile(self, box: Box, request: Request = COUNTS, *coefficients: Any) -> Profile:
+        return self.profiles([box], request, *coefficients)[0]
 
-    def mismatches(self, boxes: Sequence[Box], *numbers: torch.Tensor) -> int:
-        return sum(profile.mismatches for profile in self.profiles(boxes, COUNTS, *numbers))
+    def mismatches(self, boxes: Sequence[Box], *coefficients: torch.Tensor) -> int:
+        return sum(profile.mismatches for profile in self.profiles(boxes, COUNTS, *coefficients))
 
-    def fold(self, box: Box, request: Request, numbers: Sequence[Any] = ()) -> Outputs:
+    def fold(self, box: Box, request: Request, coefficients: Sequence[Any] = ()) -> Outputs:
         """Does not wait for the device. Short rows are read as one, and their bins split again."""
-        dims = self._short_dims(box, request, numbers)
+        dims = self._short_dims(box, request, coefficients)
         if len(dims) < 2:
-            return self._fold(box, request, numbers)
+            return self._fold(box, request, coefficients)
 
         def joined(x: Any) -> Any:
             return x.flatten(dims[0], dims[-1]) if isinstance(x, torch.Tensor) and x.dim() else x
@@ -103,7 +103,7 @@ class Operands:
         before, sizes = box[: dims.start], self.shape[dims.start : dims.stop]
         part = (*before, range(math.prod(sizes)), *box[dims.stop :])
         flat = Operands(actual, expected, Tolerance(*rest))
-        found = flat._fold(part, request, list(map(joined, numbers)))
+        found = flat._fold(part, request, list(map(joined, coefficients)))
         if not request.along_dims:
             return found
         first = 1 + sum(bins for _, bins in binning(before, request))
@@ -112,7 +112,7 @@ class Operands:
         own = [cells.movedim(d + 1, 1).flatten(2).sum(2) for d, n in enumerate(sizes) if n > 1]
         return found._replace(cells=torch.cat([earlier, *own, later], 1))
 
-    def _short_dims(self, box: Box, request: Request, numbers: Sequence[Any]) -> range:
+    def _short_dims(self, box: Box, request: Request, coefficients: Sequence[Any]) -> range:
         """The last few that a large box spans, as far as they can be viewed as one."""
         if volume(box[:-1]) < thresholds.MANY_ROWS or request.grid:
             return range(0)
@@ -122,23 +122,23 @@ class Operands:
             at, more = dims.start, slice(dims.start - 1, dims.stop)
             is_dense = all(x.stride(at - 1) == x.stride(at) * x.shape[at] for x in inputs)
             is_few = volume(box[more]) <= request.max_bins or not request.along_dims
-            varies = any(x.shape[more].numel() > 1 for x in numbers)
+            varies = any(x.shape[more].numel() > 1 for x in coefficients)
             if box[more] != self.box[more] or not is_dense or not is_few or varies:
                 break
             dims = range(at - 1, dims.stop)
         return dims
 
     def _fold(
-        self, box: Box, request: Request, numbers: Sequence[Any], held: Held | None = None
+        self, box: Box, request: Request, coefficients: Sequence[Any], held: Held | None = None
     ) -> Outputs:
         """Folds the box, or as much of it as the tensors hold if they are a shard."""
         arguments = self.actual, self.expected, *self.tolerance
         if held is None and not self._goes_in_pieces:
-            return run_profile(arguments, box, [0] * len(box), box, request, numbers)
+            return run_profile(arguments, box, [0] * len(box), box, request, coefficients)
 
         def run(part: Part) -> Outputs:
             window = whole(part.arguments[0].shape)
-            return run_profile(part.arguments, window, part.origin, box, request, numbers)
+            return run_profile(part.arguments, window, part.origin, box, request, coefficients)
 
         positions = (lambda found: found.notable[:, 1]) if request.notable else None
         of_box = parts(arguments, self.shape, held, within=box)

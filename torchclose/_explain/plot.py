@@ -14,8 +14,8 @@ from .._core.tolerance import tolerance_for
 from .boxes import Box, join_runs
 from .diagnosis import operands_of
 from .operands import Operands
+from .overview import Overview
 from .profile import Axis, Request, Term
-from .survey import Survey
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -165,7 +165,7 @@ def plot(
     map_axes, histogram_axes = figure.subplots(1, 2, width_ratios=(3, 2))
     _draw_map(map_axes, pooled, shape)
     _draw_histogram(histogram_axes, pooled)
-    if not found.close and (place := Survey(operands).place):
+    if not found.close and (place := Overview(operands).place):
         _outline(map_axes, place.boxes, pooled, shape)
     if found.worst_index and found.tolerance_used > 1:
         row, column = divmod(ravel(found.worst_index, shape), shape[-1])

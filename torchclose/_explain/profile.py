@@ -148,7 +148,7 @@ def run_profile(
 class Profile:
     """`dim=None` stands for the whole box, as a profile of one bin."""
 
-    leaders: list[list[int]]  # Outputs.notable
+    notable_rows: list[list[int]]  # Outputs.notable
     _totals: list[float]
     _rows: dict[Term, list[float]]
 
@@ -168,7 +168,7 @@ class Profile:
         """Makes new profiles readable, with one wait for the device."""
         copies = iter(on_host([x for profile in profiles for x in profile._wanted]))
         for profile in profiles:
-            profile._totals, profile.leaders = next(copies).tolist(), next(copies).tolist()
+            profile._totals, profile.notable_rows = next(copies).tolist(), next(copies).tolist()
             profile._rows = {term: next(copies).tolist() for term in profile._usual}
 
     def total(self, *terms: Term) -> float:

@@ -12,10 +12,10 @@ from .profile import COUNTS, Axis, Profile, Request, Term
 from .segments import Division, divide, sum_over
 
 # The terms whose sum is to be located. What they count is called a hit.
-Kind = Sequence[Term]
+HitTerms = Sequence[Term]
 
 
-class Patch(NamedTuple):
+class CountedBox(NamedTuple):
     box: Box
     hits: float
     compared: float
@@ -31,16 +31,16 @@ class Place(NamedTuple):
     hits: int
     compared: int
     everywhere: int  # the hits in the whole tensor
-    band: Patch | None = None  # what the boxes stand for, if they are the steps of a diagonal
+    band: CountedBox | None = None  # what the boxes stand for, if they are the steps of a diagonal
 
     @property
     def density(self) -> float:
         return self.hits / self.compared
 
 
-def _counted(kind: Kind, profile: Profile, read: Callable[[Term], list[float]]) -> list[float]:
-    terms = [term for term in kind if profile.total(term)] or kind[:1]
-    return read(terms[0]) if len(terms) == 1 else [*map(sum, zip(*map(read, terms), strict=True))]
+def _counted(terms: HitTerms, profile: Profile, read: Callable[[Term], list[float]]) -> list[float]:
+    rows = [read(term) for term in terms if profile.total(term)] or [read(terms[0])]
+    return rows[0] if len(rows) == 1 else [*map(sum, zip(*rows, strict=True))]
 
 
 def _slice(positions: range, bins: range, width: int) -> range:
@@ -48,8 +48,10 @@ def _slice(positions: range, bins: range, width: int) -> range:
 
 
 class _PlaceSearch:
-    def __init__(self, operands: Operands, request: Request, kind: Kind, root: Profile) -> None:
-        self._operands, self._request, self._kind = operands, request, kind
+    def __init__(
+        self, operands: Operands, request: Request, terms: HitTerms, root: Profile
+    ) -> None:
+        self._operands, self._request, self._terms = operands, request, terms
         self._profiles = {root.box: root}
         self._reads_left = thresholds.READS + volume(root.box)
         self.root = self.measure(root.box)
@@ -61,13 +63,13 @@ class _PlaceSearch:
         return self._profiles[box]
 
     def _hits(self, profile: Profile, dim: int | None) -> list[float]:
-        return _counted(self._kind, profile, lambda term: profile.along(term, dim))
+        return _counted(self._terms, profile, lambda term: profile.along(term, dim))
 
-    def measure(self, box: Box) -> Patch:
+    def measure(self, box: Box) -> CountedBox:
         profile = self._profile(box)
-        return Patch(profile.box, self._hits(profile, None)[0], profile.compared)
+        return CountedBox(profile.box, self._hits(profile, None)[0], profile.compared)
 
-    def trimmed(self, part: Patch) -> Patch:
+    def trimmed(self, part: CountedBox) -> CountedBox:
         """Without ends that have no hit, such as masked ones, unless luck could spare them."""
         size, box = volume(part.box), part.box
         if part.hits == size or size > thresholds.PROBED:
@@ -92,36 +94,39 @@ class _PlaceSearch:
 
     def _best(self, profile: Profile, dims: Sequence[int]) -> tuple[int, Division] | None:
         found = [(dim, division) for dim in dims if (division := self._divide(profile, dim))]
-        # Of two that are about as telling, the outer one keeps rows whole.
-        return max(found, key=lambda entry: entry[1].gain * 0.98 ** entry[0], default=None)
+        return max(
+            found,
+            key=lambda entry: entry[1].gain * thresholds.INNER_DISCOUNT ** entry[0],
+            default=None,
+        )
 
-    def _cut(self, profile: Profile, dim: int, runs: Sequence[range]) -> list[Patch]:
+    def _cut(self, profile: Profile, dim: int, runs: Sequence[range]) -> list[CountedBox]:
         hits, totals, box = self._hits(profile, dim), profile.population(dim), profile.box
         boxes = [along(box, dim, _slice(box[dim], run, profile.widths[dim])) for run in runs]
         return [
-            Patch(box, sum_over(hits, run), sum_over(totals, run))
+            CountedBox(box, sum_over(hits, run), sum_over(totals, run))
             for box, run in zip(boxes, runs, strict=True)
         ]
 
-    def _children(self, profile: Profile, dim: int, runs: list[range]) -> list[Patch]:
+    def _children(self, profile: Profile, dim: int, runs: list[range]) -> list[CountedBox]:
         bins, width = len(profile.population(dim)), profile.widths[dim]
         if runs[0].step > 1:
             return self._cut(profile, dim, runs)
         if width > 1:
             # The bins around each edge become a part of their own, which shows it more sharply.
-            margin = -(-thresholds.CROWD // width)
+            margin = -(-thresholds.MANY_ERRORS // width)
             ends = [end for run in runs for end in (run.start, run.stop)]
             runs = join_runs([range(max(end - margin, 0), min(end + margin, bins)) for end in ends])
         return self._cut(profile, dim, [*runs, *gaps(runs, bins)])
 
-    def _long_lanes(self, profile: Profile, part: Patch) -> list[Patch] | None:
+    def _long_lanes(self, profile: Profile, part: CountedBox) -> list[CountedBox] | None:
         """Lanes along a dimension that is pooled, from a stretch of it that is not."""
         for dim in (dim for dim in profile.dims if profile.widths[dim] > 1):
             hits, positions = self._hits(profile, dim), part.box[dim]
             half = max(hits) / 2
             first = next(i for i, count in enumerate(hits) if count >= half) * profile.widths[dim]
             box = along(part.box, dim, positions[first:][: self._request.max_bins])
-            if part.density > thresholds.TRIFLE:  # then a corner has enough hits
+            if part.density > thresholds.NEGLIGIBLE:  # then a corner has enough hits
                 box = corner(box, thresholds.PROBED, [d for d in profile.dims if d != dim])
             stretch = self._profile(box)
             found = self._divide(stretch, dim) if dim in stretch.dims else None
@@ -129,18 +134,18 @@ class _PlaceSearch:
                 starts = sorted((first + run.start) % step for run in found.runs)
                 boxes = [along(part.box, dim, positions[start::step]) for start in starts]
                 counts = self._operands.profiles(boxes, COUNTS)
-                lanes = [Patch(x.box, x.total(*self._kind), x.compared) for x in counts]
+                lanes = [CountedBox(x.box, x.total(*self._terms), x.compared) for x in counts]
                 if sum(lane.hits for lane in lanes) > thresholds.MOST * part.hits:
                     return lanes
         return None
 
-    def _band(self, box: Box, least_gain: float = 0) -> Patch | None:
+    def _band(self, box: Box, least_gain: float = 0) -> CountedBox | None:
         rows, columns = len(box[-2]), len(box[-1])
         zeros = [0] * len(box)
         diagonal = Axis(rows - 1, 1, rows + columns - 1, [*zeros[2:], -1, 1])
         request = self._request._replace(along_dims=False, grid=(Axis(0, 1, 1, zeros), diagonal))
         profile = self._operands.profile(box, request)
-        hits = _counted(self._kind, profile, profile.tiles)
+        hits = _counted(self._terms, profile, profile.tiles)
         matrices = volume(box) // (rows * columns)
         totals: list[float] = [
             matrices * min(i + 1, rows, columns, len(hits) - i) for i in range(len(hits))
@@ -155,18 +160,20 @@ class _PlaceSearch:
         start = 0 if run.start < thresholds.FEWEST_HITS else run.start
         run = range(start, len(hits) if len(hits) - run.stop < thresholds.FEWEST_HITS else run.stop)
         diagonals = range(run.start - rows + 1, run.stop - rows + 1)
-        band = Patch(box, sum_over(hits, run), sum_over(totals, run), diagonals)
+        band = CountedBox(box, sum_over(hits, run), sum_over(totals, run), diagonals)
         # Tiles on the diagonal thin out away from it.
         edge = max(run[0], run[-1], key=totals.__getitem__)
-        is_even = hits[edge] > thresholds.SOLID * band.density * totals[edge]
+        is_even = hits[edge] > thresholds.MOSTLY * band.density * totals[edge]
         return band if is_even and band.hits > thresholds.NEARLY_ALL * sum(hits) else None
 
-    def _diagonals(self, profile: Profile, part: Patch, least_gain: float) -> Patch | None:
+    def _diagonals(
+        self, profile: Profile, part: CountedBox, least_gain: float
+    ) -> CountedBox | None:
         matrix = range(len(part.box))[-2:]
         if len(matrix) < 2 or part.box[-2:] != self.root.box[-2:]:
             return None
         sides = [len(part.box[dim]) for dim in matrix]
-        if min(sides) < thresholds.SHORTEST_DIAGONAL or max(sides) > 2 * thresholds.NUMBERS:
+        if min(sides) < thresholds.SHORTEST_DIAGONAL or max(sides) > thresholds.LONGEST_DIAGONAL:
             return None
         hits = [self._hits(profile, dim) for dim in matrix]
         if min(x.count(0) / len(x) for x in hits) > 1 - thresholds.NEARLY_ALL:
@@ -177,7 +184,7 @@ class _PlaceSearch:
         is_likely = probe == part.box or self._band(probe)
         return self._band(part.box, least_gain) if is_likely else None
 
-    def _slabs(self, profile: Profile, part: Patch) -> list[Patch] | None:
+    def _slabs(self, profile: Profile, part: CountedBox) -> list[CountedBox] | None:
         """For tiles that no profile shows, as on a diagonal: slabs as thick as the first."""
         if len(profile.dims) < 2:
             return None
@@ -197,7 +204,7 @@ class _PlaceSearch:
                     return self._cut(profile, dim, slabs)
         return None
 
-    def _refined(self, part: Patch) -> list[Patch] | None:
+    def _refined(self, part: CountedBox) -> list[CountedBox] | None:
         profile = self._profile(part.box)
         best = self._best(profile, profile.dims)
         if part.density < thresholds.SPARSE:
@@ -210,17 +217,17 @@ class _PlaceSearch:
         if best:
             children = self._children(profile, best[0], best[1].runs)
             return None if children[0].box == part.box else children
-        may_be_tiles = part.density < thresholds.NEARLY_ALL and part.hits >= thresholds.CROWD
+        may_be_tiles = part.density < thresholds.NEARLY_ALL and part.hits >= thresholds.MANY_ERRORS
         return self._slabs(profile, part) if may_be_tiles else None
 
-    def leaves(self) -> list[Patch]:
+    def leaves(self) -> list[CountedBox]:
         """Parts that show no further pattern, looked at widest first so that all get a turn."""
         pending = [self.root]
-        leaves: list[Patch] = []
+        leaves: list[CountedBox] = []
         while pending:
             part = pending.pop(0)
             is_early = len(pending) + len(leaves) < thresholds.FEW_PARTS
-            is_weighty = part.hits >= thresholds.TRIFLE * self.root.hits
+            is_weighty = part.hits >= thresholds.NEGLIGIBLE * self.root.hits
             is_costly = part.density > thresholds.NEARLY_ALL and part.compared > thresholds.COSTLY
             is_worth_it = (
                 thresholds.FEWEST_HITS <= part.hits < part.compared
@@ -228,7 +235,7 @@ class _PlaceSearch:
                 and part.diagonals is None
                 and len(self._profiles) < thresholds.PROFILES
                 and volume(part.box) <= self._reads_left
-                and (part.density < thresholds.SOLID or is_early)
+                and (part.density < thresholds.MOSTLY or is_early)
                 and (part is self.root or not is_costly)
             )
             if is_worth_it and (children := self._refined(part)):
@@ -238,7 +245,7 @@ class _PlaceSearch:
         return leaves
 
 
-def _crowded(leaves: list[Patch], root: Patch) -> list[Patch]:
+def _dense_parts(leaves: list[CountedBox], root: CountedBox) -> list[CountedBox]:
     """Those about as dense as the usual mismatch finds its part, or far denser than the rest."""
     usual = sum(leaf.hits * leaf.density for leaf in leaves) / root.hits
     dense = [leaf for leaf in leaves if leaf.density > thresholds.STRAY_DENSITY * usual]
@@ -247,13 +254,15 @@ def _crowded(leaves: list[Patch], root: Patch) -> list[Patch]:
     hits, compared = sum(leaf.hits for leaf in dense), sum(leaf.compared for leaf in dense)
     if compared > thresholds.ALL_BUT * root.compared and widest.density < thresholds.SCATTER:
         least = thresholds.DENSER * widest.density
-        if peaks := [x for x in leaves if x.density > least and 2 * x.hits >= thresholds.CROWD]:
+        if peaks := [x for x in leaves if x.density > least and x.hits >= thresholds.PEAK_ERRORS]:
             return peaks
-    least = 2 * thresholds.DENSER * (root.hits - hits) / max(root.compared - compared, 1)
-    return [x for x in leaves if x in dense or (x.hits >= thresholds.CROWD and x.density > least)]
+    least = thresholds.FAR_DENSER * (root.hits - hits) / max(root.compared - compared, 1)
+    return [
+        x for x in leaves if x in dense or (x.hits >= thresholds.MANY_ERRORS and x.density > least)
+    ]
 
 
-def steps(band: Patch, count: int) -> list[Box]:
+def steps(band: CountedBox, count: int) -> list[Box]:
     """Boxes that cover a band."""
     assert band.diagonals is not None
     *leading, rows, columns = band.box
@@ -272,11 +281,11 @@ def _are_slices(boxes: Sequence[Box]) -> bool:
     return sum(len(set(runs)) > 1 for runs in zip(*boxes, strict=True)) <= 1
 
 
-def locate(operands: Operands, request: Request, kind: Kind, root: Profile) -> Place | None:
+def locate(operands: Operands, request: Request, terms: HitTerms, root: Profile) -> Place | None:
     """`root` is the whole tensor's profile under `request`."""
-    search = _PlaceSearch(operands, request, kind, root)
+    search = _PlaceSearch(operands, request, terms, root)
     whole = search.root
-    if whole.hits < thresholds.FEWEST_HITS or not (parts := _crowded(search.leaves(), whole)):
+    if whole.hits < thresholds.FEWEST_HITS or not (parts := _dense_parts(search.leaves(), whole)):
         return None
     if bands := [part for part in parts if part.diagonals is not None]:
         band = max(bands, key=lambda part: part.hits)
@@ -298,7 +307,7 @@ def locate(operands: Operands, request: Request, kind: Kind, root: Profile) -> P
     is_luck = is_whole or hits < thresholds.SPARSE * compared
     is_all = compared > thresholds.ALL_BUT * whole.compared
     is_ragged = len(boxes) > thresholds.FEW_BOXES or (is_all and not _are_slices(boxes))
-    if is_ragged and is_luck and filled > thresholds.SOLID:
+    if is_ragged and is_luck and filled > thresholds.MOSTLY:
         (_, hits, compared, _), boxes = search.measure(around), [around]
     outside = whole.compared - compared
     if not outside or hits * outside < thresholds.DENSER * (whole.hits - hits) * compared:

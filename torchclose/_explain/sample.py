@@ -11,6 +11,9 @@ from .._core.precision import Precision
 from . import thresholds
 from .operands import Operands
 
+# A million such values can be added up in float64.
+_LARGEST_SUMMABLE = torch.finfo(torch.float64).max / (1 << 20)
+
 
 def sums_in_itself(precision: Precision) -> bool:
     return precision.eps < thresholds.SUMS_IN_ITSELF
@@ -34,7 +37,9 @@ def ordered(values: torch.Tensor) -> list[float]:
 def usual(values: torch.Tensor) -> torch.Tensor:
     """The mean along the last dimension, without the largest eighth, which may be strays."""
     count = values.shape[-1]
-    return values.topk(count - count // 8, largest=False, sorted=False).values.mean(-1)
+    return values.topk(
+        count - count // thresholds.STRAY_EVERY, largest=False, sorted=False
+    ).values.mean(-1)
 
 
 def shortest(low: float, high: float) -> float:
@@ -49,7 +54,7 @@ def read_wide(operands: Operands, positions: torch.Tensor) -> tuple[torch.Tensor
     pairs = operands.read(positions)
     is_complex = pairs.actual.is_complex() or pairs.expected.is_complex()
     actual, expected = (x.to(torch.complex128 if is_complex else torch.float64) for x in pairs[:2])
-    usable = actual.abs() + expected.abs() < torch.finfo(torch.float64).max / (1 << 20)
+    usable = actual.abs() + expected.abs() < _LARGEST_SUMMABLE
     return actual, expected, usable if pairs.mask is None else usable & pairs.mask
 
 
@@ -64,7 +69,7 @@ class Sample:
         self.count = len(positions)
         self.error, self.size = (actual - expected).abs(), expected.abs()
         # A value that repeats, such as zero or a mask's fill, counts once.
-        self.sizes = sizes = self.size[: 2 * thresholds.SAMPLE].unique().tolist()
+        self.sizes = sizes = self.size[: thresholds.LARGE_SAMPLE].unique().tolist()
         sizes = sizes[bisect.bisect_right(sizes, 0) :]
         self.outlying = thresholds.OUTLIER * quantile(sizes, 0.25)
         sizes = sizes[: bisect.bisect_right(sizes, self.outlying)]
@@ -87,8 +92,8 @@ class Sample:
         return float(usual(self.expected.diff().abs())) if self.count > 1 else 0.0
 
     @property
-    def wild(self) -> float:
-        return thresholds.WILD * quantile(self.levels, 0.95) or math.inf
+    def stray_level(self) -> float:
+        return thresholds.STRAY_LEVEL * quantile(self.levels, thresholds.STRAY_QUANTILE) or math.inf
 
     def beyond(self, rtol: float, atol: float) -> torch.Tensor:
         return self.error > self.size * rtol + atol

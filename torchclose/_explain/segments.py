@@ -31,7 +31,7 @@ def sum_over(values: Sequence[float], run: range) -> float:
 def _evidence(hits: Sequence[float], totals: Sequence[float], runs: Sequence[range]) -> float:
     all_hits, everything = sum(hits), sum(totals)
     inside, room = (sum(sum_over(values, run) for run in runs) for values in (hits, totals))
-    if inside * (everything - room) < 2 * (all_hits - inside) * room:
+    if inside * (everything - room) < thresholds.DENSER_BINS * (all_hits - inside) * room:
         return 0.0
     apart = _likelihood(inside, room) + _likelihood(all_hits - inside, everything - room)
     return apart - _likelihood(all_hits, everything)
@@ -60,9 +60,12 @@ def _scores(hits: Sequence[float], totals: Sequence[float]) -> list[float] | Non
     # The density around a mismatch, in its own bin or in the next.
     own = (sum(map(mul, hits, hits)) - found) / max(sum(map(mul, hits, totals)) - found, 1)
     beside = sum(map(mul, hits, hits[1:])) / (found * largest)
-    high = min(max(own, beside, found / everything, 0.5 / largest if largest < 2 else 0), 0.98)
+    high = min(
+        max(own, beside, found / everything, 0.5 / largest if largest < 2 else 0),
+        thresholds.FULLEST,
+    )
     floor = sorted(hits)[len(hits) // 2] / largest
-    low = max(high / thresholds.CONTRAST, floor if floor < high / 2 else 0)
+    low = max(high / thresholds.CONTRAST, floor if floor < high / thresholds.DENSER_BINS else 0)
     per_element = math.log((1 - high) / (1 - low))
     per_hit = math.log(high / low) - per_element
     return [per_hit * x + per_element * n for x, n in zip(hits, totals, strict=True)]
@@ -86,12 +89,13 @@ def _smoothed(scores: Sequence[float], penalty: float) -> list[range]:
 
 def _periods(scores: Sequence[float]) -> set[int]:
     crowded = [i for i, score in enumerate(scores) if score > 0]
-    starts = [i for before, i in itertools.pairwise([-2, *crowded]) if i != before + 1][:256]
-    periods = set()
+    starts = [i for before, i in itertools.pairwise([-2, *crowded]) if i != before + 1]
+    starts = starts[: thresholds.PERIOD_STARTS]
+    periods, least = set(), max(2, len(starts) / thresholds.PERIOD_EVERY)
     for lag in (1, 2):
         distances = Counter(b - a for a, b in zip(starts, starts[lag:], strict=False))
-        periods |= {p for p, count in distances.most_common(1) if count >= max(2, len(starts) / 3)}
-    return {period for period in periods if 3 * period <= len(scores)}
+        periods |= {p for p, count in distances.most_common(1) if count >= least}
+    return {period for period in periods if thresholds.PERIOD_REPEATS * period <= len(scores)}
 
 
 def _lanes(
@@ -119,22 +123,23 @@ def _looks_even(hits: Sequence[float], totals: Sequence[float]) -> bool:
         return True
     running = list(itertools.accumulate(excess))
     return (
-        everything >= thresholds.CROWD * bins  # a bin of one element cannot look odd
+        everything >= thresholds.MANY_ERRORS * bins  # a bin of one element cannot look odd
         and chi_square < bins + thresholds.UNEVEN * math.sqrt(2 * bins)
         and max(running) - min(running) < thresholds.DRIFT * math.sqrt(variance)
     )
 
 
-def _crowding(hits: Sequence[float], totals: Sequence[float], width: int) -> Division | None:
+def _densest_division(
+    hits: Sequence[float], totals: Sequence[float], width: int
+) -> Division | None:
     scores = _scores(hits, totals)
     if scores is None or min(scores) >= 0:
         return None
-    runs = _smoothed(scores, 0.6 * math.log(len(hits)))
+    runs = _smoothed(scores, thresholds.EDGE_COST * math.log(len(hits)))
     best = Division(_evidence(hits, totals, runs) - _cost(runs, len(hits), width), runs)
     for period in sorted(_periods(scores)) if width == 1 else ():
         lanes = _lanes(hits, totals, scores, period)
-        # Every other tile is better told as tiles than as 64 lanes.
-        if lanes.gain > best.gain and (len(lanes.runs) <= max(len(runs), 8)):
+        if lanes.gain > best.gain and (len(lanes.runs) <= max(len(runs), thresholds.FEW_LANES)):
             best = lanes
     return best if best.gain > thresholds.LEAST_GAIN else None
 
@@ -143,11 +148,11 @@ def divide(hits: Sequence[float], totals: Sequence[float], width: int = 1) -> Di
     """For bins of `width` positions. Lanes are looked for only in bins of one."""
     if _looks_even(hits, totals):
         return None
-    found = _crowding(hits, totals, width)
+    found = _densest_division(hits, totals, width)
     if found or 2 * sum(hits) < sum(totals):
         return found
     # Where most pairs mismatch, it is the close ones that can crowd.
-    spared = _crowding(list(map(sub, totals, hits)), totals, width)
+    spared = _densest_division(list(map(sub, totals, hits)), totals, width)
     if spared is None or spared.runs[0].step > 1:
         return None
     return Division(spared.gain, gaps(spared.runs, len(hits)))

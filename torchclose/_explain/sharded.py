@@ -1,4 +1,4 @@
-"""DTensors as operands. Profiles merge, so every rank draws the same conclusions in step."""
+"""DTensors as operands. Profiles merge, so every rank scattered the same conclusions in step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,8 +29,8 @@ class ShardedOperands(Operands):
         self._is_counted = ravel(aligned.coordinate, aligned.mesh.shape) in self._counted
         self._held = aligned.runs()
 
-    def fold(self, box: Box, request: Request, numbers: Sequence[Any] = ()) -> Outputs:
-        own = self._fold(box, request, numbers, self._held)
+    def fold(self, box: Box, request: Request, coefficients: Sequence[Any] = ()) -> Outputs:
+        own = self._fold(box, request, coefficients, self._held)
         words = torch.cat([x.view(torch.int64).flatten() for x in own])
         gathered = all_gather(words, self._aligned.mesh)[self._counted]
         ranks = gathered.split([x.numel() for x in own], 1)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from .._core.text import counted, printable
+from . import thresholds
 from .boxes import Box, along, gaps, runs_along, volume, whole
 from .regions import Place
 
@@ -75,7 +76,7 @@ def _slice_text(run: range) -> str:
     return str(run[0]) if len(run) == 1 else f"{run[0]}:{run[-1] + 1}{step}"
 
 
-class Geography:
+class PlaceNamer:
     """Names the parts of one shape."""
 
     def __init__(self, shape: Sequence[int], dims: Sequence[str] | None) -> None:
@@ -151,13 +152,13 @@ class Geography:
             return f"{len(boxes)} tiles like {first}, the last at {last}"
         return None
 
-    def place(self, boxes: Sequence[Box]) -> str:
+    def boxes(self, boxes: Sequence[Box]) -> str:
         """For boxes that leave something out."""
         groupings = [(dim, runs_along(boxes, dim)) for dim in range(len(self._box))]
         dim, groups = min(
             groupings, key=lambda entry: (len(entry[1]), boxes[0][entry[0]] == self._box[entry[0]])
         )
-        if len(groups) == 1 and 4 * sum(map(volume, boxes)) > 3 * volume(self._box):
+        if len(groups) == 1 and sum(map(volume, boxes)) > thresholds.SPARSE * volume(self._box):
             ((rest, runs),) = groups.items()
             if along(rest, dim, self._box[dim]) == self._box and runs[0].step == 1:
                 return f"everything but {self.positions(dim, gaps(runs, len(self._box[dim])))}"
@@ -166,16 +167,16 @@ class Geography:
         texts = [self._group(rest, dim, runs) for rest, runs in groups.items()]
         return _listed(texts, _GROUPS_LISTED, " and " if len(texts) == 2 else "; ")
 
-    def of(self, place: Place) -> str:
+    def place(self, place: Place) -> str:
         if place.band and place.band.diagonals:
             return self._band(place.band.box, place.band.diagonals)
-        return self.place(place.boxes) + ", at the edge" * self._is_edge(place.boxes)
+        return self.boxes(place.boxes) + ", at the edge" * self._is_edge(place.boxes)
 
     def _is_edge(self, boxes: Sequence[Box]) -> bool:
         """Whether each is a thin strip at the end of a dimension, as a ragged tile is."""
         return all(
             any(
-                run.step == 1 and run.stop == full.stop and 4 * len(run) <= len(full)
+                run.step == 1 and run.stop == full.stop and len(run) <= thresholds.EDGE * len(full)
                 for run, full in zip(box[-2:], self._box[-2:], strict=True)
             )
             for box in boxes
@@ -203,4 +204,4 @@ class Geography:
             text = f"diagonals {low} to {high}"
         if len(box) > 2 or self._given:
             text += f" of {self.dimensions(range(len(box))[-2:])}"
-        return text if box == self._box else f"{text}, in {self.place([box])}"
+        return text if box == self._box else f"{text}, in {self.boxes([box])}"

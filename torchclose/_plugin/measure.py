@@ -14,8 +14,8 @@ from .._core.tolerance import default_tolerances
 from .._torch import adapter
 from .._torch.context import has_own_operators
 from ..testing import _criteria
+from ..testing._accuracy_verdicts import CheckVerdict
 from ..testing._check import EVERY_ELEMENT, Check
-from ..testing._objections import Ruling
 from ..testing._prepare import prepare
 from ..testing._readings import Readings, read, scalar
 from .intent import ReferenceSide
@@ -95,7 +95,7 @@ class _Probe(Readings):
         if passed and self.reference is ReferenceSide.FIRST:
             self.actual_range = _range(actual, tolerance.mask)
 
-    def _verdict(self, name: str) -> Ruling:
+    def _verdict(self, name: str) -> CheckVerdict:
         with contextlib.suppress(KeyError):
             return _criteria.judge(self.measurements[name])
         return _criteria.ELEMENTS_FAIL

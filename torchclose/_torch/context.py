@@ -91,7 +91,7 @@ def _functorch(name: str, tensor: torch.Tensor) -> Any:
     return required(f"torch._C._functorch.{name}", "an assertion inside torch.func")(tensor)
 
 
-def _peeled(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int | None]]:
+def _unwrapped(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int | None]]:
     """What is inside the transforms' wrappers, and for each dimension the vmap that it is for."""
     levels: list[int | None] = [None] * tensor.dim()
     while is_transformed(tensor):
@@ -107,7 +107,7 @@ def _peeled(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int | None]]:
 
 def has_own_operators(tensor: torch.Tensor) -> bool:
     """Whether this is a subclass that overrides a dispatch hook: its data may mean anything."""
-    kind = type(_peeled(tensor)[0] if is_transformed(tensor) else tensor)
+    kind = type(_unwrapped(tensor)[0] if is_transformed(tensor) else tensor)
     if kind is torch.Tensor or is_sharded(tensor):
         return False
     hook = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
@@ -130,17 +130,17 @@ def plain_samples(
 
     Call it `isolated`, on tensors that have no operators of their own.
     """
-    peeled = [(None, []) if tensor is None else _peeled(tensor) for tensor in tensors]
+    unwrapped = [(None, []) if tensor is None else _unwrapped(tensor) for tensor in tensors]
     batches = {
         level: tensor.shape[dim]
-        for tensor, levels in peeled
+        for tensor, levels in unwrapped
         for dim, level in enumerate(levels)
         if tensor is not None and level is not None
     }
     order = sorted(batches)
     for index in itertools.product(*(range(batches[level]) for level in order)):
         sample: list[torch.Tensor | None] = []
-        for tensor, levels in peeled:
+        for tensor, levels in unwrapped:
             if tensor is not None and index:
                 at = (slice(None) if each is None else index[order.index(each)] for each in levels)
                 tensor = tensor[tuple(at)]

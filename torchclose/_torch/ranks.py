@@ -41,14 +41,14 @@ class Ranks:
             self._keys[id(mesh)] = key
         return self._keys[id(mesh)]
 
-    def _tour(self) -> list[MeshKey]:
+    def _meshes_in_turn(self) -> list[MeshKey]:
         """Twice round, so that what the last mesh found out also reaches the first."""
         return self.keys * min(len(self.keys), 2)
 
     def poll(self, flag: bool, plans: Mapping[MeshKey, str]) -> tuple[bool, bool]:
         """Whether any rank's flag is set, and whether the ranks of any mesh differ in its plan."""
         differ = False
-        for key in self._tour():
+        for key in self._meshes_in_turn():
             mesh = self._meshes[key]
             digest = int(hashlib.sha256(plans.get(key, "").encode()).hexdigest()[:15], 16)
             votes = torch.tensor([flag, differ, digest, -digest], device=mesh.device_type)
@@ -61,7 +61,7 @@ class Ranks:
     def gather(self, value: _T) -> dict[int, _T]:
         """Each rank's value."""
         values = {dist.get_rank(): value}
-        for key in self._tour():
+        for key in self._meshes_in_turn():
             for group in self._meshes[key].get_all_groups():
                 parts: list[Any] = [None] * group.size()
                 dist.all_gather_object(parts, values, group)

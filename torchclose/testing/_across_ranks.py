@@ -49,7 +49,7 @@ def _message_of(error: Exception) -> Message:
 
 def _plan(item: Item, check: Check) -> str:
     """All that decides which collectives a check makes."""
-    tensors = check.actual, check.expected, *item.companions
+    tensors = check.actual, check.expected, *item.options
     described = [
         None if x is None else (tuple(x.shape), x.dtype, getattr(x, "placements", None))
         for x in tensors
@@ -63,7 +63,7 @@ def _on_shards(item: Item, check: Check) -> Check | None:
     expected: Any = check.expected
     if (
         check.criteria != EVERY_ELEMENT
-        or item.companions.given()
+        or item.options.given()
         or actual.device_mesh != expected.device_mesh
         or actual.placements != expected.placements
         or any(placement.is_partial() for placement in actual.placements)
@@ -78,7 +78,7 @@ def _on_shards(item: Item, check: Check) -> Check | None:
 
 
 @dataclass
-class _Share:
+class _RankWork:
     """This rank's part of the work."""
 
     error: Message | None = None
@@ -87,7 +87,7 @@ class _Share:
     plans: dict[MeshKey, list[str]] = field(default_factory=lambda: defaultdict(list))
     shards_pass: bool = True
 
-    def _enrol(self, item: Item, ranks: Ranks) -> list[Measurement]:
+    def _add_sharded(self, item: Item, ranks: Ranks) -> list[Measurement]:
         """Notes what the item needs from other ranks, and measures what this one can alone."""
         try:
             checks = prepare(item)
@@ -106,7 +106,7 @@ class _Share:
     def work_alone(self, items: list[Item], ranks: Ranks) -> None:
         items = sorted(items, key=lambda item: _order(item.id))
         sharded = (item for item in items if is_sharded(item.pair.actual))
-        measured = [x for item in sharded for x in self._enrol(item, ranks)]
+        measured = [x for item in sharded for x in self._add_sharded(item, ranks)]
         with isolated():
             read(measured)
         self.shards_pass &= all(map(judge, measured))
@@ -133,22 +133,22 @@ def judge_across_ranks(
 ) -> Message | None:
     with isolated():
         ranks = Ranks(meshes)
-    share = _Share()
+    work = _RankWork()
     try:
-        share.work_alone(walk(actual, expected, request), ranks)
+        work.work_alone(walk(actual, expected, request), ranks)
     except Exception as error:
-        share = _Share(_message_of(error))
-        share.plans = {key: ["stopped"] for key in ranks.keys}
+        work = _RankWork(_message_of(error))
+        work.plans = {key: ["stopped"] for key in ranks.keys}
     with isolated():
-        unfinished = bool(share.error or share.found or not share.shards_pass)
-        plans = {key: "\n".join(lines) for key, lines in share.plans.items()}
+        unfinished = bool(work.error or work.found or not work.shards_pass)
+        plans = {key: "\n".join(lines) for key, lines in work.plans.items()}
         unfinished, differ = ranks.poll(unfinished, plans)
     if not unfinished and not differ:
         return None
     if not differ:
-        share.work_together()
+        work.work_together()
     with isolated():
-        outcomes = ranks.gather(share.outcome())
+        outcomes = ranks.gather(work.outcome())
     failed = {rank: outcome for rank, outcome in sorted(outcomes.items()) if outcome}
     if not failed:
         return _DIFFERENT_CALLS if differ else None

@@ -17,15 +17,17 @@ from .._core.operators import isclose
 from .._core.precision import WORST_ERROR, precision_of
 from .._core.tolerance import Tolerance
 from .._torch import host
+from ._accuracy_verdicts import CheckVerdict, SliceNamer, against_baseline, against_limit
 from ._check import EVERY_ELEMENT, Check, Criteria
-from ._objections import Places, Ruling, against_baseline, against_limit
 from ._readings import Readings, local, scalar
 
 __tracebackhide__ = True
 
-_PASSES = Ruling(Outcome.RIGHT)
-ELEMENTS_FAIL = Ruling(Outcome.WRONG, "elements are beyond their tolerance", elements_fail=True)
-_NOTHING_SELECTED = Ruling(
+_PASSES = CheckVerdict(Outcome.RIGHT)
+ELEMENTS_FAIL = CheckVerdict(
+    Outcome.WRONG, "elements are beyond their tolerance", elements_fail=True
+)
+_NOTHING_SELECTED = CheckVerdict(
     Outcome.CANNOT_TELL, "expected `mask` to select an element, but it selects none"
 )
 
@@ -33,7 +35,7 @@ _NOTHING_SELECTED = Ruling(
 @dataclass
 class Measurement(Readings):
     criteria: Criteria
-    places: Places
+    namer: SliceNamer
     mask_is_empty: Any = None
     is_close: Any = None
     atol_is_valid: Any = None
@@ -68,7 +70,7 @@ def measure(check: Check) -> Measurement:
     check = of_integers(check) or check
     actual, expected, tolerance = check.actual, check.expected, check.tolerance
     criteria, mask = check.criteria, tolerance.mask
-    found = Measurement(criteria, Places(len(check.shape), check.dims))
+    found = Measurement(criteria, SliceNamer(len(check.shape), check.dims))
     if mask is not None:
         found.mask_is_empty = host.allclose(mask, scalar(False), Tolerance(0, 0))
     if criteria == EVERY_ELEMENT:
@@ -100,7 +102,7 @@ def _elements_fail(found: Measurement) -> bool:
     return too_many or nonfinite > 0 or found.atol_is_valid == [False]
 
 
-def judge(found: Measurement) -> Ruling:
+def judge(found: Measurement) -> CheckVerdict:
     """For a measurement that has been read."""
     criteria = found.criteria
     if found.mask_is_empty == [True]:
@@ -110,30 +112,30 @@ def judge(found: Measurement) -> Ruling:
     of_elements = ELEMENTS_FAIL if criteria.elementwise and _elements_fail(found) else _PASSES
     if not (measured := found.beside_baseline or found.relative):
         return of_elements
-    rulings = []
+    verdicts = []
     if criteria.baseline_factor is not None:
-        rulings.append(against_baseline(measured, criteria.baseline_factor, found.places))
+        verdicts.append(against_baseline(measured, criteria.baseline_factor, found.namer))
     if criteria.max_relative_l2 is not None:
-        rulings.append(against_limit(found.relative, criteria.max_relative_l2, found.places))
-    if rulings[0].outcome is Outcome.CANNOT_TELL:
-        return rulings[0]
+        verdicts.append(against_limit(found.relative, criteria.max_relative_l2, found.namer))
+    if verdicts[0].outcome is Outcome.CANNOT_TELL:
+        return verdicts[0]
     nonfinite = 0 if criteria.elementwise else measured.nonfinite
-    reasons = [ruling.reason for ruling in (of_elements, *rulings) if not ruling]
+    reasons = [verdict.reason for verdict in (of_elements, *verdicts) if not verdict]
     if nonfinite:
         reasons = [f"Mismatches with a NaN or an infinity: {nonfinite}"]
-    return Ruling(
+    return CheckVerdict(
         Outcome.WRONG if reasons else Outcome.RIGHT,
         "; ".join(reasons),
         of_elements.elements_fail,
         nonfinite,
-        tuple(x for ruling in rulings for x in ruling.objections),
-        max(ruling.share_used for ruling in rulings),
+        tuple(x for verdict in verdicts for x in verdict.excesses),
+        max(verdict.share_used for verdict in verdicts),
         measured.typical_size,
     )
 
 
 def _tolerances_to_try(
-    check: Check, verdict: Ruling, bare: Tolerance
+    check: Check, verdict: CheckVerdict, bare: Tolerance
 ) -> Iterator[tuple[float, float]]:
     """The first passes all errors of the allowed size."""
     factor, size = check.criteria.baseline_factor, verdict.typical_size
@@ -151,7 +153,7 @@ def _tolerances_to_try(
     yield (rtol * used / 2, atol * used / 2) if 0 < used <= 2 else (0.0, 0.0)
 
 
-def locate(check: Check, verdict: Ruling) -> tuple[Tolerance, Comparison] | None:
+def locate(check: Check, verdict: CheckVerdict) -> tuple[Tolerance, Comparison] | None:
     """A tolerance that tells the wrong elements from the right ones, if there is one."""
     bare = Tolerance(0, 0, check.tolerance.equal_nan, mask=check.tolerance.mask)
     for rtol, atol in _tolerances_to_try(check, verdict, bare):

@@ -13,10 +13,10 @@ from .._explain.notable import Notable
 from .._torch import adapter
 from .._torch.adapter import ItemId
 from .._torch.context import isolated
+from ._accuracy_verdicts import CheckVerdict
 from ._check import Check
 from ._criteria import comparison, locate, of_integers
 from ._first_lines import count_line, first_lines
-from ._objections import Ruling
 from ._pipeline import Failure
 
 __tracebackhide__ = True
@@ -114,7 +114,7 @@ def _why_exact(check: Check) -> str:
 
 
 def _of_elements(
-    check: Check, verdict: Ruling, explained: bool, *notes: str
+    check: Check, verdict: CheckVerdict, explained: bool, *notes: str
 ) -> tuple[str, str, str]:
     found = comparison(check.actual, check.expected, check.tolerance)
     if not check.shape and not check.diagnosed:  # two numbers
@@ -122,14 +122,14 @@ def _of_elements(
         return opening, opening, "\n".join(notes)
     if not explained:
         return _summary(found), "", ""
-    # No atol answers an objection to the whole.
-    notable, lines = _diagnosis(check, found, not (verdict.objections or notes))
-    details = "\n".join([*notes, *(x.line() for x in verdict.objections), *lines])
+    # No atol helps if the error of the whole is too large.
+    notable, lines = _diagnosis(check, found, not (verdict.excesses or notes))
+    details = "\n".join([*notes, *(x.line() for x in verdict.excesses), *lines])
     return _summary(found), _first_lines(check, found, notable), details
 
 
-def _of_the_whole(check: Check, verdict: Ruling, explained: bool) -> tuple[str, str, str]:
-    lines = [objection.line() for objection in verdict.objections]
+def _of_the_whole(check: Check, verdict: CheckVerdict, explained: bool) -> tuple[str, str, str]:
+    lines = [each.line() for each in verdict.excesses]
     summary = verdict.reason
     if verdict.nonfinite:
         lines.insert(0, f"{summary} (none allowed; the errors are those of the finite pairs)")

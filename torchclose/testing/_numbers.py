@@ -7,7 +7,7 @@ from .._core.arrays import tensor_of_numbers
 from .._core.operators import isclose
 from .._torch.context import isolated
 from ._check import EVERY_ELEMENT
-from ._companions import NO_COMPANIONS
+from ._leaf_options import NO_OPTIONS
 from ._prepare import Item
 
 __tracebackhide__ = True
@@ -23,7 +23,7 @@ def number_verdicts(items: Sequence[Item]) -> list[bool | None]:
     verdicts: list[bool | None] = [None] * len(items)
     groups = defaultdict(list)
     for position, item in enumerate(items):
-        if item.companions is not NO_COMPANIONS or not item.has_readable_numbers():
+        if item.options is not NO_OPTIONS or not item.has_readable_numbers():
             continue
         actual, expected = item.pair.actual, item.pair.expected
         if type(actual) is type(expected) and actual == expected:

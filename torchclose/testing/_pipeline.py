@@ -8,11 +8,11 @@ from .._core.judge import Outcome
 from .._torch import adapter
 from .._torch.adapter import ItemId
 from .._torch.context import isolated
+from ._accuracy_verdicts import CheckVerdict
 from ._check import Check
-from ._companions import NO_COMPANIONS, Companions
 from ._criteria import ELEMENTS_FAIL, Measurement, judge, measure
+from ._leaf_options import NO_OPTIONS, LeafOptions
 from ._numbers import number_verdicts
-from ._objections import Ruling
 from ._prepare import Item, prepare
 from ._readings import read
 from ._request import Keywords
@@ -28,7 +28,7 @@ class Failure:
     """An item that does not pass, for its values or, if it has a `rejection`, before them."""
 
     item: Item
-    verdict: Ruling
+    verdict: CheckVerdict
     position: int = 0  # among the item's checks
     rejection: adapter.Rejection | None = None
 
@@ -60,8 +60,8 @@ def walk(actual: Any, expected: Any, request: Keywords) -> list[Item]:
     items = []
     for pair in _pairs(actual, expected, extended, request):
         has_values = extended and isinstance(pair, adapter.TensorPair | adapter.NumberPair)
-        companions = Companions.of(request, actual, pair.id) if has_values else NO_COMPANIONS
-        items.append(Item(pair, request, companions))
+        options = LeafOptions.of(request, actual, pair.id) if has_values else NO_OPTIONS
+        items.append(Item(pair, request, options))
     request.check_dims([x.pair for x in items if isinstance(x.pair, adapter.TensorPair)])
     return items
 

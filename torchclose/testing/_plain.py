@@ -18,7 +18,7 @@ from .._core.devices import has_kernel
 from .._core.judge.baseline import DEFAULT_FACTOR
 from .._core.operators import allclose
 from .._torch import adapter
-from ._objections import Places, against_baseline
+from ._accuracy_verdicts import SliceNamer, against_baseline
 
 _TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _SCALARS = frozenset((*NUMBER_DTYPES, bool, type(None)))
@@ -110,7 +110,7 @@ def passes_baseline(actual: Any, expected: Any, baseline: Any, equal_nan: bool) 
         ):
             return False
         found = accuracy_of(actual, expected, baseline, equal_nan=equal_nan)
-        ruling = against_baseline(found, DEFAULT_FACTOR, Places(0))
+        verdict = against_baseline(found, DEFAULT_FACTOR, SliceNamer(0))
     except Exception:  # another layout, a transform, a mode, or an error that the full path words
         return False
-    return bool(ruling) and not found.nonfinite
+    return bool(verdict) and not found.nonfinite

@@ -15,9 +15,9 @@ from .._core.tolerance import Tolerance
 from .._torch import adapter
 from .._torch.adapter import Identifier, ItemId, StridedPair
 from .._torch.context import has_own_operators, isolated, plain_samples
+from ._by_pytorch import judge_with_pytorch
 from ._check import EVERY_ELEMENT, Check
-from ._companions import NO_COMPANIONS, Companions, is_wider
-from ._foreign import judge_with_pytorch
+from ._leaf_options import NO_OPTIONS, LeafOptions, is_wider
 from ._request import Keywords
 
 __tracebackhide__ = True
@@ -30,7 +30,7 @@ class Item(NamedTuple):
 
     pair: Any
     request: Keywords
-    companions: Companions = NO_COMPANIONS
+    options: LeafOptions = NO_OPTIONS
 
     @property
     def id(self) -> ItemId:
@@ -64,21 +64,20 @@ def prepare(item: Item) -> list[Check]:
 
 
 def _number_checks(item: Item) -> list[Check]:
-    pair, request, companions = item
-    if companions.mask is not None and companions.mask.dim() > 0:  # it is for the tensors
-        companions = companions._replace(mask=None)
+    pair, request, options = item
+    if options.mask is not None and options.mask.dim() > 0:  # it is for the tensors
+        options = options._replace(mask=None)
     with isolated():
         actual, expected = (tensor_of_numbers([x])[0] for x in (pair.actual, pair.expected))
-    if companions.given():
-        companions.validate(actual, replace(request, check_dtype=False), item.id)
+    if options.given():
+        options.validate(actual, replace(request, check_dtype=False), item.id)
     return [
-        replace(x, diagnosed=False)
-        for x in _checks(item, StridedPair(actual, expected), companions)
+        replace(x, diagnosed=False) for x in _checks(item, StridedPair(actual, expected), options)
     ]
 
 
 def _tensor_checks(item: Item) -> list[Check]:
-    pair, request, given = item.pair, item.request, item.companions.given()
+    pair, request, given = item.pair, item.request, item.options.given()
     actual, expected = pair.actual, pair.expected
     pair.check_attributes("baseline" in given and is_wider(expected.dtype, actual.dtype))
     if actual.is_meta or expected.is_meta:
@@ -87,8 +86,8 @@ def _tensor_checks(item: Item) -> list[Check]:
     trait = _subclass_among(*(x for x in (actual, expected) if x.layout != torch.jagged))
     if not trait:
         parts = [StridedPair(_strided(actual), _strided(expected))] if given else pair.parts()
-        companions = Companions(**{name: _strided(x) for name, x in given.items()})
-        tensors = *parts[-1][:2], *companions.given().values()
+        options = LeafOptions(**{name: _strided(x) for name, x in given.items()})
+        tensors = *parts[-1][:2], *options.given().values()
         trait = _subclass_among(*tensors) or _packed_among(*tensors)
     if trait:
         judge_with_pytorch(pair, request, bool(given), trait)
@@ -98,11 +97,11 @@ def _tensor_checks(item: Item) -> list[Check]:
         if part.actual.shape != part.expected.shape:
             text = f"The shapes of the values differ: {part.actual.shape} != {part.expected.shape}."
             raise adapter.Rejection(AssertionError, text, id=item.id)
-    companions.validate(parts[-1].actual, request, item.id)
-    return [check for part in parts for check in _checks(item, part, companions)]
+    options.validate(parts[-1].actual, request, item.id)
+    return [check for part in parts for check in _checks(item, part, options)]
 
 
-def _checks(item: Item, part: StridedPair, companions: Companions) -> list[Check]:
+def _checks(item: Item, part: StridedPair, options: LeafOptions) -> list[Check]:
     """One, or under vmap one for each sample."""
     pair, request, _ = item
     criteria, dims, dtypes = (
@@ -119,7 +118,7 @@ def _checks(item: Item, part: StridedPair, companions: Companions) -> list[Check
         dims = None
     checks = []
     with isolated():
-        for index, sample in plain_samples([part.actual, part.expected, *companions]):
+        for index, sample in plain_samples([part.actual, part.expected, *options]):
             actual, expected, mask, atol, baseline = _readable(sample)
             check = Check(
                 actual,

@@ -3,57 +3,57 @@
 from .. import thresholds
 from ..boxes import volume
 from ..explanation import Cause
+from ..overview import Overview
 from ..profile import COUNTS, NONFINITE
-from ..survey import Survey
-from ..wording import Geography, Names
-from . import spread, values
+from ..wording import Names, PlaceNamer
+from . import error_size, values
+from .area import SearchArea
 from .by_value import by_value, clipped
-from .moved import moved
-from .moves import named_move
-from .numbers import factor_or_offset
-from .scene import Scene
+from .factors import factor_or_offset
+from .named_moves import named_move
+from .unnamed_moves import unnamed_move
 
 
-def _exact(scene: Scene) -> list[Cause]:
+def _exact(area: SearchArea) -> list[Cause]:
     """Those that say what each wrong element is."""
-    place = scene.survey.place
-    errors = place.hits if place and scene.is_the_place else scene.mismatches
-    if errors < thresholds.FEWEST_ERRORS or not scene.sample.count:
+    place = area.overview.place
+    errors = place.hits if place and area.is_the_place else area.mismatches
+    if errors < thresholds.FEWEST_ERRORS or not area.sample.count:
         return []
-    if not (constant := values.constant(scene)):
-        found = values.garbage(scene) or factor_or_offset(scene) or named_move(scene)
-        return found or clipped(scene) or by_value(scene) or moved(scene)
-    if scene.mismatches < thresholds.NEARLY_ALL * scene.compared:
-        return (clipped(scene) or by_value(scene)) + constant
+    if not (constant := values.constant(area)):
+        found = values.garbage(area) or factor_or_offset(area) or named_move(area)
+        return found or clipped(area) or by_value(area) or unnamed_move(area)
+    if area.mismatches < thresholds.NEARLY_ALL * area.compared:
+        return (clipped(area) or by_value(area)) + constant
     if not constant[0].value:
         return constant
     # Against a constant reference, a constant is a factor too.
-    return clipped(scene) + constant if scene.sample.variety else constant + factor_or_offset(scene)
+    return clipped(area) + constant if area.sample.variety else constant + factor_or_offset(area)
 
 
-def _scene(survey: Survey, geography: Geography, names: Names) -> Scene | None:
+def _area(overview: Overview, namer: PlaceNamer, names: Names) -> SearchArea | None:
     """Where the finite errors are."""
-    place, operands = survey.place, survey.operands
+    place, operands = overview.place, overview.operands
     if place is None or (place.band and not operands.can_mask_diagonals):
-        return Scene(survey, [operands.box], geography, names)
+        return SearchArea(overview, [operands.box], namer, names)
     if place.band:
-        scene = Scene(survey, place.boxes, geography, names)
-        return scene if scene.total(*NONFINITE) < thresholds.MOST * scene.mismatches else None
+        area = SearchArea(overview, place.boxes, namer, names)
+        return area if area.total(*NONFINITE) < thresholds.MOST * area.mismatches else None
     largest = sorted(place.boxes, key=volume, reverse=True)[: thresholds.BOXES_JUDGED]
     boxes = [box for box in place.boxes if box in largest]
-    if survey.root.total(*NONFINITE):
+    if overview.root.total(*NONFINITE):
         counts = operands.profiles(boxes, COUNTS)
         boxes = [x.box for x in counts if x.total(*NONFINITE) < thresholds.MOST * x.mismatches]
-    return Scene(survey, boxes, geography, names) if boxes else None
+    return SearchArea(overview, boxes, namer, names) if boxes else None
 
 
-def finite_causes(survey: Survey, geography: Geography, names: Names) -> list[Cause]:
-    if not survey.notable.by_tolerance_used or not (scene := _scene(survey, geography, names)):
+def finite_causes(overview: Overview, namer: PlaceNamer, names: Names) -> list[Cause]:
+    if not overview.notable.by_tolerance_used or not (area := _area(overview, namer, names)):
         return []
-    found = _exact(scene) or spread.rounding(scene)
-    if not found and 1 < len(scene.boxes) <= thresholds.FEW_BOXES:
-        for box in sorted(scene.boxes, key=volume, reverse=True)[: thresholds.BOXES_TRIED_ALONE]:
-            found += _exact(Scene(survey, [box], geography, names))
-    if not found and (survey.place or scene.mismatches >= thresholds.FEWEST_ERRORS):
-        found = spread.trend(scene) + spread.bias(scene) or spread.noise(scene)
+    found = _exact(area) or error_size.rounding(area)
+    if not found and 1 < len(area.boxes) <= thresholds.FEW_BOXES:
+        for box in sorted(area.boxes, key=volume, reverse=True)[: thresholds.BOXES_TRIED_ALONE]:
+            found += _exact(SearchArea(overview, [box], namer, names))
+    if not found and (overview.place or area.mismatches >= thresholds.FEWEST_ERRORS):
+        found = error_size.trend(area) + error_size.bias(area) or error_size.noise(area)
     return found

@@ -33,11 +33,11 @@ def _shards(pair: Any, request: Keywords) -> Any:
     return adapter.TensorPair(actual.to_local(), expected.to_local(), id=pair.id, **options)
 
 
-def judge_with_pytorch(pair: Any, request: Keywords, has_companions: bool, what: str) -> None:
+def judge_with_pytorch(pair: Any, request: Keywords, has_options: bool, what: str) -> None:
     """Raises Rejection for a mismatch. `what` names the trait that keeps our kernels out."""
     pair = _shards(pair, request) if is_sharded(pair.actual) else pair
     fraction = request.criteria.max_mismatch_fraction
-    if has_companions or request.criteria != Criteria(max_mismatch_fraction=fraction):
+    if has_options or request.criteria != Criteria(max_mismatch_fraction=fraction):
         text = (
             "torchclose: expected plain tensors for `mask`, `baseline`, `max_relative_l2` or a "
             f"tensor `atol`, but got {what}, which only PyTorch can compare"

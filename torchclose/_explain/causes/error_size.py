@@ -6,47 +6,48 @@ import math
 import torch
 
 from ..._core.accuracy import accuracy_of
-from ..._core.precision import MEAN_ERROR, precision_of
+from ..._core.precision import precision_of
 from .. import thresholds
 from ..boxes import volume
 from ..explanation import Cause
 from ..profile import Profile, Request, Term
 from ..sample import ordered, quantile, sums_in_itself
 from ..wording import but_for, percent
-from .scene import Scene
+from .area import SearchArea
 
 
-def _means(scene: Scene) -> tuple[float, ...]:
-    """How many pairs of the scene are no strays, and their mean error: signed, away from zero, and
+def _means(area: SearchArea) -> tuple[float, ...]:
+    """How many pairs of the area are no strays, and their mean error: signed, away from zero, and
     absolute. Last, their mean size."""
-    if len(scene.boxes) == 1:
-        profiles = [scene.sums(scene.hull)]
+    if len(area.boxes) == 1:
+        profiles = [area.sums(area.hull)]
     else:
-        profiles = scene.operands.profiles(scene.boxes, Request(sums=True, levels=scene.levels))
+        profiles = area.operands.profiles(area.boxes, Request(sums=True, levels=area.levels))
     count = sum(profile.population(None, Term.UNSUMMED)[0] for profile in profiles)
     terms = Term.ERROR, Term.OUTWARD_ERROR, Term.ABS_ERROR, Term.SIZE
     return count, *(sum(x.total(term) for x in profiles) / max(count, 1) for term in terms)
 
 
-def bias(scene: Scene) -> list[Cause]:
-    sample, precision = scene.sample, scene.precision
+def bias(area: SearchArea) -> list[Cause]:
+    sample, precision = area.sample, area.precision
     # Counted by signs first, which a fill's rounding or a few strays cannot decide.
     signs = (sample.actual - sample.expected).real.sign() * (sample.size <= sample.outlying)
     outwards = signs * sample.expected.real.sign()
     count, *leads = torch.stack([signs.abs(), signs, outwards]).sum(1).abs().tolist()
-    if count < thresholds.CROWD or 2 * max(leads) < count:
+    if count < thresholds.MANY_ERRORS or 2 * max(leads) < count:
         return []
-    _, upward, outward, error, size = _means(scene)
+    _, upward, outward, error, size = _means(area)
     # Beside values that are all positive, both directions say the same.
     lean = outward if abs(outward) >= abs(upward) else upward
     # An error that dwarfs expected only shows the sign of actual, or that it has none in common.
     most = size if lean == outward < 0 else thresholds.OUTLIER * size
-    least = precision.rounding(size) * MEAN_ERROR / 2
+    least = precision.rounding(size) * thresholds.LEAST_MEAN
     if not (abs(lean) > thresholds.ONE_SIDED * error and least < error <= most):
         return []
     sides = ("away from zero", "towards zero") if lean == outward else ("upwards", "downwards")
+    # Strays were left out of the sums, so the share is never worded as 100%.
     share = percent(min(error + abs(lean), 1.998 * error), 2 * error)
-    text = f"{share} of the error{scene.where()} is {sides[lean < 0]}: it is typically {error:.2g}"
+    text = f"{share} of the error{area.where()} is {sides[lean < 0]}: it is typically {error:.2g}"
     text += f" on values of {size:.2g}"
     if error < precision.rounding(size):
         text += f", less than a step of {precision.name}" + ", as in truncation" * (
@@ -55,18 +56,18 @@ def bias(scene: Scene) -> list[Cause]:
     return [Cause("bias", (), None, text)]
 
 
-def rounding(scene: Scene) -> list[Cause]:
+def rounding(area: SearchArea) -> list[Cause]:
     """Or a bias that is as small as rounding."""
-    precision, survey, operands = scene.precision, scene.survey, scene.operands
-    rounded = scene.total(Term.MARGINAL)
-    level = quantile(scene.sample.levels, thresholds.ONE_SIDED)
+    precision, overview, operands = area.precision, area.overview, area.operands
+    rounded = area.total(Term.MARGINAL)
+    level = quantile(area.sample.levels, thresholds.ONE_SIDED)
     # Rounding does not explain a few gross errors amid pairs that are close.
-    if 2 * rounded <= scene.mismatches or level > survey.reach or not precision.eps:
+    if 2 * rounded <= area.mismatches or level > overview.reach or not precision.eps:
         return []
     # The errors of a place stand out from the rounding of the rest.
-    if (one_sided := bias(scene)) or not scene.is_everywhere:
+    if (one_sided := bias(area)) or not area.is_everywhere:
         return one_sided
-    exceptions = scene.mismatches - rounded
+    exceptions = area.mismatches - rounded
     found = accuracy_of(*operands.given[:2], mask=operands.given[2], precision=precision)
     most = thresholds.SUMMED_MEAN if sums_in_itself(precision) else thresholds.NARROW_MEAN
     usual, worst = found.median_slice.ratio, found.slice.ratio / thresholds.SLICE_ALLOWANCE
@@ -100,7 +101,7 @@ def _growth(profile: Profile, dim: int) -> tuple[float, float, float] | None:
     counts, errors, sizes = _pooled(profile, dim, thresholds.TREND_STEPS, Term.ABS_ERROR, Term.SIZE)
     if 2 * len(counts) < thresholds.TREND_STEPS or min(counts) < thresholds.PROBES:
         return None
-    ends, chance = (errors[0], errors[-1]), 3 / math.sqrt(min(counts))
+    ends, chance = (errors[0], errors[-1]), thresholds.DEVIATIONS / math.sqrt(min(counts))
     if ends[0] > ends[1]:
         errors, sizes = errors[::-1], sizes[::-1]
     low, high = errors[0], errors[-1]
@@ -110,28 +111,28 @@ def _growth(profile: Profile, dim: int) -> tuple[float, float, float] | None:
         for before, after in itertools.pairwise(errors)
     )
     # An error that only follows the size of the values has no trend of its own.
-    is_own = high * sizes[0] > thresholds.MOST * thresholds.TREND * low * sizes[-1] or not sizes[-1]
-    is_gradual = rises >= max(3, len(errors) // 2) and not falls
+    is_own = high * sizes[0] > thresholds.OWN_TREND * low * sizes[-1] or not sizes[-1]
+    is_gradual = rises >= max(thresholds.FEWEST_RISES, len(errors) // 2) and not falls
     is_trend = is_own and is_gradual and high > (thresholds.TREND + 2 * chance) * low
-    return (high / (low + high / 1e6), *ends) if is_trend else None
+    return (high / (low + high / thresholds.STEEPEST), *ends) if is_trend else None
 
 
-def trend(scene: Scene) -> list[Cause]:
+def trend(area: SearchArea) -> list[Cause]:
     # Averaged over whole rows, the steps between full boxes would look like a slope.
-    is_stepped = len(scene.boxes) > 1 and scene.mismatches > thresholds.NEARLY_ALL * scene.compared
-    if is_stepped or scene.band or not quantile(scene.sample.levels, thresholds.MOST):
+    is_stepped = len(area.boxes) > 1 and area.mismatches > thresholds.NEARLY_ALL * area.compared
+    if is_stepped or area.band or not quantile(area.sample.levels, thresholds.MOST):
         return []
     # A place begins only where the error has grown, so the trend is sought beyond it.
-    whole = scene.operands.box
-    box = whole if volume(scene.hull) > thresholds.SCATTER * volume(whole) else scene.hull
-    profile = scene.sums(box)
+    whole = area.operands.box
+    box = whole if volume(area.hull) > thresholds.SCATTER * volume(whole) else area.hull
+    profile = area.sums(box)
     found = [(growth, dim) for dim in profile.dims if (growth := _growth(profile, dim))]
     if not found:
         return []
     (_, first, last), dim = max(found)
     text = (
-        f"the error {'grows' if last > first else 'shrinks'} along {scene.geography.dimension(dim)}"
-        f"{scene.where([box])}, from typically {first:.2g} at its start to {last:.2g} at its end"
+        f"the error {'grows' if last > first else 'shrinks'} along {area.namer.dimension(dim)}"
+        f"{area.where([box])}, from typically {first:.2g} at its start to {last:.2g} at its end"
     )
     return [Cause("trend", (dim,), None, text)]
 
@@ -152,40 +153,45 @@ def _has_pattern(profile: Profile, dim: int) -> bool:
     ):
         return True
     # In a slice of n elements, noise leans by about its size over the root of n.
-    chance = 2 * sum(x / math.sqrt(n) for x, n in zip(errors, counts, strict=True))
-    return (
-        max(sum(map(abs, means)) for means in directed) > chance + thresholds.LEAN * sum(errors) / 2
+    chance = thresholds.SLICE_DEVIATIONS * sum(
+        x / math.sqrt(n) for x, n in zip(errors, counts, strict=True)
+    )
+    return max(sum(map(abs, means)) for means in directed) > chance + thresholds.SLICE_LEAN * sum(
+        errors
     )
 
 
-def noise(scene: Scene) -> list[Cause]:
-    errors = ordered(scene.sample.error)
-    if (
-        len(errors) < thresholds.CROWD
-        or not quantile(errors, 0.6) > quantile(errors, 0.9) / thresholds.WILD
-    ):
+def noise(area: SearchArea) -> list[Cause]:
+    errors = ordered(area.sample.error)
+    middling, large = (quantile(errors, share) for share in thresholds.NOISE_QUANTILES)
+    if len(errors) < thresholds.MANY_ERRORS or not middling > large / thresholds.NOISE_SPREAD:
         return []
-    count, upward, outward, error, size = _means(scene)
+    count, upward, outward, error, size = _means(area)
     # Mismatches that the even error is too small to have caused are not explained by it.
-    strays = scene.compared - count
-    if strays > min(scene.mismatches / 2, (1 - thresholds.NEARLY_ALL) * scene.compared):
+    strays = area.compared - count
+    if strays > min(area.mismatches / 2, (1 - thresholds.NEARLY_ALL) * area.compared):
         return []
-    is_added = scene.sample.keeps_expected(scene.sample.level <= scene.sample.wild)
+    is_added = area.sample.keeps_expected(area.sample.level <= area.sample.stray_level)
     if not (math.isfinite(error + size) and 0 < error <= thresholds.SMALL * size and is_added):
         return []
-    if max(abs(upward), abs(outward)) > (thresholds.LEAN + 3 / math.sqrt(count)) * error:
+    if (
+        max(abs(upward), abs(outward))
+        > (thresholds.LEAN + thresholds.DEVIATIONS / math.sqrt(count)) * error
+    ):
         return []
-    profile = scene.sums(max(scene.boxes, key=volume))
+    profile = area.sums(max(area.boxes, key=volume))
     if any(_has_pattern(profile, dim) for dim in profile.dims):
         return []
-    roundings = scene.precision.roundings(error, size)
-    measure = f", or {roundings:.2g} roundings of {scene.precision.name}" * (roundings < 100)
+    roundings = area.precision.roundings(error, size)
+    measure = f", or {roundings:.2g} roundings of {area.precision.name}" * (
+        roundings < thresholds.FEW_ROUNDINGS
+    )
     for narrow in map(precision_of, (torch.float16, torch.bfloat16)):
-        is_like = MEAN_ERROR / 2 < narrow.roundings(error, size) < thresholds.NARROW_MEAN
-        if is_like and not measure and scene.precision.eps and size > narrow.tiny:
+        is_like = thresholds.LEAST_MEAN < narrow.roundings(error, size) < thresholds.NARROW_MEAN
+        if is_like and not measure and area.precision.eps and size > narrow.tiny:
             measure = f", or about that of rounding to {narrow.name}"
     text = (
-        f"{scene.actual_name} is off by noise{scene.where()}, typically {error:.2g} on values of "
+        f"{area.actual_name} is off by noise{area.where()}, typically {error:.2g} on values of "
         f"{size:.2g}{measure}"
     )
     return [Cause("noise", (), roundings if math.isfinite(roundings) else None, text)]

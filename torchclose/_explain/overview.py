@@ -13,18 +13,20 @@ from .regions import Place, locate
 from .sample import Sample, quantile, reach_of, sums_in_itself
 
 
-class Survey:
+class Overview:
     def __init__(self, operands: Operands) -> None:
         self.operands, box = operands, operands.box
         self.precision = precision = precision_of(operands.actual.dtype, operands.expected.dtype)
-        count = thresholds.SAMPLE * (1 if operands.tolerance.mask is None else 4)
+        count = thresholds.SAMPLE if operands.tolerance.mask is None else thresholds.MASKED_SAMPLE
         self.sample = sample = Sample(operands, spread([box], operands.shape, count))
         self.reach, self.typical = reach_of(precision), sample.typical + precision.tiny
         # Most errors of a right result are below this level.
         self._rounding = self.reach if sums_in_itself(precision) else precision.eps
-        bins = min(max(volume(box) // 32, thresholds.FEWEST_BINS), thresholds.MOST_BINS)
-        levels = Levels(self.typical, self.reach, sample.wild)
-        self.request = Request(along_dims=True, levels=levels, max_bins=bins)
+        bins = max(volume(box) // thresholds.PAIRS_PER_BIN, thresholds.FEWEST_BINS)
+        levels = Levels(self.typical, self.reach, sample.stray_level)
+        self.request = Request(
+            along_dims=True, levels=levels, max_bins=min(bins, thresholds.MOST_BINS)
+        )
         self.root = operands.profile(box, self.request._replace(notable=True))
         self.notable = read_notable(operands, self.root)
         self.place: Place | None = None
@@ -40,7 +42,8 @@ class Survey:
         allowed = given.rtol + given.atol / self.typical if self.typical else 0
         noise = thresholds.NOISE_CEILING * quantile(levels, 0.25)
         noise = min(noise, max(thresholds.MOST_NOISE, allowed))
-        if 2 * max(self._rounding, 2 * quantile(levels, 0.25)) < noise < worst / 2:
+        usual = max(self._rounding, 2 * quantile(levels, 0.25))  # the median level of noise
+        if thresholds.CUT_MARGIN * usual < noise < worst / thresholds.CUT_MARGIN:
             yield noise
         if worst > self._rounding or self.root.total(*NONFINITE):
             yield self._rounding
@@ -77,7 +80,8 @@ class Survey:
         # A thin place with few of the mismatches is only the tail of errors that lie all over.
         is_strong = 2 * place.hits > place.everywhere and 2 * place.density > 1
         if is_strong and share <= 0.5 and cut > self._rounding:  # a tail ends just above the cut
-            higher = self.operands.under(2 * cut, 2 * cut * self.typical, equal_nan=False)
+            above = thresholds.CUT_MARGIN * cut
+            higher = self.operands.under(above, above * self.typical, equal_nan=False)
             is_strong = 2 * higher.mismatches(place.boxes) > place.hits
         if share > 0.5 or (share and is_strong):
             self.place, self.inside = place, inside

@@ -12,43 +12,43 @@ from ..._core.tolerance import Tolerance
 from .. import thresholds
 from ..boxes import Box, hull, row_major_strides, spread, volume
 from ..operands import Pairs
+from ..overview import Overview
 from ..profile import Levels, Profile, Request, Term
 from ..regions import steps
 from ..sample import Sample, read_wide, usual
-from ..survey import Survey
-from ..wording import Geography, Names, but_for
+from ..wording import Names, PlaceNamer, but_for
 
 
-class Scene:
+class SearchArea:
     """If the boxes are the steps of some diagonals, a mask singles those diagonals out."""
 
     def __init__(
-        self, survey: Survey, boxes: Sequence[Box], geography: Geography, names: Names
+        self, overview: Overview, boxes: Sequence[Box], namer: PlaceNamer, names: Names
     ) -> None:
-        self.survey, self.boxes, self.geography = survey, list(boxes), geography
-        self.operands, self.precision = survey.operands, survey.precision
+        self.overview, self.boxes, self.namer = overview, list(boxes), namer
+        self.operands, self.precision = overview.operands, overview.precision
         self.shape = self.operands.shape
         self.names = self.actual_name, self.expected_name = names
-        place = survey.place
+        place = overview.place
         self.is_the_place = place is not None and self.boxes == place.boxes
         self.is_everywhere = self.boxes == [self.operands.box]
         self.band = place.band if place and self.is_the_place else None
         if self.band and self.band.diagonals:
             self.boxes = [self.band.box]
-            self.operands = survey.operands.on_diagonals(self.band.diagonals)
+            self.operands = overview.operands.on_diagonals(self.band.diagonals)
         self.hull = hull(self.boxes)
         # Reordering leaves some elements in place, but a single tile can be reordered too.
         is_most = 2 * volume(self.hull) > volume(self.operands.box)
         self.reordered = self.operands.box if is_most else self.hull
         self._sums: dict[Box, Profile] = {}
 
-    def whole(self) -> "Scene":
+    def whole(self) -> "SearchArea":
         if self.is_everywhere:
             return self
-        return Scene(self.survey, [self.operands.box], self.geography, self.names)
+        return SearchArea(self.overview, [self.operands.box], self.namer, self.names)
 
     def positions(self, count: int) -> torch.Tensor:
-        """Spread over the scene."""
+        """Spread over the area."""
         boxes = self.boxes
         if self.band:
             rows = steps(self.band, len(self.hull[-2]))
@@ -58,18 +58,18 @@ class Scene:
     @cached_property
     def sample(self) -> Sample:
         if self.is_everywhere:
-            return self.survey.sample
+            return self.overview.sample
         return Sample(self.operands, self.positions(thresholds.SAMPLE))
 
     @cached_property
     def profiles(self) -> list[Profile]:
-        """Their counts of mismatches are those of the scene."""
-        survey, place = self.survey, self.survey.place if self.is_the_place else None
-        if place and survey.inside:
-            return survey.inside
+        """Their counts of mismatches are those of the area."""
+        overview, place = self.overview, self.overview.place if self.is_the_place else None
+        if place and overview.inside:
+            return overview.inside
         if self.is_everywhere or (place and place.hits == place.everywhere):
-            return [survey.root]
-        return self.operands.profiles(self.boxes, Request(levels=survey.request.levels))
+            return [overview.root]
+        return self.operands.profiles(self.boxes, Request(levels=overview.request.levels))
 
     def total(self, *terms: Term) -> int:
         return int(sum(profile.total(*terms) for profile in self.profiles))
@@ -80,18 +80,18 @@ class Scene:
 
     @cached_property
     def compared(self) -> int:
-        if self.is_the_place and self.survey.place:
-            return self.survey.place.compared
+        if self.is_the_place and self.overview.place:
+            return self.overview.place.compared
         return sum(profile.compared for profile in self.profiles)
 
     @property
     def levels(self) -> Levels:
-        return Levels(self.sample.typical, wild=self.sample.wild)
+        return Levels(self.sample.typical, wild=self.sample.stray_level)
 
     def sums(self, box: Box) -> Profile:
         """Of the errors that are no strays, along each dimension of a box."""
         if box not in self._sums:
-            bins = min(self.survey.request.max_bins, 2 * thresholds.FEWEST_BINS)
+            bins = min(self.overview.request.max_bins, thresholds.BINS_OF_SUMS)
             request = Request(along_dims=True, sums=True, levels=self.levels, max_bins=bins)
             self._sums[box] = self.operands.profile(box, request)
         return self._sums[box]
@@ -99,7 +99,7 @@ class Scene:
     @cached_property
     def matching(self) -> tuple[float, float]:
         """The rtol and atol within which two values are the same, but for rounding."""
-        given, reach = self.operands.tolerance, self.survey.reach
+        given, reach = self.operands.tolerance, self.overview.reach
         typical = self.sample.typical + self.precision.tiny
         return max(given.rtol, reach), max(given.atol, reach * typical)
 
@@ -109,7 +109,7 @@ class Scene:
         return self.sample.beyond(*self.matching)
 
     @cached_property
-    def suspects(self) -> torch.Tensor:
+    def maybe_moved(self) -> torch.Tensor:
         """The positions of errors that may be values from elsewhere, if those can be looked up."""
         sample, none = self.sample, self.sample.positions[:0]
         # Zeros match anywhere, and are often what a move leaves behind.
@@ -121,8 +121,12 @@ class Scene:
         if sample.keeps_expected(is_wrong):
             # Then a value can only have come from one like it, as neighbours are in smooth data.
             strides = wrong.new_tensor(row_major_strides(self.shape))[:, None]
-            beside = (sample.positions[: thresholds.ANCHORS] + strides) % math.prod(self.shape)
-            apart = read_wide(self.operands, beside)[1] - sample.expected[: thresholds.ANCHORS]
+            beside = (sample.positions[: thresholds.PAIRS_PER_LENGTH] + strides) % math.prod(
+                self.shape
+            )
+            apart = (
+                read_wide(self.operands, beside)[1] - sample.expected[: thresholds.PAIRS_PER_LENGTH]
+            )
             if not usual(apart.abs()).min() < thresholds.SMOOTH * sample.variety:
                 return none
         return wrong
@@ -143,10 +147,10 @@ class Scene:
         tolerance = Tolerance(*self.matching, True, False, pairs.mask)
         close = [isclose(pairs.actual, x, *tolerance) for x in (claimed, pairs.expected)]
         left, errors = torch.stack(close).logical_not_().sum(1).tolist()
-        holds = self.excuses(left, errors) and (errors - left) * evidence > thresholds.EVIDENCE
+        holds = self.is_explained(left, errors) and (errors - left) * evidence > thresholds.EVIDENCE
         return left if holds else None
 
-    def excuses(self, exceptions: int, errors: float) -> bool:
+    def is_explained(self, exceptions: int, errors: float) -> bool:
         """Whether a claim with so many exceptions still explains nearly all of the errors."""
         is_enough = errors - exceptions >= thresholds.FEWEST_ERRORS
         return is_enough and exceptions <= thresholds.EXCEPTIONS * errors
@@ -163,7 +167,7 @@ class Scene:
         boxes = self.boxes if boxes is None else list(boxes)
         if self.is_the_place and boxes == self.boxes:
             return " there"
-        return "" if boxes == [self.operands.box] else f" in {self.geography.place(boxes)}"
+        return "" if boxes == [self.operands.box] else f" in {self.namer.boxes(boxes)}"
 
     def claim(self, how: str) -> str:
         return f"{self.actual_name} is {self.expected_name} {how}"

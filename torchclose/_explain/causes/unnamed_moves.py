@@ -9,17 +9,17 @@ import torch
 
 from ..._core.indexing import unravel
 from .. import thresholds
-from ..boxes import Box, along, digits, few, positions_in, volume
+from ..boxes import Box, along, few, indices_of, positions_in, volume
 from ..explanation import Cause
 from ..profile import Term
-from .moves import distances
-from .scene import Scene
+from .area import SearchArea
+from .named_moves import distances
 
 
-def _crossed_dims(scene: Scene, box: Box) -> list[int]:
+def _crossed_dims(area: SearchArea, box: Box) -> list[int]:
     """Errors cancel in a part whose values only changed places. Those dimensions are returned
     whose slices are no such parts; none, unless the box is one."""
-    sums = scene.sums(box)
+    sums = area.sums(box)
     mean = sums.total(Term.ABS_ERROR) / volume(box)
 
     def cancels(dim: int | None) -> bool:
@@ -40,74 +40,76 @@ def _halved(box: Box, dims: list[int], limit: int) -> Box:
     return box
 
 
-def _sorts_alike(scene: Scene, box: Box, dims: list[int]) -> bool:
+def _sorts_alike(area: SearchArea, box: Box, dims: list[int]) -> bool:
     """Large samples of one distribution nearly do too, but their sums differ by chance."""
     local = torch.arange(volume(box), device="cpu").view(list(map(len, box)))
     groups = local.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
     groups = groups.reshape(-1, groups.shape[-1])
-    pairs = scene.operands.at(positions_in(box, scene.shape, groups))
-    a, b = (scene.wide(x).real for x in pairs[:2])
+    pairs = area.operands.at(positions_in(box, area.shape, groups))
+    a, b = (area.wide(x).real for x in pairs[:2])
     if pairs.mask is not None:
         a, b = a.where(pairs.mask, 0), b.where(pairs.mask, 0)
     gaps = (a.sort().values - b.sort().values).abs(), a - b, a.abs() - b.abs(), b.abs()
     gap, *leans, size = torch.stack([x.mean() for x in gaps]).abs().tolist()
-    noise = size * min(max(scene.precision.eps / 3, thresholds.LEAST_NOISE), thresholds.MOST_NOISE)
+    rounding = thresholds.ONCE_ROUNDED * area.precision.eps
+    noise = size * min(max(rounding, thresholds.LEAST_NOISE), thresholds.MOST_NOISE)
     return bool(gap < noise and max(leans) * math.sqrt(volume(box)) < thresholds.UNEVEN * noise)
 
 
-def _rearranged(scene: Scene) -> Cause | None:
-    box = scene.reordered
-    if not (dims := _crossed_dims(scene, box)):
+def _rearranged(area: SearchArea) -> Cause | None:
+    box = area.reordered
+    if not (dims := _crossed_dims(area, box)):
         return None
     others = [dim for dim in range(len(box)) if dim not in dims]
     for limit in (thresholds.CHECKED, thresholds.SORTED):
         part = _halved(box, dims, limit)
         part = _halved(part, others, thresholds.CHECKED // math.prod(len(part[d]) for d in dims))
-        if _sorts_alike(scene, part, dims):
-            checked = f" (checked in {scene.geography.place([part])})" if part != box else ""
+        if _sorts_alike(area, part, dims):
+            checked = f" (checked in {area.namer.boxes([part])})" if part != box else ""
             text = (
-                f"{scene.actual_name} holds {scene.expected_name}'s values in another order along "
-                f"{scene.geography.dimensions(dims)}{scene.where([box])}{checked}"
+                f"{area.actual_name} holds {area.expected_name}'s values in another order along "
+                f"{area.namer.dimensions(dims)}{area.where([box])}{checked}"
             )
             return Cause("moved", tuple(dims), None, text)
     return None
 
 
-def _found_runs(scene: Scene, probes: torch.Tensor) -> Cause | None:
-    shape, numel = scene.shape, math.prod(scene.shape)
+def _found_runs(area: SearchArea, probes: torch.Tensor) -> Cause | None:
+    shape, numel = area.shape, math.prod(area.shape)
     length = min(thresholds.RUN, shape[-1])
     width = min(thresholds.WINDOW, numel)
-    if length * scene.evidence < math.log(width) + math.log(thresholds.RUNS):
+    if length * area.evidence < math.log(width) + math.log(thresholds.RUNS):
         return None
     columns = probes % shape[-1]
     starts = probes - columns + (columns // length * length).clamp(max=shape[-1] - length)
     # A large tensor is searched at its start, where an index wraps to, and around each run.
     window = torch.arange(width, device="cpu")
     if width < numel:
+        # The second half of the window is centred on the run.
         near = (starts - 3 * width // 4).clamp(0, numel - width)
         window = window + near[:, None] * (window >= width // 2)
     run = torch.arange(length, device="cpu")
-    values = scene.wide(scene.operands.at(starts[:, None] + run).actual)
-    offered = scene.wide(scene.expected_at(window))
+    values = area.wide(area.operands.at(starts[:, None] + run).actual)
+    offered = area.wide(area.expected_at(window))
     lags = range(0, length, 2)
     apart = sum((offered[..., i : width - length + 1 + i] - values[:, i, None]).abs() for i in lags)
     nearest = torch.as_tensor(apart).nan_to_num_(math.inf).argmin(1).cpu()
     sources = window.expand(len(starts), -1).gather(1, nearest[:, None])
-    is_found = (distances(scene, starts[:, None] + run, sources + run).amax(1) < 1).cpu()
+    is_found = (distances(area, starts[:, None] + run, sources + run).amax(1) < 1).cpu()
     starts, sources = starts[is_found], sources[is_found, 0]
     if len(starts) < max(thresholds.MOST * len(probes), thresholds.FEWEST_ERRORS):
         return None
-    dims = (digits(starts, shape) != digits(sources, shape)).any(0).nonzero()[:, 0].tolist()
+    dims = (indices_of(starts, shape) != indices_of(sources, shape)).any(0).nonzero()[:, 0].tolist()
     text = (
-        f"{scene.actual_name} holds {scene.expected_name}'s values from other places"
-        f"{scene.where()}, in {len(starts)} of {len(probes)} runs of {length} that were looked up: "
+        f"{area.actual_name} holds {area.expected_name}'s values from other places"
+        f"{area.where()}, in {len(starts)} of {len(probes)} runs of {length} that were looked up: "
         f"the run at {unravel(int(starts[0]), shape)} is from {unravel(int(sources[0]), shape)}"
     )
     return Cause("moved", tuple(dims), None, text)
 
 
-def moved(scene: Scene) -> list[Cause]:
-    if not len(scene.suspects) or scene.sample.keeps_expected(scene.wrong):
+def unnamed_move(area: SearchArea) -> list[Cause]:
+    if not len(area.maybe_moved) or area.sample.keeps_expected(area.wrong):
         return []
-    cause = _rearranged(scene) or _found_runs(scene, few(scene.suspects, thresholds.RUNS))
+    cause = _rearranged(area) or _found_runs(area, few(area.maybe_moved, thresholds.RUNS))
     return [cause] if cause else []

@@ -11,7 +11,7 @@ from .._core.text import printable
 __tracebackhide__ = True
 
 
-class Objection(NamedTuple):
+class ExcessError(NamedTuple):
     """An error of the tensor, or of a part of it, beside what it may be."""
 
     name: str
@@ -35,26 +35,26 @@ class Objection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ruling(Verdict):
+class CheckVerdict(Verdict):
     """The verdict on a check, with what its message and the audit need."""
 
     elements_fail: bool = False  # under the tolerance that the user gave, or its default
     nonfinite: int = 0  # mismatches with a NaN or an infinity, where there is no such tolerance
-    objections: tuple[Objection, ...] = ()
+    excesses: tuple[ExcessError, ...] = ()
     share_used: float = 0.0  # the largest, among the bounds on the tensor and its slices
     typical_size: float = 0.0  # of expected
 
 
-def _ruling(objections: Sequence[Objection], share_used: float) -> Ruling:
-    return Ruling(
-        Outcome.WRONG if objections else Outcome.RIGHT,
-        "; ".join(objection.summary() for objection in objections),
-        objections=tuple(objections),
+def _verdict_of(excesses: Sequence[ExcessError], share_used: float) -> CheckVerdict:
+    return CheckVerdict(
+        Outcome.WRONG if excesses else Outcome.RIGHT,
+        "; ".join(excess.summary() for excess in excesses),
+        excesses=tuple(excesses),
         share_used=share_used,
     )
 
 
-class Places(NamedTuple):
+class SliceNamer(NamedTuple):
     """Names the slices of one tensor."""
 
     ndim: int
@@ -77,47 +77,49 @@ def _band_name(band: Finding) -> str:
     return f"where |expected| is {band.start:.3g} to {band.stop:.3g}"
 
 
-def against_baseline(found: Accuracy, factor: float, places: Places) -> Ruling:
+def against_baseline(found: Accuracy, factor: float, namer: SliceNamer) -> CheckVerdict:
     # A NaN is wrong whatever the baseline is worth.
     if not found.nonfinite and not (fitness := baseline.fitness(found, factor)):
-        return Ruling(fitness.outcome, fitness.reason)
+        return CheckVerdict(fitness.outcome, fitness.reason)
     if (ratio := found.ratio) <= factor:
-        return _ruling([], ratio / factor)
+        return _verdict_of([], ratio / factor)
     whole = [(_without_fills("Largest error", found), found.largest)]
     if found.largest_size:  # against all zeros, no error has a relative size
         whole.append((_without_fills("Relative L2 error", found), found.l2))
     band, middle = found.band, found.median_slice
     parts = [
-        (f"Mean error in {places.name(found.slice)}", found.slice),
-        (f"Largest error in {places.name(found.slice_largest)}", found.slice_largest),
-        (f"Mean error in {places.name(middle)}, which is like most", middle),
+        (f"Mean error in {namer.name(found.slice)}", found.slice),
+        (f"Largest error in {namer.name(found.slice_largest)}", found.slice_largest),
+        (f"Mean error in {namer.name(middle)}, which is like most", middle),
         (f"Median error {_band_name(band)}", band),
     ]
     named = whole if any(finding.ratio > factor for _, finding in whole) else []
-    named += [part for part in parts if part[1].ratio > factor and (places.ndim or not named)][:1]
-    objections = [Objection(name, x.error, factor, x.baseline, x.unit) for name, x in named]
-    return _ruling(objections, ratio / factor)
+    named += [part for part in parts if part[1].ratio > factor and (namer.ndim or not named)][:1]
+    excesses = [ExcessError(name, x.error, factor, x.baseline, x.unit) for name, x in named]
+    return _verdict_of(excesses, ratio / factor)
 
 
 def _share(error: float, limit: float) -> float:
     return Finding(error, 0.0, limit).ratio
 
 
-def against_limit(found: Accuracy, limit: float, places: Places) -> Ruling:
+def against_limit(found: Accuracy, limit: float, namer: SliceNamer) -> CheckVerdict:
     of_whole = _share(found.l2.error, limit)
     if not found.l2.error <= limit:
         name = _without_fills("Relative L2 error", found)
-        return _ruling([Objection(name, found.l2.error, limit)], of_whole)
+        return _verdict_of([ExcessError(name, found.l2.error, limit)], of_whole)
     in_band = relative.limit_of_bands(limit)
-    objections = []
+    excesses = []
     if relative.hides_wrong_slices(found, limit):
-        name = f"Relative error in {places.name(found.slice)}"
-        objections = [
-            Objection("Relative error with each slice given the same weight", found.evened, limit),
-            Objection(name, found.slice.ratio, relative.limit_of_slices(limit)),
+        name = f"Relative error in {namer.name(found.slice)}"
+        excesses = [
+            ExcessError(
+                "Relative error with each slice given the same weight", found.evened, limit
+            ),
+            ExcessError(name, found.slice.ratio, relative.limit_of_slices(limit)),
         ]
     elif found.band.ratio > in_band:
         name = f"Median relative error {_band_name(found.band)}"
-        objections = [Objection(name, found.band.ratio, in_band)]
+        excesses = [ExcessError(name, found.band.ratio, in_band)]
     # The slices' share is left out of a pass: a right quantizer can come near it and stay there.
-    return _ruling(objections, max(of_whole, 1.0) if objections else of_whole)
+    return _verdict_of(excesses, max(of_whole, 1.0) if excesses else of_whole)

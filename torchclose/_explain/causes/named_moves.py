@@ -1,7 +1,7 @@
 """Moves that have a name: a shift, reordered slices, another order of dimensions or row stride.
 
 Each is a map from a position of actual to the position of expected whose value it holds. Thousands
-of maps are tried on a few elements, and the best on the whole scene.
+of maps are tried on a few elements, and the best on the whole area.
 """
 
 import bisect
@@ -14,9 +14,19 @@ from typing import NamedTuple
 import torch
 
 from .. import thresholds
-from ..boxes import Box, along, digits, draws, few, positions_in, row_major_strides, spread, volume
+from ..boxes import (
+    Box,
+    along,
+    few,
+    indices_of,
+    positions_in,
+    row_major_strides,
+    scattered,
+    spread,
+    volume,
+)
 from ..explanation import Cause
-from .scene import Scene
+from .area import SearchArea
 
 Order = tuple[int, ...]
 
@@ -58,12 +68,15 @@ def _addressings(shape: Sequence[int], with_strides: bool) -> Iterator[_Addressi
     if with_strides and len(shape) > 1 and min(shape[-2:]) > 1:
         rows, columns = shape[-2:]
         near = range(columns - thresholds.STRIDES, columns + thresholds.STRIDES + 1)
-        padded = (-(-columns // n) * n for n in (256, 512, 1024))
-        scaled = (x for n in (2, 3, 4) for x in (columns * n, columns // n))
+        padded = (-(-columns // n) * n for n in thresholds.PADDINGS)
+        scaled = (
+            x for n in range(2, thresholds.STRIDE_FACTOR + 1) for x in (columns * n, columns // n)
+        )
         steps = dict.fromkeys([*near, *shape, *padded, *scaled])
         # Either the rows run on through all matrices, or each matrix starts in its own place.
         for span, step in itertools.product(dict.fromkeys([numel, rows * columns]), steps):
-            if columns <= 4 * step <= 16 * columns and step != columns:
+            is_near = max(step, columns) <= thresholds.STRIDE_FACTOR * min(step, columns)
+            if is_near and step != columns:
                 limits = numel // span, span // columns, columns
                 yield _Addressing((span, step, 1), limits, (span, columns, 1), True, stride=step)
                 yield _Addressing((span, columns, 1), limits, (span, step, 1), False, stride=step)
@@ -86,8 +99,8 @@ def _probed(box: Box, shape: Sequence[int]) -> tuple[list[_Addressing], torch.Te
     sizes, count = list(map(len, box)), volume(box)
     maps = list(_addressings(sizes, count == math.prod(shape)))
     # Most probes lie early in the first matrix, where every stride still reaches.
-    early = draws(2 * thresholds.PROBES, math.prod(sizes[-2:]) // 4 + 1)
-    local = torch.cat([draws(thresholds.PROBES, count), early])
+    early = scattered(thresholds.MORE_PROBES, math.prod(sizes[-2:]) // thresholds.STRIDE_FACTOR + 1)
+    local = torch.cat([scattered(thresholds.PROBES, count), early])
     sources = _sources(maps, local, count) if maps else local[None]
     sources = positions_in(box, shape, sources).where(sources >= 0, -1)
     return maps, positions_in(box, shape, local)[:, None], sources.T.contiguous()
@@ -104,52 +117,52 @@ def _shifts(shape: Sequence[int]) -> torch.Tensor:
     return torch.cat(tables, 1)
 
 
-def distances(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+def distances(area: SearchArea, targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
     """Of actual's values at `targets` from expected's at `sources`: 0 if equal, 1 if not close."""
-    rtol, atol = scene.matching
-    wanted = scene.wide(scene.operands.take(scene.operands.actual, targets))
-    apart = (scene.wide(scene.expected_at(sources)) - wanted).abs()
+    rtol, atol = area.matching
+    wanted = area.wide(area.operands.take(area.operands.actual, targets))
+    apart = (area.wide(area.expected_at(sources)) - wanted).abs()
     return apart.div_(wanted.abs().mul_(rtol).add_(atol + 1e-38)).nan_to_num_(1).clamp_(max=1)
 
 
-def _exceptions(scene: Scene, targets: torch.Tensor, sources: torch.Tensor) -> int | None:
+def _exceptions(area: SearchArea, targets: torch.Tensor, sources: torch.Tensor) -> int | None:
     """Among the targets that have a source. None unless the map explains their errors."""
     if sources.min() < 0:
         targets, sources = targets[sources >= 0], sources[sources >= 0]
-    claimed = scene.expected_at(sources)
-    return scene.exceptions(scene.operands.at(targets), claimed, scene.evidence)
+    claimed = area.expected_at(sources)
+    return area.exceptions(area.operands.at(targets), claimed, area.evidence)
 
 
-def _addressed(scene: Scene, found: _Addressing) -> Cause | None:
-    box, local = scene.reordered, draws(thresholds.CHECKED, volume(scene.reordered))
+def _addressed(area: SearchArea, found: _Addressing) -> Cause | None:
+    box, local = area.reordered, scattered(thresholds.CHECKED, volume(area.reordered))
     sources = _sources([found], local, volume(box))[0]
-    targets, moved = (positions_in(box, scene.shape, x) for x in (local, sources))
-    if (exceptions := _exceptions(scene, targets, moved.where(sources >= 0, -1))) is None:
+    targets, moved = (positions_in(box, area.shape, x) for x in (local, sources))
+    if (exceptions := _exceptions(area, targets, moved.where(sources >= 0, -1))) is None:
         return None
-    ending = scene.ending(exceptions, [box])
+    ending = area.ending(exceptions, [box])
     if found.stride:
         verb = "written" if found.is_written else "read"
-        how = f"{verb} with a row stride of {found.stride} in place of {scene.shape[-1]}"
+        how = f"{verb} with a row stride of {found.stride} in place of {area.shape[-1]}"
         how += ", as far as that reaches" * (int(sources.min()) < 0)
-        return Cause("stride", (), found.stride, scene.claim(how) + ending)
+        return Cause("stride", (), found.stride, area.claim(how) + ending)
     keeps_shape = list(found.limits) == list(map(len, box))
     verb = "read as if stored " if not found.is_written else "" if keeps_shape else "written "
-    how = verb + scene.geography.order(found.order)
-    return Cause("layout", found.order, None, scene.claim(how) + ending)
+    how = verb + area.namer.order(found.order)
+    return Cause("layout", found.order, None, area.claim(how) + ending)
 
 
-def _shift(scene: Scene, dim: int, distance: int) -> Cause | None:
-    size, stride = scene.shape[dim], row_major_strides(scene.shape)[dim]
+def _shift(area: SearchArea, dim: int, distance: int) -> Cause | None:
+    size, stride = area.shape[dim], row_major_strides(area.shape)[dim]
 
     def exceptions_in(boxes: Sequence[Box]) -> int | None:
-        targets = spread(boxes, scene.shape, thresholds.CHECKED)
+        targets = spread(boxes, area.shape, thresholds.CHECKED)
         at = targets // stride % size
-        return _exceptions(scene, targets, targets + ((at - distance) % size - at) * stride)
+        return _exceptions(area, targets, targets + ((at - distance) % size - at) * stride)
 
     # A shift leaves some slices right by luck, so the hull is tried before the boxes. The short
     # way round may be the one that wraps.
     ways = distance, distance - size if distance > 0 else distance + size
-    for boxes, by in itertools.product(dict.fromkeys([(scene.hull,), tuple(scene.boxes)]), ways):
+    for boxes, by in itertools.product(dict.fromkeys([(area.hull,), tuple(area.boxes)]), ways):
         reached = (along(box, dim, _within(box[dim], by, size + by)) for box in boxes)
         verb, moved = "rolled", list(boxes)
         # The slices that a roll brings round would be this many exceptions to a mere shift.
@@ -160,8 +173,8 @@ def _shift(scene: Scene, dim: int, distance: int) -> Cause | None:
             is_most = 2 * sum(map(volume, moved)) >= sum(map(volume, boxes))
             if not is_most or (exceptions := exceptions_in(moved)) is None:
                 continue
-        how = f"{verb} by {by} along {scene.geography.dimension(dim)}"
-        return Cause("shift", (dim,), by, scene.claim(how) + scene.ending(exceptions, moved))
+        how = f"{verb} by {by} along {area.namer.dimension(dim)}"
+        return Cause("shift", (dim,), by, area.claim(how) + area.ending(exceptions, moved))
     return None
 
 
@@ -169,63 +182,67 @@ def _within(run: range, start: int, stop: int) -> range:
     return run[bisect.bisect_left(run, start) : bisect.bisect_left(run, stop)]
 
 
-def _permutation(scene: Scene, dim: int) -> Cause | None:
-    box, size, stride = scene.hull, scene.shape[dim], row_major_strides(scene.shape)[dim]
-    lines = spread([along(box, dim, range(1))], scene.shape, 2 * thresholds.PROBES)
+def _permutation(area: SearchArea, dim: int) -> Cause | None:
+    box, size, stride = area.hull, area.shape[dim], row_major_strides(area.shape)[dim]
+    lines = spread([along(box, dim, range(1))], area.shape, thresholds.MORE_PROBES)
     if len(lines) < thresholds.FEWEST_ERRORS:
         return None
     # As many slices as can each be held against every slice of expected.
     most = min(max(thresholds.LOOKUPS // len(lines) // size, thresholds.PROBES), thresholds.SLICES)
-    targets = sorted({at for part in scene.boxes for at in part[dim][: most + 1]})
+    targets = sorted({at for part in area.boxes for at in part[dim][: most + 1]})
     is_partial, targets = len(targets) > most, targets[:most]
     reach = thresholds.LOOKUPS // len(lines) // len(targets)
     first = max(min(targets[len(targets) // 2] - reach // 2, size - reach), 0)
     held, offered = lines.new_tensor(targets), lines.new_tensor(range(size)[first : first + reach])
     lookups = (x[..., None] * stride + lines for x in (held[:, None], offered))
-    taken = distances(scene, *lookups).sum(2).argmin(1).cpu() + first
+    taken = distances(area, *lookups).sum(2).argmin(1).cpu() + first
     pairs = [pair for pair in zip(targets, taken.tolist(), strict=True) if pair[0] != pair[1]]
     looked_up = along(box, dim, _within(box[dim], 0, targets[-1] + 1))
-    positions = spread([looked_up], scene.shape, thresholds.CHECKED)
+    positions = spread([looked_up], area.shape, thresholds.CHECKED)
     at = positions // stride % size
     row = torch.searchsorted(held, at)
     sources = (positions + (taken[row] - at) * stride).where(held[row] == at, -1)
-    if not pairs or (exceptions := _exceptions(scene, positions, sources)) is None:
+    if not pairs or (exceptions := _exceptions(area, positions, sources)) is None:
         return None
-    shown, more = scene.geography.pairs(dim, pairs)
-    text = f"at {shown[0]}, {scene.actual_name} holds {scene.expected_name}'s {shown[1]}{more}"
-    text += scene.ending(exceptions, [along(box, dim, range(size))], volume(looked_up))
+    shown, more = area.namer.pairs(dim, pairs)
+    text = f"at {shown[0]}, {area.actual_name} holds {area.expected_name}'s {shown[1]}{more}"
+    text += area.ending(exceptions, [along(box, dim, range(size))], volume(looked_up))
     text += " (later ones were not looked up)" * is_partial
     return Cause("permutation", (dim,), None, text)
 
 
-def named_move(scene: Scene) -> list[Cause]:
-    if not len(scene.suspects):
+def named_move(area: SearchArea) -> list[Cause]:
+    if not len(area.maybe_moved):
         return []
-    shape, probes = scene.shape, few(scene.suspects, thresholds.PROBES)[:, None]
-    maps, targets, sources = _probed(scene.reordered, shape)
+    shape, probes = area.shape, few(area.maybe_moved, thresholds.PROBES)[:, None]
+    maps, targets, sources = _probed(area.reordered, shape)
     dims, shifts, sizes, strides = _shifts(shape)
-    at = digits(probes[:, 0], shape)[:, dims]
+    at = indices_of(probes[:, 0], shape)[:, dims]
     starts = probes - at * strides  # of the lines through the probes
     # For reordered slices, all probes are moved into the slices of one of them.
     if len(shape) > 1:
         at = torch.stack(torch.broadcast_tensors(at, at[:1], at[-1:]))
-    found = distances(scene, starts + at * strides, starts + (at - shifts) % sizes * strides)
+    found = distances(area, starts + at * strides, starts + (at - shifts) % sizes * strides)
     scores = list(found.mean(-2).view(-1, len(dims)))
     if maps:
-        found = distances(scene, targets, sources.clamp(min=0))
+        found = distances(area, targets, sources.clamp(min=0))
         # A probe with no source neither helps a map nor rules it out.
         scores.append(found.masked_fill_((sources < 0).to(found.device), thresholds.ALIKE).mean(0))
     best = torch.stack([x for score in scores for x in score.min(0)]).view(-1, 2).tolist()
     rows = [int(row) if score < thresholds.ALIKE else None for score, row in best]
-    if maps and (row := rows.pop()) is not None and (cause := _addressed(scene, maps[row])):
+    if maps and (row := rows.pop()) is not None and (cause := _addressed(area, maps[row])):
         return [cause]
     if (row := rows[0]) is not None:
         dim = int(dims[row])
-        slices = sum(map(len, {part[dim] for part in scene.boxes}))
+        slices = sum(map(len, {part[dim] for part in area.boxes}))
         # A few slices from elsewhere are a copy first of all.
-        is_few = slices <= max(shape[dim] / 2, 2)
-        copies = _permutation(scene, dim) if is_few else None
-        shift = None if copies and slices <= 2 else _shift(scene, dim, int(shifts[row]))
-        return list(filter(None, [copies, shift if is_few else shift or _permutation(scene, dim)]))
+        is_few = slices <= max(shape[dim] / 2, thresholds.COPIED_SLICES)
+        copies = _permutation(area, dim) if is_few else None
+        shift = (
+            None
+            if copies and slices <= thresholds.COPIED_SLICES
+            else _shift(area, dim, int(shifts[row]))
+        )
+        return list(filter(None, [copies, shift if is_few else shift or _permutation(area, dim)]))
     tried = dict.fromkeys(int(dims[row]) for row in rows if row is not None)
-    return list(itertools.islice(filter(None, (_permutation(scene, dim) for dim in tried)), 1))
+    return list(itertools.islice(filter(None, (_permutation(area, dim) for dim in tried)), 1))

@@ -66,13 +66,13 @@ def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
     return len(shape) <= len(to) and all(size in (1, whole) for size, whole in sizes)
 
 
-class Companions(NamedTuple):
+class LeafOptions(NamedTuple):
     mask: torch.Tensor | None = None
     atol: torch.Tensor | None = None
     baseline: torch.Tensor | None = None
 
     @staticmethod
-    def of(request: Keywords, actual: Any, id: ItemId) -> "Companions":
+    def of(request: Keywords, actual: Any, id: ItemId) -> "LeafOptions":
         mask = atol = baseline = None
         if (entry := _at("mask", request.mask, actual, id, True)) is not None:
             mask = _tensor("mask", entry, id)
@@ -81,9 +81,7 @@ class Companions(NamedTuple):
             atol = _tensor("atol", float(entry) if isinstance(entry, int) else entry, id)
         if request.baseline is not None:
             baseline = _tensor("baseline", _at("baseline", request.baseline, actual, id, False), id)
-        return (
-            NO_COMPANIONS if mask is atol is baseline is None else Companions(mask, atol, baseline)
-        )
+        return NO_OPTIONS if mask is atol is baseline is None else LeafOptions(mask, atol, baseline)
 
     def given(self) -> dict[str, torch.Tensor]:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
@@ -122,4 +120,4 @@ class Companions(NamedTuple):
             refuse(TypeError, id, "baseline", "to be a DTensor like `actual`", "a plain tensor")
 
 
-NO_COMPANIONS = Companions()
+NO_OPTIONS = LeafOptions()
