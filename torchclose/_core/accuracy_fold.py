@@ -1,6 +1,5 @@
 """Runs the fold of csrc/core/accuracy.h on a tensor of any device, whole or in parts."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 
 from .devices import HOST, device_for, has_kernel, moved_to
 from .fold import Held, fold_over, parts, reading_device
+from .indexing import unravel
 from .records import MAXIMA, SUMS
 from .sharding import is_sharded
 
@@ -84,7 +84,7 @@ def sample_cells(inputs: Compared) -> torch.Tensor:
     if inputs.goes_in_pieces():
         shape = inputs.shape
         positions = torch.tensor(_sampled_positions(shape.numel()), device=HOST)
-        index = tuple(positions // math.prod(shape[d + 1 :]) % n for d, n in enumerate(shape))
+        index = unravel(positions, shape)
         sample: list[Any] = [x if x is None else x.expand(shape)[index] for x in inputs]
         inputs = Compared(*sample).to(HOST)
     return Fold(None, "sample", True, 0.0, inputs.shape).cells(inputs)

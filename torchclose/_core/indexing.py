@@ -2,6 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+_Position = TypeVar("_Position", int, torch.Tensor)
 
 Index = tuple[int, ...]
 Block = tuple[slice, ...]
@@ -13,11 +18,11 @@ def whole(shape: Sequence[int]) -> Box:
     return tuple(map(range, shape))
 
 
-def unravel(flat: int, shape: Sequence[int]) -> Index:
+def unravel(flat: _Position, shape: Sequence[int]) -> tuple[_Position, ...]:
     index = []
     for size in reversed(shape):
-        flat, position = divmod(flat, size)
-        index.append(position)
+        index.append(flat % size)
+        flat = flat // size
     return tuple(reversed(index))
 
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+# For each size in bytes, a dtype that shows an element's bits and that every device can index.
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether its values lie in one strided storage."""
@@ -81,9 +84,7 @@ def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor.view(
-        {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
-    )
+    return tensor.view(BITS[tensor.itemsize])
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

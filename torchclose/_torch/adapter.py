@@ -68,7 +68,7 @@ DEFAULT_TOLERANCES: dict[torch.dtype, tuple[float, float]] = (
 )
 
 
-def default_tolerances(dtype: Any) -> tuple[float, float]:
+def pytorch_tolerances(dtype: Any) -> tuple[float, float]:
     """Returns the rtol and atol that the installed PyTorch's assert_close gives a dtype."""
     return DEFAULT_TOLERANCES.get(dtype, (0.0, 0.0))
 
@@ -166,7 +166,7 @@ class _QuickNumberPair(NumberPair):  # type: ignore[misc]
         if dtypes[0] is None or dtypes[1] is None or (rtol is None) != (atol is None):
             self._inputs_not_supported()
         if rtol is None:
-            rtol, atol = map(max, default_tolerances(dtypes[0]), default_tolerances(dtypes[1]))
+            rtol, atol = map(max, pytorch_tolerances(dtypes[0]), pytorch_tolerances(dtypes[1]))
         self.actual, self.expected, self.id = actual, expected, id
         self.rtol, self.atol = rtol, atol
         self.equal_nan, self.check_dtype = options["equal_nan"], options["check_dtype"]

@@ -3,11 +3,12 @@
 import torch
 
 from .._core.devices import sent_to
+from .._core.indexing import unravel
+from .._core.memory import BITS
 from .private import required
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _INDEXED_AS_THEY_ARE = {
-    *(torch.bool, *_BITS.values(), torch.complex64, torch.complex128),
+    *(torch.bool, *BITS.values(), torch.complex64, torch.complex128),
     *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
 }
 
@@ -19,14 +20,10 @@ def take(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     if tensor.is_neg():
         return -take(required("torch._neg_view", "reading a negated view")(tensor), positions)
     if tensor.dtype not in _INDEXED_AS_THEY_ARE:
-        return take(tensor.view(_BITS[tensor.itemsize]), positions).view(tensor.dtype)
+        return take(tensor.view(BITS[tensor.itemsize]), positions).view(tensor.dtype)
     if tensor.is_contiguous():
         flat = sent_to(tensor.device, positions).flatten()
         return tensor.view(-1).index_select(0, flat).view(positions.shape)
     if tensor.device.type in ("cpu", "cuda"):
         return tensor.take(sent_to(tensor.device, positions))
-    index = []
-    for size in reversed(tensor.shape):
-        index.append(sent_to(tensor.device, positions % size))
-        positions = positions // size
-    return tensor[tuple(reversed(index))]
+    return tensor[tuple(sent_to(tensor.device, x) for x in unravel(positions, tensor.shape))]

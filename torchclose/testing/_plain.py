@@ -84,7 +84,7 @@ def plain_verdict(
         verdicts = defaultdict(list)
         for a, b in pairs:
             if by_default:
-                rtol, atol = adapter.default_tolerances(a.dtype)
+                rtol, atol = adapter.pytorch_tolerances(a.dtype)
             verdict = allclose(a, b, rtol, atol, equal_nan, symmetric)
             if len(pairs) == 1:
                 return bool(verdict)

@@ -10,6 +10,7 @@ import torch
 from .._core import devices
 from .._core.arrays import tensor_of_numbers
 from .._core.indexing import Index
+from .._core.memory import strided
 from .._core.sharding import is_sharded
 from .._core.tolerance import Tolerance
 from .._torch import adapter
@@ -170,11 +171,8 @@ def readable_dtype(dtype: torch.dtype) -> torch.dtype | None:
 
 
 def _strided(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout == torch.jagged:
-        return tensor.values()
-    if tensor.is_quantized:
-        return tensor.dequantize()
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+    """The values of a jagged tensor keep their dimensions, so that a mask can broadcast."""
+    return tensor.values() if tensor.layout == torch.jagged else strided(tensor)
 
 
 def _readable(tensors: Sequence[Any]) -> list[Any]:
