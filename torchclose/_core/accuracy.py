@@ -43,10 +43,13 @@ def measure(
     precision: Precision | None = None,
     limit: float | None = None,
 ) -> Accuracy | Pending:
-    """Does not wait for the device. The tensors have one shape, to which `mask` broadcasts.
+    """Measures how far `actual`, and the baseline if there is one, are from `expected`.
 
-    Any of them may instead be a 0-d tensor on the host. `precision` is that of the result, by
-    default of actual's dtype. `limit` is the relative error that the caller allows, if it has one.
+    The tensors have one shape, to which `mask` broadcasts, but any of them may instead be a 0-d
+    tensor on the host. `precision` is that of the result, by default that of actual's dtype.
+    `limit` is the relative error that the caller allows, if it has one.
+
+    It does not wait for a device with the kernels, and returns a Pending for such a device.
     """
     precision = precision or precision_of(actual.dtype)
     inputs = Compared(actual, expected, baseline, mask).placed()
@@ -69,7 +72,7 @@ def accuracy_of(
     equal_nan: bool = True,
     precision: Precision | None = None,
 ) -> Accuracy:
-    """Measures and reads one tensor."""
+    """Returns the Accuracy that `measure` finds, after waiting for the device."""
     found = measure(actual, expected, baseline, mask=mask, equal_nan=equal_nan, precision=precision)
     return found.judged(found.cells.cpu()) if isinstance(found, Pending) else found
 

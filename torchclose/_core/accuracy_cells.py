@@ -20,7 +20,7 @@ UNSTEADY_BITS = 32
 
 
 def quotient(x: float, y: float) -> float:
-    """Never NaN. An error that has overflowed stays infinite."""
+    """Returns x / y for two sizes, and never NaN. An error that has overflowed stays infinite."""
     if x in (0, math.inf):
         return x
     return x / y if y else math.inf
@@ -33,7 +33,10 @@ def _steady(total: float) -> float:
 
 
 class Population(NamedTuple):
-    """Some of a tensor's finite elements. Both lists have an entry for each quantity."""
+    """The count, root mean square and maximum of some of a tensor's finite elements.
+
+    Both lists have an entry for each of SIZE, ERROR and BASELINE.
+    """
 
     elements: int
     rms: list[float]  # unlike a norm, it cannot overflow
@@ -41,7 +44,10 @@ class Population(NamedTuple):
 
     @staticmethod
     def of(squares: list[float], *rescaled: tuple[list[float], float]) -> "Population":
-        """`rescaled` has further cells, each with the unit of the values that it has squared."""
+        """Reads a population from its cell of squares.
+
+        `rescaled` has further cells, each with the unit of the values that it has squared.
+        """
         rms, count = [0.0, 0.0, 0.0], max(squares[0], 1)
         for cell, unit in (squares, 1.0), *rescaled:
             for quantity, total in enumerate(cell[_QUANTITY_SUMS]):
@@ -51,6 +57,7 @@ class Population(NamedTuple):
         return Population(int(squares[0]), rms, squares[MAXIMA])
 
     def joined(self, other: "Population") -> "Population":
+        """Returns the population that has the elements of both."""
         if not other.elements:
             return self
         count = self.elements + other.elements
@@ -60,17 +67,25 @@ class Population(NamedTuple):
 
 
 def sample_count(cells: torch.Tensor) -> int:
-    """Of cells that end with the sample's."""
+    """Returns the number of sampled elements, given cells that end with the sample's."""
     return cells.shape[0] - _WHOLE_CELLS
 
 
 def sample_in(cells: torch.Tensor) -> torch.Tensor:
-    """A row for each quantity, from cells that end with the sample's. Waits for no device."""
+    """Returns the sampled elements, with a row for each quantity, and waits for no device.
+
+    `cells` is the result of the task "sample", which ends with the sample's cells.
+    """
     return cells[_WHOLE_CELLS:, MAXIMA].T
 
 
 class Cells:
-    """Those of a whole tensor, on the host."""
+    """The accuracy fold's result for a whole tensor, on the host, with its totals read out.
+
+    `fills` is the population that a mask has filled in, and `rest` is that of all other finite
+    elements. `selected` counts the elements that the caller's mask lets through. `nonfinite` and
+    `baseline_nonfinite` count the mismatches that have a NaN or an infinity.
+    """
 
     def __init__(self, cells: torch.Tensor, shape: Sequence[int]) -> None:
         self.tensor, self.shape, self.numel = cells, shape, math.prod(shape)

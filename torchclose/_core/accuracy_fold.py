@@ -16,6 +16,8 @@ _sampled_positions = torch.ops.torchclose._accuracy_sample.default
 
 
 class Compared(NamedTuple):
+    """The tensors that the accuracy fold reads. The task "units" takes the units as `baseline`."""
+
     actual: torch.Tensor
     expected: torch.Tensor
     baseline: torch.Tensor | None
@@ -26,16 +28,16 @@ class Compared(NamedTuple):
         return self.actual.shape or self.expected.shape
 
     def operands(self) -> tuple[torch.Tensor | None, ...]:
-        """For the operator, actual stands in for a baseline that is not given."""
+        """Returns the operator's tensors, in which actual stands in for a missing baseline."""
         return self._replace(baseline=self.actual) if self.baseline is None else self
 
     def to(self, device: torch.device) -> "Compared":
         return Compared(*(x if x is None else moved_to(device, x) for x in self))  # type: ignore[arg-type]
 
     def placed(self) -> "Compared":
-        """Where the fold will read them, so that no later step copies them again.
+        """Returns the tensors where the fold will read them, so that no later step copies them.
 
-        Only tensors that go to the host in pieces stay on a device that has no kernel.
+        Only DTensors, and tensors that go to the host in pieces, stay on a device with no kernel.
         """
         if device_for(*self).type == "cpu" or self._is_sharded():
             return self
@@ -60,7 +62,7 @@ def merged(of_parts: Iterator[torch.Tensor]) -> torch.Tensor:
 
 
 class Fold(NamedTuple):
-    """The operator's arguments, which accuracy::Problem explains."""
+    """The operator's arguments after its tensors, which accuracy::Problem explains."""
 
     fill: torch.Tensor | None
     task: Literal["errors", "sample", "units"]
@@ -80,7 +82,7 @@ class Fold(NamedTuple):
 
 
 def sample_cells(inputs: Compared) -> torch.Tensor:
-    """The cells up to the sample's, without reading any other element. `inputs` are `placed`."""
+    """Returns the cells up to the sample's, for `placed` inputs. It reads no other element."""
     if inputs.goes_in_pieces():
         shape = inputs.shape
         positions = torch.tensor(_sampled_positions(shape.numel()), device=HOST)

@@ -16,7 +16,11 @@ _CHECKSUM = "checksum"
 
 
 def adapter_for(torch: Torch, built: Path, with_cuda: bool) -> Path:
-    """The folder of an adapter between `torch` and the kernel library in the folder `built`."""
+    """Returns the folder of an adapter between `torch` and the kernel library in `built`.
+
+    It compiles the adapter into the user's cache if none is there. It raises BuildError if that
+    fails, and OSError if the cache cannot be written.
+    """
     sources = sorted(path for path in (built / "csrc").rglob("*") if path.is_file())
     key = digest(torch, built, with_cuda, BINDING, *map(Path.read_bytes, sources))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
@@ -41,7 +45,7 @@ def _checksum(folder: Path) -> bytes:
 
 
 def _is_whole(folder: Path) -> bool:
-    """Trying to load it would not tell: a library that is cut short can crash the loader."""
+    """Whether an adapter matches its checksum. Loading one that is cut short could crash."""
     try:
         return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
     except OSError:

@@ -12,11 +12,11 @@ NUMBER_DTYPES = {int: torch.int64, float: torch.float64, complex: torch.complex1
 
 
 class UnreadableArray(TypeError):
-    """It holds numbers, but no tensor would mean the same."""
+    """An array holds numbers, but no tensor would mean the same."""
 
 
 def _extension_dtype(dtype: Any) -> torch.dtype | None:
-    """PyTorch's twin of a dtype from ml_dtypes, which gives the same formats the same names."""
+    """Returns PyTorch's dtype for one of ml_dtypes, which gives the same formats the same names."""
     if not dtype.type.__module__.startswith("ml_dtypes"):
         return None
     twin = vars(torch).get(dtype.name)
@@ -38,7 +38,7 @@ def is_object_array(value: Any) -> bool:
 
 
 def is_array(value: object) -> bool:
-    """One of NumPy or of another library, whose elements are no Python objects."""
+    """Whether a value is an array of NumPy or another library that holds no Python objects."""
     kind = type(value)
     is_any = hasattr(kind, "__array__") or hasattr(kind, "__dlpack__")
     return is_any and not isinstance(value, torch.Tensor) and not is_object_array(value)
@@ -60,7 +60,11 @@ def tensor_of_numbers(numbers: Sequence[complex]) -> torch.Tensor:
 
 
 def as_tensor(value: Any) -> torch.Tensor:
-    """Shares an array's memory if PyTorch can address it; the result must only be read."""
+    """Returns a tensor, an array, a number or a list of numbers as a tensor.
+
+    The result shares an array's memory if PyTorch can address it, so it must only be read. It
+    raises UnreadableArray for a masked array, and for a dtype that PyTorch lacks.
+    """
     if isinstance(value, torch.Tensor):
         return value
     numpy = sys.modules.get("numpy")

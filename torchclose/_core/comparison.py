@@ -84,7 +84,7 @@ class Comparison:
 
 
 def round_up(tolerance: float) -> str:
-    """Three digits, never less than `tolerance`, so that what is copied from a message passes."""
+    """Writes a tolerance with three digits, rounded up so that a copy from a message passes."""
     text = f"{tolerance:.3g}"
     if float(text) < tolerance:
         last_digit = 10.0 ** (int(f"{tolerance:e}".split("e")[1]) - 2)
@@ -136,13 +136,17 @@ def compare(
 def unless_nothing_compared(
     found: Comparison, actual: torch.Tensor, expected: torch.Tensor
 ) -> Comparison:
-    """Not close if there were values, and none was compared."""
+    """Returns `found`, but as not close if the tensors have values and none was compared."""
     if found.numel or not (actual.numel() or expected.numel()):
         return found
     return replace(found, close=False)
 
 
 def compare_under(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Comparison:
+    """Runs the compare operator under a complete tolerance, and waits for its result.
+
+    Unlike `compare`, it reports a comparison of no elements as close.
+    """
     if not is_dynamo_compiling() and (quick := _native.compare(actual, expected, *tolerance)):
         return _from_numbers(*quick, actual, expected)
     counts, figures = torch.ops.torchclose.compare(actual, expected, *tolerance)
@@ -154,6 +158,7 @@ def compare_under(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toler
 def read_statistics(
     counts: torch.Tensor, figures: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor
 ) -> Comparison:
+    """Turns the compare operator's two results for these tensors into a Comparison."""
     return _from_numbers(counts.tolist(), figures.tolist(), actual, expected)
 
 
@@ -188,7 +193,7 @@ def _from_numbers(
 
 
 def _broadcast(a: Sequence[int], b: Sequence[int]) -> Sequence[int]:
-    """For shapes without a 0. torch.broadcast_shapes would import sympy."""
+    """Broadcasts two shapes that have no 0. torch.broadcast_shapes would import sympy."""
     if a == b:
         return a
     return [max(pair) for pair in zip_longest(reversed(a), reversed(b), fillvalue=1)][::-1]

@@ -26,6 +26,8 @@ PYTHON_HEADERS = Path(sysconfig.get_path("include"))
 
 
 class BuildError(Exception):
+    """A tool is missing or has failed. The message is written for the user."""
+
     pass
 
 
@@ -52,6 +54,7 @@ def digest(*parts: object) -> str:
 
 
 def cxx() -> list[str]:
+    """Returns the command that starts the C++ compiler, or raises BuildError if there is none."""
     if requested := shlex.split(os.environ.get("CXX", "")):
         if not shutil.which(requested[0]):
             raise BuildError(f"CXX is set to {requested[0]}, which was not found.")
@@ -65,6 +68,7 @@ def cxx() -> list[str]:
 
 
 def run(command: Sequence[object], folder: Path | None = None) -> str:
+    """Runs a command in `folder` and returns its output, or raises BuildError if it fails."""
     words = list(map(str, command))
     done = subprocess.run(words, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -97,7 +101,10 @@ class Builder:
         """Called for each file that has to be compiled."""
 
     def compile(self, command: list[str], source: str, variant: str = "") -> Path:
-        """`variant` is whatever else the result depends on, apart from the files in `sources`."""
+        """Compiles one source unless its object is up to date, and returns the object's path.
+
+        `variant` is whatever else the result depends on, apart from the files in `sources`.
+        """
         key = digest(command, source, variant, self.cxx_version)
         target = self.scratch / f"{Path(source).stem}-{key}.o"
         headers, partial = target.with_suffix(".d"), target.with_suffix(".part")
@@ -123,7 +130,7 @@ class Builder:
         libraries: Sequence[object],
         search: Sequence[str] = (),
     ) -> None:
-        """`search` has the folders in which the loader is to look for the libraries."""
+        """Links a shared library. The loader will look for `libraries` in the folders `search`."""
         if sys.platform == "darwin":
             options = f"-install_name,@rpath/{target.name},-undefined,dynamic_lookup"
         else:
@@ -158,6 +165,7 @@ class Builder:
     def link_adapter(
         self, objects: Sequence[Path], torch: Torch, kernels: Path, folder: Path, search: list[str]
     ) -> None:
+        """Links the operators and the binding into `folder`, from what `compile_adapter` made."""
         of_torch = [f"-L{torch.folder / 'lib'}", "-ltorch_cpu", "-lc10"]
         operators, binding = objects
         search = [ORIGIN, *search]

@@ -15,22 +15,29 @@ TYPES_WITH_TF32 = {"cuda"}
 
 
 def device_for(*values: Any) -> torch.device:
-    """The first accelerator among these tensors, so that nothing large goes to the host."""
+    """Returns the device of the first tensor among the values that is not on the CPU, or HOST.
+
+    Tensors are compared there, so that nothing large goes to the host.
+    """
     return next((x.device for x in values if isinstance(x, torch.Tensor) and not x.is_cpu), HOST)
 
 
 def moved_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """The operators read a 0-d tensor from the host, whatever device the others are on."""
+    """Returns the tensor on `device`, but leaves a 0-d one on the host, where operators read it."""
     return tensor if tensor.is_cpu and tensor.dim() == 0 else sent_to(device, tensor)
 
 
 def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """Does not wait for a device with the kernels, whose runtime keeps what the host sends it."""
+    """Returns the tensor on `device`.
+
+    It does not wait for a device with the kernels, whose runtime keeps what the host sends it.
+    """
     return tensor.to(device, non_blocking=tensor.is_cpu and has_kernel(device))
 
 
 @functools.cache
 def why_no_kernel(device: torch.device) -> str | None:
+    """Returns a sentence that tells the user why a device has no kernel, or None if it has one."""
     if device.type in TYPES_WITH_KERNELS:
         return None
     if device.type != "cuda" or torch.version.hip is not None:

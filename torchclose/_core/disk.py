@@ -46,7 +46,7 @@ class Destination:
             draft.replace(self._target)
 
     def _mode_to_keep(self) -> int | None:
-        """That of the file which is there, if it may be replaced."""
+        """Returns the mode of the file that is there, if any. Raises OSError if it must stay."""
         try:
             found = self._target.stat()
         except FileNotFoundError:
@@ -67,7 +67,7 @@ class Destination:
 
     @contextlib.contextmanager
     def _errors_named(self) -> Iterator[None]:
-        """By the user's path, and not by the draft's."""
+        """Makes an OSError name the user's path, and not the draft's."""
         try:
             yield
         except OSError as error:
@@ -76,9 +76,10 @@ class Destination:
 
 @contextlib.contextmanager
 def _draft_folder(parent: Path) -> Iterator[Path]:
-    """A whole folder, because a library that fills the draft may make files of its own beside it.
+    """Gives a temporary folder in `parent`, after removing those that dead writers have left.
 
-    Its writer holds a lock, which the system releases if the writer is killed.
+    It is a whole folder, because a library that fills the draft may make files of its own beside
+    it. Its writer holds a lock, which the system releases if the writer is killed.
     """
     for other in parent.glob(_LOCKS.format("*")):
         with contextlib.suppress(OSError), other.open("r+") as file:

@@ -4,6 +4,7 @@ import torch
 
 
 def is_integer(dtype: torch.dtype) -> bool:
+    """Whether a dtype is exact: one of the integers, or bool."""
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
@@ -16,7 +17,7 @@ def is_float8(dtype: torch.dtype) -> bool:
 
 
 def wide_dtype(*dtypes: torch.dtype) -> torch.dtype:
-    """A dtype that holds the values of these, and in which PyTorch can do arithmetic."""
+    """Returns a dtype that holds the values of these, and in which PyTorch can do arithmetic."""
     if any(dtype.is_complex for dtype in dtypes):
         return torch.complex128
     narrow = all(dtype.is_floating_point and dtype.itemsize <= 4 for dtype in dtypes)

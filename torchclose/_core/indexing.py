@@ -19,6 +19,7 @@ def whole(shape: Sequence[int]) -> Box:
 
 
 def unravel(flat: _Position, shape: Sequence[int]) -> tuple[_Position, ...]:
+    """Returns the index of a row-major position, or the indices of a tensor of positions."""
     index = []
     for size in reversed(shape):
         index.append(flat % size)
@@ -27,6 +28,7 @@ def unravel(flat: _Position, shape: Sequence[int]) -> tuple[_Position, ...]:
 
 
 def ravel(index: Sequence[int], shape: Sequence[int]) -> int:
+    """Returns the row-major position of an index."""
     flat = 0
     for position, size in zip(index, shape, strict=True):
         flat = flat * size + position
@@ -34,7 +36,7 @@ def ravel(index: Sequence[int], shape: Sequence[int]) -> int:
 
 
 def blocks(shape: Sequence[int], limit: int) -> Iterator[Block]:
-    """Slices that cover the shape. Each is a run of the row-major order, and they come in order."""
+    """Yields blocks of at most `limit` elements that cover a shape, in row-major order."""
     cuts = []
     for size in reversed(shape):
         step = max(1, min(size, limit))

@@ -10,7 +10,7 @@ BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in one strided storage."""
+    """Whether a tensor's values lie in one strided storage."""
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_special = is_wrapper or torch.nn.parameter.is_lazy(tensor) or tensor.is_nested
     return not (is_special or tensor.is_quantized or tensor.is_meta) and (
@@ -19,7 +19,10 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
 
 
 def strided(tensor: torch.Tensor) -> torch.Tensor:
-    """The values of a sparse, nested or quantized tensor as an ordinary one."""
+    """Returns the values of a sparse, nested or quantized tensor as an ordinary tensor.
+
+    A nested tensor's parts are flattened and joined. An ordinary tensor is returned as it is.
+    """
     if tensor.is_nested:
         return torch.cat([part.reshape(-1) for part in tensor.unbind()])
     if tensor.is_quantized:
@@ -28,17 +31,18 @@ def strided(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The number of elements from a tensor's first in memory to its last."""
+    """Returns the number of elements from a tensor's first in memory to its last."""
     return 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 def addresses(tensor: torch.Tensor) -> range:
-    """From the first byte of a tensor with plain memory to its last."""
+    """Returns the addresses from the first byte of a tensor with plain memory to its last."""
     start = tensor.data_ptr()
     return range(start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize)
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two elements of a tensor may lie at one address, as after `expand`."""
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:
@@ -71,7 +75,10 @@ def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Unseen by autograd, and allowed for an inference tensor and for an expanded one."""
+    """Copies `values` into `tensor` without autograd seeing it.
+
+    Unlike `copy_`, it also accepts an inference tensor and an expanded one.
+    """
     target, values = tensor.data, values.data
     if target.layout == torch.strided and 0 in target.stride():
         once = tuple(slice(None if step else 1) for step in target.stride())
@@ -88,5 +95,9 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two strided tensors have one dtype, device and shape, and the same bits.
+
+    So a NaN equals itself, and 0.0 differs from -0.0. It waits for the device.
+    """
     is_alike = a.dtype == b.dtype and a.device == b.device
     return is_alike and torch.equal(_bits(a.data), _bits(b.data))

@@ -19,6 +19,8 @@ MEAN_ERROR = 0.18
 
 
 class Precision(NamedTuple):
+    """How finely a dtype rounds: its epsilon, and its smallest normal number."""
+
     dtype: torch.dtype  # of the real part, for a complex one
     eps: float  # 0 for integers, which are not rounded
     tiny: float
@@ -28,18 +30,18 @@ class Precision(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
     def rounding(self, size: float = 1.0) -> float:
-        """One rounding of values of this size."""
+        """Returns the size of one rounding of a value whose size is `size`."""
         return self.eps * max(size, self.tiny)
 
     def roundings(self, error: float, size: float = 1.0) -> float:
-        """An error in that unit. A relative error needs no size."""
+        """Returns an error as a number of roundings. A relative error needs no size."""
         unit = self.rounding(size)
         return error / unit if unit else math.inf if error else 0.0
 
 
 @functools.cache
 def precision_of(*dtypes: torch.dtype) -> Precision:
-    """That of the coarsest of these."""
+    """Returns the precision of the coarsest of these dtypes. Integers count only if all are."""
     limits = {x.to_real(): torch.finfo(x.to_real()) for x in dtypes if not is_integer(x)}
     if not limits:
         return Precision(dtypes[0] if dtypes else torch.int64, 0.0, 0.0)
@@ -50,10 +52,11 @@ def precision_of(*dtypes: torch.dtype) -> Precision:
 def computing_precision(
     dtype: torch.dtype, device: torch.device, convolves: bool = True
 ) -> Precision:
-    """Coarser than float32's own where PyTorch may use TF32, which has float16's bits.
+    """Returns the precision in which PyTorch's current settings compute a dtype on a device.
 
-    cuDNN's convolutions and recurrent layers use it by default, so a caller that knows that none
-    is run passes `convolves=False`.
+    It is coarser than float32's own where PyTorch may use TF32, which has float16's bits. cuDNN's
+    convolutions and recurrent layers use TF32 by default, so a caller that knows that none is run
+    passes `convolves=False`.
     """
     own = precision_of(dtype)
     if own.dtype != torch.float32:

@@ -7,6 +7,7 @@ import torch
 
 
 def on_host(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the tensors on the CPU, in order. Those of one device travel in one copy."""
     positions = defaultdict(list)
     for position, result in enumerate(results):
         if not result.is_cpu:

@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 
 def error_line(error: BaseException) -> str:
-    """The type and the start of the message."""
+    """Returns an exception's type and the start of its message, as one printable line."""
     return printable(f"{type(error).__name__}: {error}".splitlines()[0][:300].removesuffix(": "))
 
 
@@ -21,7 +21,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """One line for each row, the first column to the left and the others to the right."""
+    """Returns a line for each row, with the first column to the left and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
@@ -29,7 +29,7 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def strict_json(document: Any) -> str:
-    """JSON has no infinity and no NaN, so they become the strings that float() reads."""
+    """Writes standard JSON, in which infinities and NaN become the strings that float() reads."""
 
     def spelled(value: Any) -> Any:
         if isinstance(value, dict):

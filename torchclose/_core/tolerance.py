@@ -17,6 +17,8 @@ _DEFAULTS = {
 
 
 class Tolerance(NamedTuple):
+    """The arguments of allclose, isclose and compare after their two tensors, in that order."""
+
     rtol: float
     atol: float
     equal_nan: bool = False
@@ -35,7 +37,7 @@ def _own_default(dtype: torch.dtype, other: torch.dtype) -> tuple[float, float]:
 
 @functools.cache
 def default_tolerances(a: torch.dtype, b: torch.dtype) -> tuple[float, float]:
-    """The rtol and atol of the looser dtype."""
+    """Returns the default rtol and atol for a pair of dtypes, which are those of the looser."""
     rtol, atol = map(max, _own_default(a, b), _own_default(b, a))
     return rtol, atol
 
@@ -56,7 +58,11 @@ def tolerance_for(
     symmetric: bool,
     mask: torch.Tensor | None = None,
 ) -> Tolerance:
-    """Fills in each missing tolerance. A tensor `atol` goes to `atol_tensor`, and leaves 0."""
+    """Turns the keywords of a public function into a Tolerance, with defaults for missing ones.
+
+    A tensor `atol` goes to `atol_tensor`, and leaves 0. It raises TypeError if `actual`, `expected`
+    or `mask` is no tensor.
+    """
     _check_tensor("actual", actual)
     _check_tensor("expected", expected)
     if mask is not None:

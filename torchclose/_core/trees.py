@@ -34,17 +34,22 @@ _ATOMS = (
 
 
 class Attribute(str):
-    """A step of a path. It equals the key of the same name, so a dataclass pairs with a dict."""
+    """A step of a path that names an attribute.
+
+    It equals the key of the same name, so a dataclass pairs with a dict.
+    """
 
 
 class Leaf(NamedTuple):
+    """A value that the walk does not enter, with the keys that lead to it from the root."""
+
     path: Path
     value: Any
     is_held: bool = False  # by an object's attribute, as in a cache, and not only by containers
 
 
 class Closed(NamedTuple):
-    """Something that may hold tensors which the walk cannot reach."""
+    """An object that may hold tensors which the walk cannot reach, and the reason why not."""
 
     path: Path
     value: Any
@@ -56,6 +61,7 @@ class Closed(NamedTuple):
 
 
 def path_name(path: Path) -> str:
+    """Writes a path as Python would follow it, as in `[0].cache['k']`."""
     steps = (f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)
     return printable("".join(steps))
 
@@ -65,13 +71,13 @@ def is_tensor_like(value: Any) -> bool:
 
 
 def is_container(node: Any) -> bool:
-    """A mapping, a sequence or a dataclass: one whose items have keys of their own."""
+    """Whether a node is a mapping, a sequence or a dataclass, whose items have their own keys."""
     is_keyed = isinstance(node, Mapping | Sequence) or dataclasses.is_dataclass(node)
     return is_keyed and not isinstance(node, _ATOMS)
 
 
 def items_of(node: Any) -> Items | None:
-    """The keys and values of a container, or None if `node` is none."""
+    """Returns the keys and values of a container or a module, or None for any other node."""
     if isinstance(node, _ATOMS) or is_tensor_like(node):
         return None
     if isinstance(node, Mapping):
@@ -100,6 +106,7 @@ def _slots_in(kind: Any) -> list[tuple[str, Any]]:
 
 
 def slots_of(node: Any) -> list[tuple[str, Any]]:
+    """Returns the name and the descriptor of each slot that a node's classes declare."""
     kind: Any = type(node)
     return _slots_in(kind)
 
@@ -239,9 +246,10 @@ def replaced(
     name: str = "the tree",
     is_leaf: Callable[[Any], bool] | None = None,
 ) -> Any:
-    """`tree` with other leaves, given by the id of the old ones. It is not changed itself.
+    """Returns a copy of `tree` with other leaves, which `new` gives by the id of the old ones.
 
-    Only the containers above those leaves are copied. Raises TypeError if one of them cannot be.
+    Only the containers above those leaves are copied, and `tree` is not changed. It raises
+    TypeError if one of those containers cannot be copied.
     """
     old = _Replacement(tree, name, new, is_leaf)
     kept = {key: value for key, value in old.met.items() if key not in old.holders}

@@ -19,6 +19,7 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 
 
 def along(box: Box, dim: int, positions: range) -> Box:
+    """Returns the box with other positions along one dimension."""
     return (*box[:dim], positions, *box[dim + 1 :])
 
 
@@ -30,13 +31,13 @@ def as_slices(box: Box) -> tuple[slice, ...]:
 
 
 def indices_of(positions: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """The indices of row-major positions, along a new last dimension."""
+    """Returns the indices of row-major positions, along a new last dimension."""
     strides, sizes = positions.new_tensor([row_major_strides(shape), shape])
     return positions[..., None].floor_divide(strides).remainder(sizes)
 
 
 def positions_in(box: Box, shape: Sequence[int], local: torch.Tensor) -> torch.Tensor:
-    """From row-major positions within a box to those within the whole shape."""
+    """Turns row-major positions within a box into those within the whole shape."""
     if volume(box) == math.prod(shape):
         return local
     strides = row_major_strides(shape)
@@ -46,7 +47,7 @@ def positions_in(box: Box, shape: Sequence[int], local: torch.Tensor) -> torch.T
 
 
 def scattered(count: int, size: int) -> torch.Tensor:
-    """Distinct numbers below `size`, of which every first few are spread evenly.
+    """Returns up to `count` distinct numbers below `size`, of which any first few spread evenly.
 
     They are the same every time, so that a message can be reproduced, and ranks agree.
     """
@@ -56,18 +57,19 @@ def scattered(count: int, size: int) -> torch.Tensor:
 
 
 def few(values: torch.Tensor, count: int) -> torch.Tensor:
+    """Returns up to `count` of the values, at even distances."""
     return values[:: max(len(values) // count, 1)][:count]
 
 
 def spread(boxes: Sequence[Box], shape: Sequence[int], count: int) -> torch.Tensor:
-    """About `count` row-major positions, spread over the boxes; all, if they have no more."""
+    """Returns about `count` row-major positions spread over the boxes, or all if they are fewer."""
     total = sum(map(volume, boxes))
     shares = ((box, scattered(-(-count * volume(box) // total), volume(box))) for box in boxes)
     return torch.cat([positions_in(box, shape, local) for box, local in shares])
 
 
 def hull(boxes: Sequence[Box]) -> Box:
-    """The least box that holds them all."""
+    """Returns the least box that holds all of the boxes."""
     return tuple(
         runs[0]
         if len(set(runs)) == 1
@@ -77,7 +79,7 @@ def hull(boxes: Sequence[Box]) -> Box:
 
 
 def corner(box: Box, limit: int, dims: Sequence[int]) -> Box:
-    """The box, with `dims` cut in their order until it has at most `limit` elements."""
+    """Returns the start of a box: `dims` are cut in their order until `limit` elements are left."""
     for dim in dims:
         kept = len(box[dim]) * limit // volume(box)
         box = along(box, dim, box[dim][: max(kept, 1)])
@@ -93,7 +95,7 @@ def runs_along(boxes: Sequence[Box], dim: int) -> dict[Box, list[range]]:
 
 
 def gaps(runs: Sequence[range], size: int) -> list[range]:
-    """What sorted runs of step 1 leave out."""
+    """Returns the runs of range(size) that sorted runs of step 1 leave out."""
     stops, starts = [0, *(run.stop for run in runs)], [*(run.start for run in runs), size]
     return [gap for gap in map(range, stops, starts) if gap]
 
@@ -115,7 +117,7 @@ def join_runs(runs: Sequence[range]) -> list[range]:
 
 
 def merged(boxes: Sequence[Box]) -> list[Box]:
-    """The same elements, with the boxes that continue each other joined, in row-major order."""
+    """Returns the same elements in row-major order, with boxes that continue each other joined."""
     boxes, before = list(boxes), math.inf
     while 1 < len(boxes) < before:
         before = len(boxes)

@@ -30,6 +30,8 @@ __all__ = ["Diagnosis", "Names", "diagnose", "excess", "find_notable", "operands
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """All that the diagnosis found: the elements for PyTorch's lines, our lines, and their data."""
+
     notable: Notable
     lines: list[str]
     pattern: list[str]  # the last of those lines, which say where and why
@@ -37,7 +39,7 @@ class Diagnosis:
 
 
 def _readable(name: str, value: Any) -> Any:
-    """A plain tensor in place of a subclass."""
+    """Returns a plain tensor for a subclass, or raises TypeError if it holds no elements itself."""
     if not isinstance(value, torch.Tensor) or is_sharded(value):
         return value
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -49,6 +51,7 @@ def _readable(name: str, value: Any) -> Any:
 
 
 def operands_of(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Operands:
+    """Returns the Operands for plain tensors or DTensors. On DTensors, every rank must call it."""
     names = ("actual", "expected", *Tolerance._fields)
     actual, expected, *rest = map(_readable, names, (actual, expected, *tolerance))
     tolerance = Tolerance(*rest)
@@ -66,7 +69,7 @@ def find_notable(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolera
 
 
 def _shown(value: complex, dtype: torch.dtype) -> str:
-    """With enough digits to tell neighbouring values of the dtype apart."""
+    """Writes a value with enough digits to tell neighbouring values of its dtype apart."""
     if is_integer(dtype) or dtype.to_real().itemsize == 8:
         return str(value)
     return f"{value:.9g}" if dtype.to_real().itemsize == 4 else f"{value:.5g}"
@@ -82,7 +85,10 @@ def _worst_lines(operands: Operands, worst: Sequence[Element], names: Names) -> 
 
 
 def _zeros_would_fail(overview: Overview, rtol: float, atol: float) -> bool:
-    """At a finite value: an infinity that must match does not make a tolerance a fair one."""
+    """Whether zeros in place of actual would fail this tolerance at some finite value.
+
+    An infinity that must match does not make a tolerance a fair one.
+    """
     if any(
         size * (1 - rtol) > atol * thresholds.CLEARLY_BEYOND for size in overview.sample.sizes[-1:]
     ):
@@ -97,7 +103,7 @@ def _zeros_would_fail(overview: Overview, rtol: float, atol: float) -> bool:
 
 
 def _advice(overview: Overview, found: Comparison, causes: Sequence[Cause]) -> list[str]:
-    """None where a larger tolerance would hide a bug that the message names."""
+    """Returns the line with an atol that would pass, unless that would hide a named bug."""
     if overview.place or any(cause.kind not in ("rounding", "noise") for cause in causes):
         return []
     needed, rtol = found.required_atol, overview.operands.tolerance.rtol
@@ -137,9 +143,11 @@ def diagnose(
     *,
     tolerance_was_given: bool = True,
 ) -> Diagnosis:
-    """For tensors that `found` says are not close. On DTensors, every rank must call it.
+    """Says where and why two tensors differ, given that `found` says that they are not close.
 
-    Where the tolerance only serves to locate the errors, no line blames it or offers another.
+    `names` are what the lines call the two tensors, and `dims` what they call the dimensions.
+    Without `tolerance_was_given`, the tolerance only serves to locate the errors, and no line
+    blames it or offers another. On DTensors, every rank must call it.
     """
     operands = operands_of(actual, expected, tolerance)
     namer = PlaceNamer(operands.shape, dims)
@@ -160,7 +168,10 @@ def diagnose(
 def swap_line(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, names: Names
 ) -> list[str]:
-    """For tensors whose shapes differ."""
+    """Returns the line that says so if actual is expected with its dimensions in another order.
+
+    It is for tensors whose shapes differ, and returns no line if no order fits.
+    """
     if sorted(actual.shape) != sorted(expected.shape) or actual.numel() == 0:
         return []
     # Dimensions of size 1 may move too.

@@ -13,6 +13,8 @@ from .profile import NOTABLE_ROWS, Profile
 
 @dataclass(frozen=True)
 class Element:
+    """One mismatch, with its two values and its score by the measure that singled it out."""
+
     index: Index
     score: float
     actual: Any
@@ -34,6 +36,7 @@ def _score(bits: int) -> float:
 
 
 def read_notable(operands: Operands, profile: Profile) -> Notable:
+    """Reads the values of the elements that a profile with `notable=True` has singled out."""
     ranks, positions = zip(*profile.notable_rows, strict=True)
     pairs = operands.read(torch.tensor([max(at, 0) for at in positions], device="cpu"))
     elements = [

@@ -18,7 +18,7 @@ from .profile import COUNTS, Outputs, Profile, Request, binning, run_profile
 
 
 class Pairs(NamedTuple):
-    """Some elements, in their own dtypes."""
+    """Some elements of actual, of expected and of the mask, in their own dtypes."""
 
     actual: torch.Tensor
     expected: torch.Tensor
@@ -26,9 +26,11 @@ class Pairs(NamedTuple):
 
 
 class Operands:
-    """Plain tensors. They, the mask and the atol are brought to one shape, and to `device`.
+    """The two tensors of a failure and their tolerance, which the diagnosis reads only from here.
 
-    For a device with no kernel that is the host, and large tensors go there a piece at a time.
+    The tensors, the mask and the atol are brought to one shape, and to `device`. For a device with
+    no kernel that is the host, and large tensors go there a piece at a time. `box` is the whole
+    shape. No method changes the tensors.
     """
 
     is_whole = True  # whether any element can be read from here
@@ -49,19 +51,19 @@ class Operands:
         self.given = self.actual, self.expected, mask  # whole, even if those above are shards
 
     def under(self, rtol: float, atol: float, equal_nan: bool = True) -> "Operands":
-        """With another tolerance. Two NaNs do not refute a claim."""
+        """Returns these operands with another tolerance. By default, two NaNs refute no claim."""
         other = copy.copy(self)
         other.tolerance = Tolerance(rtol, atol, equal_nan, False, self.tolerance.mask)
         return other
 
     @property
     def can_mask_diagonals(self) -> bool:
-        """The mask is one matrix, unless it must be joined with the caller's."""
+        """Whether `on_diagonals` may be used. Its mask is one matrix, or has the caller's shape."""
         shape = self.shape[-2:] if self.tolerance.mask is None else self.shape
         return self.is_whole and math.prod(shape) <= thresholds.MASK_BYTES
 
     def on_diagonals(self, diagonals: range) -> "Operands":
-        """Where column - row is one of `diagonals`."""
+        """Returns these operands, masked to the elements whose column - row is in `diagonals`."""
         given, other = self.tolerance.mask, copy.copy(self)
         device = self.device if given is None else given.device
         mask = torch.ones(self.shape[-2:], dtype=torch.bool, device=device)
@@ -70,16 +72,21 @@ class Operands:
         return other
 
     def zeroed(self, side: str) -> "Operands":
-        """With zeros in place of "actual" or "expected"."""
+        """Returns these operands with zeros in place of the side "actual" or "expected"."""
         other, zero = copy.copy(self), torch.zeros((), dtype=torch.float32, device=self.device)
         setattr(other, side, zero.expand(self.actual.shape))
         return other
 
     def coefficient(self, value: float) -> torch.Tensor:
+        """Returns a number as a tensor that can serve as a factor or an offset of a fold."""
         return torch.full((), value, dtype=torch.float64, device=self.device)
 
     def profiles(self, boxes: Sequence[Box], request: Request, *coefficients: Any) -> list[Profile]:
-        """`coefficients`, a factor and an offset that broadcast to each box, transform expected."""
+        """Returns a profile of each box, after one wait for the device.
+
+        `coefficients`, if given, are a factor and an offset for expected that broadcast to each
+        box.
+        """
         found = [Profile(box, request, self.fold(box, request, coefficients)) for box in boxes]
         Profile.fetch(found)
         return found
@@ -91,7 +98,11 @@ class Operands:
         return sum(profile.mismatches for profile in self.profiles(boxes, COUNTS, *coefficients))
 
     def fold(self, box: Box, request: Request, coefficients: Sequence[Any] = ()) -> Outputs:
-        """Does not wait for the device. Short rows are read as one, and their bins split again."""
+        """Returns the profile operator's outputs for a box, which stay on `device`.
+
+        It does not wait for a device with the kernels. Short rows are read as one, and their bins
+        are split again.
+        """
         dims = self._short_dims(box, request, coefficients)
         if len(dims) < 2:
             return self._fold(box, request, coefficients)
@@ -113,7 +124,7 @@ class Operands:
         return found._replace(cells=torch.cat([earlier, *own, later], 1))
 
     def _short_dims(self, box: Box, request: Request, coefficients: Sequence[Any]) -> range:
-        """The last few that a large box spans, as far as they can be viewed as one."""
+        """Returns the last few dimensions that a large box spans, if they can be viewed as one."""
         if volume(box[:-1]) < thresholds.MANY_ROWS or request.grid:
             return range(0)
         inputs = [x for x in (self.actual, self.expected, *self.tolerance) if torch.is_tensor(x)]
@@ -148,10 +159,10 @@ class Operands:
         return take(tensor, positions).to(self.device)
 
     def at(self, positions: torch.Tensor) -> Pairs:
-        """The elements at row-major positions, left on the device."""
+        """Returns the elements at row-major positions, which stay on `device`."""
         tensors = self.actual, self.expected, self.tolerance.mask
         return Pairs(*(self.take(x, positions) for x in tensors if x is not None))
 
     def read(self, positions: torch.Tensor) -> Pairs:
-        """The same on the host."""
+        """Returns the elements at row-major positions on the host, after one wait."""
         return Pairs(*on_host([x for x in self.at(positions) if x is not None]))

@@ -14,6 +14,13 @@ from .sample import Sample, quantile, reach_of, sums_in_itself
 
 
 class Overview:
+    """What is known of a failure before a cause is sought. Making one runs the first folds.
+
+    `root` is the whole tensor's profile under `request`, and `sample` is spread over the whole
+    tensor. `notable` has the worst elements. `place` is where the errors stand out, or None if they
+    do so nowhere. `reach` is the level that rounding alone can give an element.
+    """
+
     def __init__(self, operands: Operands) -> None:
         self.operands, box = operands, operands.box
         self.precision = precision = precision_of(operands.actual.dtype, operands.expected.dtype)
@@ -34,7 +41,7 @@ class Overview:
         self._find_place()
 
     def _cuts(self) -> Iterator[float]:
-        """Levels above which an error stands out: from the noise, and then from rounding alone."""
+        """Yields levels above which an error stands out: from noise, then from rounding alone."""
         given, levels = self.operands.tolerance, self.sample.levels
         leaders = self.notable.by_tolerance_used + self.notable.by_absolute
         errors = [(abs(x.actual - x.expected), abs(x.expected) + self.typical) for x in leaders]
@@ -49,7 +56,7 @@ class Overview:
             yield self._rounding
 
     def _find_place(self) -> None:
-        """The mismatches draw the place only where the tolerance cuts as cleanly as any level."""
+        """Sets `place`, from the mismatches if the tolerance cuts as cleanly as any level does."""
         root, sample, given = self.root, self.sample, self.operands.tolerance
         mostly_rounding = root.total(Term.MARGINAL) > thresholds.NEARLY_ALL * root.mismatches
         first = locate(self.operands, self.request, [Term.MISMATCHES], root)
@@ -68,6 +75,7 @@ class Overview:
         self.place = None if mostly_rounding else first
 
     def _place_above(self, cut: float) -> bool:
+        """Sets `place` from the errors above the level `cut`, and returns whether it found one."""
         operands = self.operands.under(cut, cut * self.typical, self.operands.tolerance.equal_nan)
         root = operands.profile(operands.box, self.request)
         place = locate(operands, self.request, [Term.MISMATCHES], root)
@@ -96,6 +104,7 @@ class Overview:
         return self.operands.on_diagonals(place.band.diagonals).profiles([place.band.box], request)
 
     def nonfinite_place(self) -> Place | None:
+        """Returns the place of the mismatches that have a NaN or an infinity, if they have one."""
         if self.root.total(*NONFINITE) == self.root.mismatches and self.inside is None:
             return self.place
         return locate(self.operands, self.request, NONFINITE, self.root)

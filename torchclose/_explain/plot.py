@@ -44,7 +44,7 @@ def _pool_errors(operands: Operands) -> _ErrorMap:
 
 
 def _spans(runs: Box, sizes: Sequence[int], gap: int) -> list[range]:
-    """The row-major positions of a box, as spans that are more than `gap` apart."""
+    """Returns the row-major positions of a box, as spans that are more than `gap` apart."""
     spans, stride = [range(1)], 1
     for run, size in zip(reversed(runs), reversed(sizes), strict=True):
         reach = range(spans[0].start, spans[-1].stop)

@@ -22,6 +22,8 @@ NOTABLE_ROWS = {
 
 
 class Term(IntEnum):
+    """What a row of a profile's cells counts or adds up, as Term in csrc/core/profile.h defines."""
+
     MASKED_OUT = 0
     MISMATCHES = 1
     MARGINAL = 2
@@ -42,7 +44,7 @@ SUMS = (Term.UNSUMMED, Term.ERROR, Term.ABS_ERROR, Term.OUTWARD_ERROR, Term.SIZE
 
 
 class Levels(NamedTuple):
-    """An error is graded as a share of abs(expected) + typical."""
+    """The limits by which the fold grades an error, as a share of abs(expected) + typical."""
 
     typical: float = 0.0
     gross: float = 0.0  # a mismatch up to this is marginal
@@ -51,7 +53,10 @@ class Levels(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """Gives an element of a box the bin (base + the sum of weight * position) // width."""
+    """One axis of a grid of tiles.
+
+    An element of a box gets the bin (base + the sum of weight * position) // width.
+    """
 
     base: int
     width: int
@@ -60,7 +65,7 @@ class Axis(NamedTuple):
 
     @staticmethod
     def over(box: Box, dims: Sequence[int], max_bins: int) -> "Axis":
-        """Goes through the positions of `dims` in row-major order."""
+        """Returns the axis that goes through the positions of `dims` in row-major order."""
         weights, count = [0] * len(box), 1
         for dim in reversed(dims):
             weights[dim] = count
@@ -70,7 +75,7 @@ class Axis(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What is wanted beyond the counts of the whole box."""
+    """What a profile is to have beyond the counts of the whole box."""
 
     along_dims: bool = False
     sums: bool = False
@@ -85,6 +90,11 @@ COUNTS = Request()
 
 
 class Outputs(NamedTuple):
+    """The operator's results. `cells` has a row for each Term.
+
+    Its first column is the whole box. Each dimension's bins follow, and then the grid's tiles.
+    """
+
     cells: torch.Tensor
     notable: torch.Tensor  # rows of a score's bits and a row-major index, or -1
     histogram: torch.Tensor
@@ -108,7 +118,7 @@ class Outputs(NamedTuple):
 
 
 def binning(box: Box, request: Request) -> list[tuple[int, int]]:
-    """The width and the number of each dimension's bins; zeros if it gets no profile."""
+    """Returns the width and the number of each dimension's bins, or zeros if it gets none."""
     widths = [
         -(-len(run) // request.max_bins) * (request.along_dims and len(run) > 1) for run in box
     ]
@@ -146,7 +156,10 @@ def run_profile(
 
 
 class Profile:
-    """`dim=None` stands for the whole box, as a profile of one bin."""
+    """The counts and sums of one box: in total, in bins along each of `dims`, and in tiles.
+
+    It can be read after `fetch`. `dim=None` stands for the whole box, as a profile of one bin.
+    """
 
     notable_rows: list[list[int]]  # Outputs.notable
     _totals: list[float]
@@ -172,6 +185,7 @@ class Profile:
             profile._rows = {term: next(copies).tolist() for term in profile._usual}
 
     def total(self, *terms: Term) -> float:
+        """Returns the sum of these terms over the whole box."""
         return sum(map(self._totals.__getitem__, terms))
 
     def _row(self, term: Term) -> list[float]:
@@ -180,15 +194,17 @@ class Profile:
         return self._rows[term]
 
     def along(self, term: Term, dim: int | None) -> list[float]:
+        """Returns a term's value in each bin along a dimension."""
         if dim is None:
             return [self._totals[term]]
         return self._row(term)[self._starts[dim] : self._starts[dim + 1]]
 
     def tiles(self, term: Term) -> list[float]:
+        """Returns a term's value in each tile of the grid, in row-major order."""
         return self._row(term)[self._starts[-1] :]
 
     def population(self, dim: int | None, without: Term = Term.MASKED_OUT) -> list[float]:
-        """How many elements each bin has, less those that `without` counts."""
+        """Returns how many elements each bin has, less those that the term `without` counts."""
         sizes: list[float] = [volume(self.box)]
         if dim is not None:
             length, width = len(self.box[dim]), self.widths[dim]

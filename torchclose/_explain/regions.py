@@ -16,6 +16,8 @@ HitTerms = Sequence[Term]
 
 
 class CountedBox(NamedTuple):
+    """A box, with the number of its elements that were compared, and of the hits among those."""
+
     box: Box
     hits: float
     compared: float
@@ -27,6 +29,8 @@ class CountedBox(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where the hits crowd: boxes that do not overlap, with their counts taken together."""
+
     boxes: list[Box]
     hits: int
     compared: int
@@ -48,6 +52,8 @@ def _slice(positions: range, bins: range, width: int) -> range:
 
 
 class _PlaceSearch:
+    """Divides the whole tensor into parts of even density, within a budget of folds and reads."""
+
     def __init__(
         self, operands: Operands, request: Request, terms: HitTerms, root: Profile
     ) -> None:
@@ -70,7 +76,7 @@ class _PlaceSearch:
         return CountedBox(profile.box, self._hits(profile, None)[0], profile.compared)
 
     def trimmed(self, part: CountedBox) -> CountedBox:
-        """Without ends that have no hit, such as masked ones, unless luck could spare them."""
+        """Returns a part without its ends that have no hit, unless chance could spare them."""
         size, box = volume(part.box), part.box
         if part.hits == size or size > thresholds.PROBED:
             return part
@@ -120,7 +126,7 @@ class _PlaceSearch:
         return self._cut(profile, dim, [*runs, *gaps(runs, bins)])
 
     def _long_lanes(self, profile: Profile, part: CountedBox) -> list[CountedBox] | None:
-        """Lanes along a dimension that is pooled, from a stretch of it that is not."""
+        """Finds lanes along a dimension whose bins are pooled, from a stretch of it that is not."""
         for dim in (dim for dim in profile.dims if profile.widths[dim] > 1):
             hits, positions = self._hits(profile, dim), part.box[dim]
             half = max(hits) / 2
@@ -140,6 +146,7 @@ class _PlaceSearch:
         return None
 
     def _band(self, box: Box, least_gain: float = 0) -> CountedBox | None:
+        """Returns the run of diagonals that holds nearly all of a box's hits, if there is one."""
         rows, columns = len(box[-2]), len(box[-1])
         zeros = [0] * len(box)
         diagonal = Axis(rows - 1, 1, rows + columns - 1, [*zeros[2:], -1, 1])
@@ -185,7 +192,10 @@ class _PlaceSearch:
         return self._band(part.box, least_gain) if is_likely else None
 
     def _slabs(self, profile: Profile, part: CountedBox) -> list[CountedBox] | None:
-        """For tiles that no profile shows, as on a diagonal: slabs as thick as the first."""
+        """Cuts a part into slabs as thick as its first tile, for tiles that no profile shows.
+
+        Tiles on a diagonal are such a case, since every row and column has the same number of hits.
+        """
         if len(profile.dims) < 2:
             return None
         longest = max(profile.dims, key=lambda dim: len(part.box[dim]))
@@ -205,6 +215,7 @@ class _PlaceSearch:
         return None
 
     def _refined(self, part: CountedBox) -> list[CountedBox] | None:
+        """Returns the parts into which one step divides a part, or None if it has no pattern."""
         profile = self._profile(part.box)
         best = self._best(profile, profile.dims)
         if part.density < thresholds.SPARSE:
@@ -221,7 +232,7 @@ class _PlaceSearch:
         return self._slabs(profile, part) if may_be_tiles else None
 
     def leaves(self) -> list[CountedBox]:
-        """Parts that show no further pattern, looked at widest first so that all get a turn."""
+        """Returns parts that show no further pattern. It goes breadth first, so all get a turn."""
         pending = [self.root]
         leaves: list[CountedBox] = []
         while pending:
@@ -246,7 +257,7 @@ class _PlaceSearch:
 
 
 def _dense_parts(leaves: list[CountedBox], root: CountedBox) -> list[CountedBox]:
-    """Those about as dense as the usual mismatch finds its part, or far denser than the rest."""
+    """Returns the parts about as dense as that of the usual hit, or far denser than the rest."""
     usual = sum(leaf.hits * leaf.density for leaf in leaves) / root.hits
     dense = [leaf for leaf in leaves if leaf.density > thresholds.STRAY_DENSITY * usual]
     # Even a small region stands out from a thin scatter that holds most of the mismatches.
@@ -263,7 +274,7 @@ def _dense_parts(leaves: list[CountedBox], root: CountedBox) -> list[CountedBox]
 
 
 def steps(band: CountedBox, count: int) -> list[Box]:
-    """Boxes that cover a band."""
+    """Returns at most `count` boxes that cover a band of diagonals, like a staircase."""
     assert band.diagonals is not None
     *leading, rows, columns = band.box
     lowest, highest = band.diagonals[0], band.diagonals[-1]
@@ -277,12 +288,16 @@ def steps(band: CountedBox, count: int) -> list[Box]:
 
 
 def _are_slices(boxes: Sequence[Box]) -> bool:
-    """Whether they differ along one dimension at most."""
+    """Whether the boxes differ along one dimension at most."""
     return sum(len(set(runs)) > 1 for runs in zip(*boxes, strict=True)) <= 1
 
 
 def locate(operands: Operands, request: Request, terms: HitTerms, root: Profile) -> Place | None:
-    """`root` is the whole tensor's profile under `request`."""
+    """Returns the place where the hits crowd, or None if they are scattered or everywhere.
+
+    A hit is an element that one of `terms` counts. `root` is the whole tensor's profile under
+    `request`, with which the parts are profiled too.
+    """
     search = _PlaceSearch(operands, request, terms, root)
     whole = search.root
     if whole.hits < thresholds.FEWEST_HITS or not (parts := _dense_parts(search.leaves(), whole)):

@@ -16,6 +16,8 @@ from .boxes import gaps
 
 
 class Division(NamedTuple):
+    """The bins of a profile in which hits crowd, and the nats by which that beats chance."""
+
     gain: float
     runs: list[range]  # of bins; with a step, they are lanes
 
@@ -29,6 +31,7 @@ def sum_over(values: Sequence[float], run: range) -> float:
 
 
 def _evidence(hits: Sequence[float], totals: Sequence[float], runs: Sequence[range]) -> float:
+    """Returns the log-likelihood ratio of one density in `runs` and a lower one outside them."""
     all_hits, everything = sum(hits), sum(totals)
     inside, room = (sum(sum_over(values, run) for run in runs) for values in (hits, totals))
     if inside * (everything - room) < thresholds.DENSER_BINS * (all_hits - inside) * room:
@@ -38,6 +41,8 @@ def _evidence(hits: Sequence[float], totals: Sequence[float], runs: Sequence[ran
 
 
 def _cost(runs: Sequence[range], size: int, width: int) -> float:
+    """Returns the nats that it takes to describe the runs, or their gaps if that is shorter."""
+
     def of(parts: Sequence[range]) -> float:
         inner = [len(part) * width for part in parts if part.start > 0 and part.stop < size]
         return len(parts) * math.log(size * width) + sum(map(math.log, inner))
@@ -53,7 +58,7 @@ def _runs(flags: Sequence[bool]) -> list[range]:
 
 
 def _scores(hits: Sequence[float], totals: Sequence[float]) -> list[float] | None:
-    """Each bin's log odds of being crowded; None if none can be told from the others."""
+    """Returns each bin's log odds of being crowded, or None if no bin can be told from others."""
     found, everything, largest = sum(hits), sum(totals), max(totals)
     if found < thresholds.FEWEST_HITS or found == everything:
         return None
@@ -72,7 +77,7 @@ def _scores(hits: Sequence[float], totals: Sequence[float]) -> list[float] | Non
 
 
 def _smoothed(scores: Sequence[float], penalty: float) -> list[range]:
-    """The runs with the best total score, when each edge costs `penalty` (Viterbi)."""
+    """Returns the runs with the best total score, when each edge costs `penalty` (Viterbi)."""
     leads, lead = [], 0.0
     for score in scores:
         lead = score + (penalty if lead > penalty else -penalty if lead < -penalty else lead)
@@ -111,7 +116,7 @@ def _lanes(
 
 
 def _looks_even(hits: Sequence[float], totals: Sequence[float]) -> bool:
-    """A quick test that spares most profiles the search: no bin and no stretch of bins is odd."""
+    """Whether no bin and no stretch of bins is odd. This spares most profiles the search."""
     found, everything, bins = sum(hits), sum(totals), len(hits)
     if found in (0, everything):
         return True
@@ -145,7 +150,11 @@ def _densest_division(
 
 
 def divide(hits: Sequence[float], totals: Sequence[float], width: int = 1) -> Division | None:
-    """For bins of `width` positions. Lanes are looked for only in bins of one."""
+    """Returns the bins in which hits crowd, or None if chance would explain the profile.
+
+    Each bin has `width` positions, `totals` elements and `hits` among those. Lanes are looked for
+    only in bins of one position.
+    """
     if _looks_even(hits, totals):
         return None
     found = _densest_division(hits, totals, width)

@@ -17,6 +17,11 @@ from .profile import Outputs, Request
 
 
 class ShardedOperands(Operands):
+    """Operands that are DTensors. Every rank must make the same calls, and gets the same results.
+
+    `shape` and `box` are those of the whole tensors, while `actual` and `expected` are shards.
+    """
+
     is_whole = False
 
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> None:
@@ -39,7 +44,7 @@ class ShardedOperands(Operands):
         return Outputs(*(x.to(self.device) for x in total))
 
     def at(self, positions: torch.Tensor) -> Pairs:
-        """Every rank gets them all."""
+        """Returns the elements at row-major positions, on every rank."""
         local, stride = torch.zeros_like(positions), 1
         is_here = torch.full_like(positions, self._is_counted, dtype=torch.bool)
         for size, runs in zip(reversed(self.shape), reversed(self._held), strict=True):

@@ -17,7 +17,7 @@ _GROUPS_LISTED = 3
 
 
 def dimension_names(dims: object) -> tuple[str, ...]:
-    """Checks a caller's `dims`."""
+    """Returns a caller's `dims` as printable names, or raises TypeError or ValueError."""
     is_sequence = isinstance(dims, Sequence) and not isinstance(dims, str)
     if not is_sequence or not all(isinstance(name, str) for name in dims):  # type: ignore[attr-defined]
         raise TypeError(
@@ -40,7 +40,7 @@ def check_rank(dims: Sequence[str], rank: int) -> None:
 
 
 def percent(part: float, total: float) -> str:
-    """Never 0% or 100% unless it is."""
+    """Writes a share in percent, and never as 0% or 100% unless it is exactly that."""
     share = 100 * part / total
     if part in (0, total) or 1 <= share <= 99:
         return f"{share:.0f}%"
@@ -48,6 +48,7 @@ def percent(part: float, total: float) -> str:
 
 
 def excess(used: float) -> str:
+    """Writes how many times its tolerance an error is."""
     return f"{used:.3g}x the tolerance" if used < math.inf else "beyond all tolerance"
 
 
@@ -56,7 +57,7 @@ def some_of(part: int, total: int) -> str:
 
 
 def span(low: float, high: float) -> str:
-    """With enough digits to tell the ends apart."""
+    """Writes a range of numbers with enough digits to tell its ends apart."""
     digits = next((n for n in range(3, 17) if f"{low:.{n}g}" != f"{high:.{n}g}"), 17)
     return f"from {low:.{digits}g} to {high:.{digits}g}"
 
@@ -77,7 +78,7 @@ def _slice_text(run: range) -> str:
 
 
 class PlaceNamer:
-    """Names the parts of one shape."""
+    """Words dimensions, positions and boxes of one shape, by the caller's names if it gave any."""
 
     def __init__(self, shape: Sequence[int], dims: Sequence[str] | None) -> None:
         self._box = whole(shape)
@@ -92,6 +93,7 @@ class PlaceNamer:
         return names if self._given else f"dimension{'s' * bool(others)} {names}"
 
     def order(self, order: Sequence[int]) -> str:
+        """Words an order of the dimensions, as in "with dimensions 0 and 1 swapped"."""
         moved = [at for at, dim in enumerate(order) if dim != at]
         if len(moved) == 2:
             return f"with {self.dimensions(moved)} swapped"
@@ -99,7 +101,7 @@ class PlaceNamer:
         return f"with its dimensions in the order ({', '.join(names)})"
 
     def label(self, dim: int, text: str, several: bool) -> str:
-        """Such as "heads 1, 3" for the text "1, 3"."""
+        """Puts a dimension's name before positions, as in "heads 1, 3" for the text "1, 3"."""
         rank = len(self._box)
         usual = {rank - 1: "column", rank - 2: "row"} if rank > 1 else {0: "position"}
         name = self._given[dim] if self._given else usual.get(dim)
@@ -111,6 +113,7 @@ class PlaceNamer:
         return f"{name} {text}"
 
     def positions(self, dim: int, runs: Sequence[range]) -> str:
+        """Words runs of positions along one dimension, as in "rows 0:4, 8:12"."""
         count, size, step = sum(map(len, runs)), len(self._box[dim]), runs[0].step
         if count <= _LISTED and (count <= 2 * len(runs) or step > 1):
             text = ", ".join(map(str, sorted(at for run in runs for at in run)))
@@ -121,7 +124,7 @@ class PlaceNamer:
         return self.label(dim, text, count > 1)
 
     def pairs(self, dim: int, pairs: Sequence[tuple[int, int]]) -> tuple[list[str], str]:
-        """Names some slices, and the slices that they came from. Also what it leaves out."""
+        """Words some slices and the slices that they came from, and a remark on any left out."""
         steps = itertools.groupby(enumerate(pairs), lambda e: (e[1][0] - e[0], e[1][1] - e[0]))
         runs = [[pair for _, pair in run] for _, run in steps]
         if len(pairs) <= _PAIRS_LISTED or len(runs) > _GROUPS_LISTED:
@@ -153,7 +156,7 @@ class PlaceNamer:
         return None
 
     def boxes(self, boxes: Sequence[Box]) -> str:
-        """For boxes that leave something out."""
+        """Words some boxes, which must leave out a part of the shape."""
         groupings = [(dim, runs_along(boxes, dim)) for dim in range(len(self._box))]
         dim, groups = min(
             groupings, key=lambda entry: (len(entry[1]), boxes[0][entry[0]] == self._box[entry[0]])
@@ -168,12 +171,13 @@ class PlaceNamer:
         return _listed(texts, _GROUPS_LISTED, " and " if len(texts) == 2 else "; ")
 
     def place(self, place: Place) -> str:
+        """Words a place, as its diagonals if it is a band, and otherwise as its boxes."""
         if place.band and place.band.diagonals:
             return self._band(place.band.box, place.band.diagonals)
         return self.boxes(place.boxes) + ", at the edge" * self._is_edge(place.boxes)
 
     def _is_edge(self, boxes: Sequence[Box]) -> bool:
-        """Whether each is a thin strip at the end of a dimension, as a ragged tile is."""
+        """Whether each box is a thin strip at the end of a dimension, as a ragged tile is."""
         return all(
             any(
                 run.step == 1 and run.stop == full.stop and len(run) <= thresholds.EDGE * len(full)
@@ -183,7 +187,7 @@ class PlaceNamer:
         )
 
     def _band(self, box: Box, diagonals: range) -> str:
-        """`diagonals` are values of column - row."""
+        """Words the diagonals of a box, which are values of column - row."""
         rows, columns = len(box[-2]), len(box[-1])
         low, high = diagonals[0], diagonals[-1]
         if low == high:

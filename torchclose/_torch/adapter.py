@@ -83,7 +83,11 @@ class StridedPair(NamedTuple):
 
 
 class TensorPair(_TensorLikePair):  # type: ignore[misc]
-    """`compare()` gives PyTorch's own verdict, and `parts()` what we need for ours."""
+    """PyTorch's pair of two tensors or arrays, which can also hand over their strided values.
+
+    `compare()` gives PyTorch's own verdict, and `parts()` gives what our kernels need for theirs.
+    Making one raises Rejection for a DTensor beside a plain tensor, or for an unreadable array.
+    """
 
     _parts: list[StridedPair] | None = None
 
@@ -99,12 +103,16 @@ class TensorPair(_TensorLikePair):  # type: ignore[misc]
             )
 
     def check_attributes(self, dtypes_may_differ: bool) -> None:
+        """Raises Rejection if the shapes differ, or any attribute that the call wants checked."""
         if dtypes_may_differ:
             self.check_dtype = False
         self._compare_attributes(self.actual, self.expected)
 
     def parts(self) -> list[StridedPair]:
-        """Dtypes and devices stay as they are: promoting would copy, and can lose values."""
+        """Returns the strided pairs that must all match: any indices first, and the values last.
+
+        Dtypes and devices stay as they are, since promoting would copy, and can lose values.
+        """
         actual, expected = self.actual, self.expected
         if actual.layout != expected.layout:
             actual, expected = actual.to_dense(), expected.to_dense()
@@ -173,7 +181,7 @@ class _QuickNumberPair(NumberPair):  # type: ignore[misc]
 
 
 class _DataclassPair(_ObjectPair):  # type: ignore[misc]
-    """Reached only under versions of PyTorch that do not look into dataclasses themselves."""
+    """Two dataclasses of one type, under a version of PyTorch that does not look into them."""
 
     def __init__(self, actual: Any, expected: Any, **options: Any) -> None:
         if type(actual) is not type(expected) or not dataclasses.is_dataclass(type(actual)):
@@ -182,9 +190,10 @@ class _DataclassPair(_ObjectPair):  # type: ignore[misc]
 
 
 def pairs(actual: Any, expected: Any, open_dataclasses: bool, **options: Any) -> Iterator[Any]:
-    """The leaves of two trees. Raises Rejection if their structures differ.
+    """Yields a pair for each leaf of two trees. Raises Rejection if their structures differ.
 
-    PyTorch compares a dataclass with `==` where that works, unless `open_dataclasses` is set.
+    `options` are the keywords of PyTorch's assert_close, of which all must be given. PyTorch
+    compares a dataclass with `==` where that works, unless `open_dataclasses` is set.
     """
     scalars = _QuickNumberPair, _pytorch.NonePair, _pytorch.BooleanPair, NumberPair
     kinds = *scalars, TensorPair, _DataclassPair
@@ -198,7 +207,7 @@ def pairs(actual: Any, expected: Any, open_dataclasses: bool, **options: Any) ->
 
 
 def pairs_with_values(actual: Any, expected: Any, **options: Any) -> list[Any]:
-    """Of the pairs that a caller's own `pair_types` give, those of tensors or inexact numbers."""
+    """Pairs two trees by a caller's own `pair_types`, and keeps tensors and inexact numbers."""
     return [
         pair
         for pair in _pytorch.originate_pairs(actual, expected, **options)
@@ -208,7 +217,7 @@ def pairs_with_values(actual: Any, expected: Any, **options: Any) -> list[Any]:
 
 
 def verdict_of_pytorch(pair: Any) -> None:
-    """Raises Rejection for a mismatch, and as PyTorch does, RuntimeError for anything else."""
+    """Has PyTorch compare a pair. A mismatch raises Rejection, and any other fault RuntimeError."""
     try:
         pair.compare()
     except (Rejection, RuntimeError):
@@ -218,13 +227,14 @@ def verdict_of_pytorch(pair: Any) -> None:
 
 
 def with_item(text: str, id: ItemId) -> str:
-    """Adds the line that says where in a tree the failure is."""
+    """Returns the text with PyTorch's line that says where in a tree the failure is."""
     return str(Rejection(AssertionError, text, id=id).to_error())
 
 
 def scalar_lines(
     actual: complex, expected: complex, rtol: float, atol: object, identifier: Identifier
 ) -> str:
+    """Returns PyTorch's message for two numbers that are not close."""
     return str(
         _pytorch.make_scalar_mismatch_msg(
             actual, expected, rtol=rtol, atol=atol, identifier=identifier
@@ -233,6 +243,7 @@ def scalar_lines(
 
 
 def bitwise_lines(count: str, first: Index, identifier: Identifier) -> str:
+    """Returns PyTorch's message for float8 tensors that must be equal, around the line `count`."""
     return str(
         _pytorch._make_bitwise_mismatch_msg(
             default_identifier="Tensor-likes",
@@ -251,6 +262,10 @@ def tensor_lines(
     atol: object,
     identifier: Identifier,
 ) -> str:
+    """Returns PyTorch's message for tensors that are not close, around the line `count`.
+
+    `absolute` and `relative` each have the greatest difference of their kind, and its index.
+    """
     return str(
         _pytorch._make_mismatch_msg(
             default_identifier="Tensor-likes",

@@ -19,6 +19,7 @@ OnRestore = Callable[..., None]
 
 
 def is_compiled(model: nn.Module) -> bool:
+    """Whether torch.compile has been applied to a model, or to any of its modules."""
     return any(
         WRAPPED in dict(module.named_children())
         or getattr(module, "_compiled_call_impl", None)
@@ -28,12 +29,12 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 def _is_in_use() -> bool:
-    """Without the compiler nothing is compiled, and its import takes seconds."""
+    """Whether the compiler is imported. Without it nothing is compiled, and importing is slow."""
     return "torch._dynamo" in sys.modules
 
 
 def run_uncompiled(on_restore: OnRestore) -> None:
-    """Compiled functions run as written, so that their operators and modules show."""
+    """Makes compiled functions run as written until the restore, so that their operators show."""
     if _is_in_use():
         stance: Any = torch.compiler.set_stance("force_eager")
         on_restore(stance.__exit__, None, None, None)
@@ -63,7 +64,10 @@ class Recompilations:
         on_restore(self.forget_new)
 
     def allow(self) -> None:
-        """Call it before each call, which may be the one that imports the compiler."""
+        """Lifts Dynamo's limits until the restore.
+
+        Call it before each call of the function, which may be the one that imports the compiler.
+        """
         if self._is_unlimited or not _is_in_use():
             return
         self._is_unlimited = True
@@ -83,7 +87,7 @@ class Recompilations:
             setattr(config, name, value)
 
     def forget_new(self) -> bool:
-        """A function that has gained versions loses all, and starts afresh at its next call."""
+        """Drops all versions of each function that has gained some, and returns whether any had."""
         grown = [x for x, count in _compiled_versions().items() if count > self._before.get(x, 0)]
         for code in grown:
             _forget(code)

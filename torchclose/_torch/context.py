@@ -26,7 +26,10 @@ _INHERITED_FUNCTION_HOOKS = (
 
 
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """As torch.compiler.disable, which would take seconds to import the compiler."""
+    """Keeps torch.compile out of a function, as torch.compiler.disable does.
+
+    That one would take seconds to import the compiler.
+    """
     disabled = (optional("torch._disable_dynamo") or torch.compiler.disable)(function)
 
     @functools.wraps(function)
@@ -77,12 +80,16 @@ def _suspended(suspenders: list[Callable[[], Any]]) -> Iterator[None]:
 
 
 def isolated() -> contextlib.AbstractContextManager[None]:
-    """Suspends modes (the default device is one), transforms, autocast and torch.jit.trace."""
+    """Returns a context that suspends modes, transforms, autocast and torch.jit.trace.
+
+    The default device is one such mode.
+    """
     present = [x for name, x in _SURROUNDINGS.items() if (is_on := optional(name)) and is_on()]
     return _suspended(present) if present else contextlib.nullcontext()
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a wrapper that a transform of torch.func has made."""
     is_wrapped = optional("torch._C._functorch.is_functorch_wrapped_tensor")
     return bool(is_wrapped and is_wrapped(tensor))
 
@@ -92,7 +99,10 @@ def _functorch(name: str, tensor: torch.Tensor) -> Any:
 
 
 def _unwrapped(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int | None]]:
-    """What is inside the transforms' wrappers, and for each dimension the vmap that it is for."""
+    """Returns the tensor inside the transforms' wrappers, and the vmap level of each dimension.
+
+    The level is None for a dimension that the wrapped tensor has too.
+    """
     levels: list[int | None] = [None] * tensor.dim()
     while is_transformed(tensor):
         if _functorch("is_batchedtensor", tensor):
@@ -106,7 +116,10 @@ def _unwrapped(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int | None]]:
 
 
 def has_own_operators(tensor: torch.Tensor) -> bool:
-    """Whether this is a subclass that overrides a dispatch hook: its data may mean anything."""
+    """Whether a tensor's class overrides a dispatch hook, so that its data may mean anything.
+
+    A DTensor does not count, since the operators know it.
+    """
     kind = type(_unwrapped(tensor)[0] if is_transformed(tensor) else tensor)
     if kind is torch.Tensor or is_sharded(tensor):
         return False
@@ -126,9 +139,10 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 def plain_samples(
     tensors: Sequence[torch.Tensor | None],
 ) -> Iterator[tuple[Index, list[torch.Tensor | None]]]:
-    """The tensors without wrappers or graph: once, or under vmap once for each sample's index.
+    """Yields an index and the tensors without wrappers or graph, for each sample under vmap.
 
-    Call it `isolated`, on tensors that have no operators of their own.
+    Outside of vmap it yields once, with the index (). Call it `isolated`, on tensors that have no
+    operators of their own.
     """
     unwrapped = [(None, []) if tensor is None else _unwrapped(tensor) for tensor in tensors]
     batches = {

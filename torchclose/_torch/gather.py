@@ -14,7 +14,10 @@ _INDEXED_AS_THEY_ARE = {
 
 
 def take(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """As torch.take, but for every dtype and device, and with no copy of a lazy view."""
+    """Returns the elements at row-major `positions`, on the tensor's device.
+
+    Unlike torch.take, it serves every dtype and device, and does not copy a lazy view.
+    """
     if tensor.is_conj():
         return take(tensor.conj(), positions).conj().resolve_conj()
     if tensor.is_neg():

@@ -12,7 +12,7 @@ Edge = tuple[Any, int]
 
 
 def nodes_under(outputs: Iterable[torch.Tensor]) -> list[Any]:
-    """Each node once, in an order that depends on the graph alone."""
+    """Returns each node of the outputs' graph once, in an order that depends on the graph alone."""
     pending = [output.grad_fn for output in outputs if output.grad_fn]
     seen = dict.fromkeys(pending)
     while pending:
@@ -24,7 +24,7 @@ def nodes_under(outputs: Iterable[torch.Tensor]) -> list[Any]:
 
 
 def leaves_under(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors with no history of their own that get a gradient from these outputs."""
+    """Returns the tensors with no history of their own that get a gradient from these outputs."""
     outputs = list(outputs)
     found = [x for x in outputs if x.is_leaf and x.requires_grad]
     found += [node.variable for node in nodes_under(outputs) if hasattr(node, "variable")]
@@ -32,12 +32,12 @@ def leaves_under(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
-    """Where the gradient of a tensor that requires one goes."""
+    """Returns the edge that takes the gradient of a tensor which requires one."""
     return tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node, tensor.output_nr
 
 
 def shared_edges(outputs: list[torch.Tensor], others: list[torch.Tensor]) -> list[Edge]:
-    """Where the graph of `outputs` runs into that of `others`.
+    """Returns the edges at which the graph of `outputs` runs into that of `others`.
 
     For two calls of one function, these lead to the tensors that were there before the calls.
     """
@@ -49,7 +49,7 @@ def shared_edges(outputs: list[torch.Tensor], others: list[torch.Tensor]) -> lis
 
 
 def cut_history(tensor: torch.Tensor, on_restore: Callable[..., None]) -> None:
-    """The tensor still gets its gradient, but passes none on until it is restored."""
+    """Keeps a tensor from passing its gradient on, until the restore. It still gets its own."""
     node, number = edge_of(tensor)
     numbers = {number}
     on_restore(numbers.clear)  # an interrupt may keep the hook from being removed
@@ -61,7 +61,7 @@ def cut_history(tensor: torch.Tensor, on_restore: Callable[..., None]) -> None:
 
 
 def dtypes_into(nodes: Iterable[Any]) -> set[torch.dtype]:
-    """Of the gradients that these nodes of a graph take."""
+    """Returns the dtypes of the gradients that these nodes of a graph take."""
     try:
         entries = [entry for node in nodes for entry in node._input_metadata]
     except AttributeError:

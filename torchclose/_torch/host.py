@@ -37,13 +37,14 @@ def _warn_once(device_type: str, cause: str | None) -> None:
 
 
 def warn_of_copies(device: torch.device) -> None:
+    """Warns that a device's tensors go to the host, once for each type of device and cause."""
     if not _is_quiet.get():
         _warn_once(device.type, why_no_kernel(device))
 
 
 @contextlib.contextmanager
 def without_warning() -> Iterator[None]:
-    """For a suite that did not call us itself, and may count a warning as a failure."""
+    """Silences that warning, for a suite that did not call us and may fail on any warning."""
     token = _is_quiet.set(True)
     try:
         yield
@@ -52,7 +53,7 @@ def without_warning() -> Iterator[None]:
 
 
 def _checked_shape(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Size:
-    """Makes the operator's own checks, and raises its errors."""
+    """Returns the broadcast shape. It makes the operator's own checks, and raises its errors."""
     device = device_for(a, b)
 
     def described(name: str, value: Any) -> Any:
@@ -97,7 +98,7 @@ def _compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
 
 
 def allclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
-    """The operator, for any device. Without a kernel, its result is on the CPU."""
+    """Runs the allclose operator for any device. Without a kernel, the result is on the CPU."""
     if has_kernel(device_for(a, b)):
         return operators.allclose(a, b, *tolerance)
     warn_of_copies(device_for(a, b))
@@ -105,7 +106,7 @@ def allclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Te
 
 
 def compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
-    """Runs the compare operator, on the host if the device has no kernel."""
+    """Runs the compare operator for any device. Without a kernel, the results are on the CPU."""
     if has_kernel(device_for(a, b)):
         return _ops.compare(a, b, *tolerance)
     warn_of_copies(device_for(a, b))
@@ -113,6 +114,8 @@ def compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
 
 
 def _kernel(function: Callable[..., Any], stays_on_host: bool = False) -> Callable[..., Any]:
+    """Wraps one of the functions above as a kernel, with the operators' arguments and defaults."""
+
     def run(
         a: torch.Tensor, b: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, *rest: Any
     ) -> Any:

@@ -45,6 +45,7 @@ _destroy = _private("library.Library._destroy")
 
 
 def patch(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
+    """Sets an attribute of `owner` until `undo` is closed."""
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
@@ -60,7 +61,7 @@ def _is_no_container(node: Any) -> bool:
 
 
 def never_compiled(function: _F) -> _F:
-    """Unlike torch.compiler.disable, this adds no frame and breaks no graph."""
+    """Marks a function so that Dynamo skips it, which adds no frame and breaks no graph."""
     _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
     return function
 
@@ -120,13 +121,16 @@ def is_watched(*operands: Any) -> bool:
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """As `isolated`, and no subclass hears of an attribute that is read."""
+    """Works as `isolated`, and also keeps subclasses from hearing that an attribute is read."""
     with isolated(), _no_subclass_hooks():
         yield
 
 
 def as_the_kernel_saw(args: tuple[Any, ...]) -> list[Any]:
-    """By then a subclass has had its turn, and only its data counts."""
+    """Returns an operator's arguments with each subclass replaced by its plain data.
+
+    When a kernel runs, a subclass has had its turn, and only its data counts.
+    """
     return [
         x.as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) and has_own_operators(x) else x
         for x in args
@@ -134,7 +138,11 @@ def as_the_kernel_saw(args: tuple[Any, ...]) -> list[Any]:
 
 
 class Snapshot:
-    """A tree whose tensors are to be read later. Small ones are copied, and large ones watched."""
+    """A tree whose tensors are to be read later, as `tree`.
+
+    Small tensors are copied. Large ones are shared, and `is_stale` tells whether one of them has
+    been written to since.
+    """
 
     def __init__(self, tree: Any) -> None:
         self._spare_bytes = _COPIED_BYTES
@@ -166,6 +174,7 @@ class AssertEqualPairs(threading.local):
     _calls: list[tuple[Any, Any]] | None = None
 
     def install(self, module: ModuleType, undo: contextlib.ExitStack) -> bool:
+        """Starts to watch TestCase's module, and returns False if this torch does not allow it."""
         original: Any = getattr(module, "not_close_error_metas", None)
         if original is None or adapter.MISSING:
             return False
@@ -181,6 +190,7 @@ class AssertEqualPairs(threading.local):
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
+        """Records the comparisons that this thread makes inside the context."""
         self._calls = []
         try:
             yield
@@ -188,5 +198,6 @@ class AssertEqualPairs(threading.local):
             self._calls = None
 
     def pairs(self) -> list[Any]:
+        """Returns the pairs with values of the first comparison inside `noted`."""
         calls = (self._calls or [])[:1]
         return [pair for args, given in calls for pair in adapter.pairs_with_values(*args, **given)]

@@ -60,6 +60,7 @@ def _push(handler: Handler) -> None:
 
 
 def can_intercept() -> bool:
+    """Whether this torch has the private names that `intercepted` needs."""
     try:
         _mode_class(), _depth()
     except MissingInTorch:
@@ -96,19 +97,19 @@ def run_from_inside(handler: Handler, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def run_plainly(func: Any, args: Any, kwargs: Any) -> Any:
-    """The handler that changes nothing."""
+    """Runs an operator as it is. This is the handler that changes nothing."""
     return func(*args, **kwargs)
 
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """An operator's arguments and results nest only in lists and tuples."""
+    """Applies `change` to each leaf of an operator's arguments or results, keeping the nesting."""
     if type(value) in (list, tuple):
         return type(value)([mapped(change, item) for item in value])
     return change(value)
 
 
 def tensors_in(*values: Any) -> list[torch.Tensor]:
-    """Of an operator's arguments or results."""
+    """Returns the tensors among an operator's arguments or results, also in lists and tuples."""
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -120,7 +121,7 @@ def tensors_in(*values: Any) -> list[torch.Tensor]:
 
 @functools.cache
 def _places(func: Any) -> dict[str, tuple[int, bool]]:
-    """Each argument's position, and whether the schema says that it is written."""
+    """Returns each argument's position by its name, and whether the schema says it is written."""
     schema = getattr(func, "_schema", None)  # a higher-order operator has none
     return {
         argument.name: (position, bool(argument.alias_info and argument.alias_info.is_write))
@@ -129,6 +130,7 @@ def _places(func: Any) -> dict[str, tuple[int, bool]]:
 
 
 def argument_of(func: Any, args: Any, kwargs: Any, name: str, default: Any = None) -> Any:
+    """Returns the argument that an operator's schema calls `name`, or else `default`."""
     position, _ = _places(func).get(name, (len(args), False))
     return args[position] if position < len(args) else kwargs.get(name, default)
 
@@ -143,6 +145,6 @@ def _written_names(func: Any, is_training: bool) -> list[str]:
 
 
 def written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """The tensors whose values an operator may change."""
+    """Returns the tensors among its arguments whose values an operator may change."""
     names = _written_names(func, bool(argument_of(func, args, kwargs, "training")))
     return tensors_in(*(argument_of(func, args, kwargs, x) for x in names)) if names else []

@@ -18,7 +18,7 @@ MeshKey = tuple[int, tuple[int, ...], tuple[int, ...], int, str]
 
 
 def dtensors_in(*trees: Any) -> list[Any]:
-    """Needs no agreement between the trees, whose structures may differ."""
+    """Returns the DTensors in some trees, whose structures may differ."""
     if DTENSOR_MODULE not in sys.modules or not (dist.is_available() and dist.is_initialized()):
         return []
     walk = Walk(trees, "the inputs", is_leaf=lambda node: not is_container(node))
@@ -26,7 +26,11 @@ def dtensors_in(*trees: Any) -> list[Any]:
 
 
 class Ranks:
-    """Those of some meshes. Every method but `key` is a collective."""
+    """The ranks that share one of some device meshes with this one.
+
+    `poll` and `gather` are collectives, which all of those ranks must call in the same order.
+    `keys` lists the meshes that this rank belongs to.
+    """
 
     def __init__(self, meshes: Sequence[Any]) -> None:
         self._keys: dict[int, MeshKey] = {}
@@ -34,6 +38,7 @@ class Ranks:
         self.keys = sorted(self._meshes)
 
     def key(self, mesh: Any) -> MeshKey:
+        """Returns a key for a mesh that is the same on all of its ranks."""
         if id(mesh) not in self._keys:
             ranks = mesh.mesh.flatten().tolist()
             offsets = tuple(rank - min(ranks) for rank in ranks)
@@ -42,11 +47,11 @@ class Ranks:
         return self._keys[id(mesh)]
 
     def _meshes_in_turn(self) -> list[MeshKey]:
-        """Twice round, so that what the last mesh found out also reaches the first."""
+        """Lists the meshes twice, so that what the last one found out also reaches the first."""
         return self.keys * min(len(self.keys), 2)
 
     def poll(self, flag: bool, plans: Mapping[MeshKey, str]) -> tuple[bool, bool]:
-        """Whether any rank's flag is set, and whether the ranks of any mesh differ in its plan."""
+        """Returns whether any rank's flag is set, and whether a mesh's ranks differ in `plans`."""
         differ = False
         for key in self._meshes_in_turn():
             mesh = self._meshes[key]
@@ -59,7 +64,7 @@ class Ranks:
         return flag, differ
 
     def gather(self, value: _T) -> dict[int, _T]:
-        """Each rank's value."""
+        """Returns every rank's value by its rank. The values must be picklable."""
         values = {dist.get_rank(): value}
         for key in self._meshes_in_turn():
             for group in self._meshes[key].get_all_groups():

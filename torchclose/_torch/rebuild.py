@@ -18,6 +18,7 @@ def typed_storage(data: torch.Tensor, dtype: torch.dtype) -> Any:
 
 
 def rebuilt(kind: str, arguments: Callable[[], Any]) -> torch.Tensor:
+    """Calls PyTorch's function that rebuilds this kind of tensor, and validates a sparse result."""
     with warnings.catch_warnings(), torch.sparse.check_sparse_tensor_invariants():
         warnings.simplefilter("ignore")  # about deprecated and experimental kinds of tensor
         tensor: torch.Tensor = required(PREFIX + kind, _FEATURE)(*arguments())

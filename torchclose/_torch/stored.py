@@ -8,20 +8,20 @@ COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse
 
 
 def _uncoalesced(tensor: torch.Tensor, part: str) -> torch.Tensor:
-    """The public `values` and `indices` refuse a tensor that is not coalesced."""
+    """Returns a COO tensor's "values" or "indices", even if the tensor is not coalesced."""
     found: torch.Tensor = required(f"torch.Tensor._{part}", "checking a sparse tensor")(tensor)
     return found
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Shares their memory, but not the tensor's history or its version counter."""
+    """Returns the values that a tensor stores, in its memory but without its history or version."""
     if tensor.layout == torch.strided:
         return tensor.data
     return (_uncoalesced(tensor.data, "values") if tensor.is_sparse else tensor.data.values()).data
 
 
 def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """A tensor like this one, which stores `values`."""
+    """Returns a tensor with the layout and the indices of `tensor`, which stores `values`."""
     if tensor.layout == torch.strided:
         return values
     tensor = tensor.detach()
@@ -46,7 +46,10 @@ def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 
 def values_at(source: torch.Tensor, pattern: torch.Tensor) -> torch.Tensor:
-    """The elements of `source`, of any layout, where `pattern` stores values, in their order."""
+    """Returns the elements of `source` at which `pattern` stores values, in the pattern's order.
+
+    Both tensors may have any layout.
+    """
     if pattern.layout == torch.strided:
         return source.to_dense()
     stored = stored_values(pattern)

@@ -18,7 +18,7 @@ _BatchDims = tuple[int | None, ...]
 
 
 def _batch_first(size: int, dims: _BatchDims, arguments: tuple[Any, ...]) -> list[Any]:
-    """The arguments, each tensor as a view with the batch in front and the operands' rank."""
+    """Returns the arguments, each tensor as a view with the batch first and the operands' rank."""
     operands = arguments[:2]
     rank = max(x.dim() + (dim is None) for x, dim in zip(operands, dims, strict=False))
     device = device_for(*operands)

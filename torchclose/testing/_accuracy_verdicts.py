@@ -1,4 +1,4 @@
-"""What `baseline=` and `max_relative_l2=` have against a tensor, from its measured accuracy."""
+"""The verdicts of `baseline=` and `max_relative_l2=`, from a tensor's measured accuracy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ __tracebackhide__ = True
 
 
 class ExcessError(NamedTuple):
-    """An error of the tensor, or of a part of it, beside what it may be."""
+    """An error of a tensor, or of a part of it, that is larger than allowed, for a message."""
 
     name: str
     error: float
@@ -78,6 +78,10 @@ def _band_name(band: Finding) -> str:
 
 
 def against_baseline(found: Accuracy, factor: float, namer: SliceNamer) -> CheckVerdict:
+    """Judges whether actual's errors are at most `factor` times those of the baseline.
+
+    The verdict is "cannot tell" if the baseline is so poor that a pass would mean nothing.
+    """
     # A NaN is wrong whatever the baseline is worth.
     if not found.nonfinite and not (fitness := baseline.fitness(found, factor)):
         return CheckVerdict(fitness.outcome, fitness.reason)
@@ -104,6 +108,7 @@ def _share(error: float, limit: float) -> float:
 
 
 def against_limit(found: Accuracy, limit: float, namer: SliceNamer) -> CheckVerdict:
+    """Judges whether the relative L2 error is at most `limit`, and hides no wrong slice or band."""
     of_whole = _share(found.l2.error, limit)
     if not found.l2.error <= limit:
         name = _without_fills("Relative L2 error", found)

@@ -33,7 +33,10 @@ _DIFFERENT_CALLS = Message(
 
 
 def _order(id: ItemId) -> tuple[tuple[int, Any], ...]:
-    """Where keys cannot be sorted, PyTorch goes by their hashes, which differ between ranks."""
+    """Returns a key that sorts paths alike on all ranks.
+
+    Where a mapping's keys cannot be sorted, PyTorch goes by their hashes, which differ by rank.
+    """
     return tuple(
         (0, key) if isinstance(key, int) else (1, key if isinstance(key, str) else "") for key in id
     )
@@ -48,7 +51,7 @@ def _message_of(error: Exception) -> Message:
 
 
 def _plan(item: Item, check: Check) -> str:
-    """All that decides which collectives a check makes."""
+    """Describes all that decides which collectives a check makes, for the ranks to compare."""
     tensors = check.actual, check.expected, *item.options
     described = [
         None if x is None else (tuple(x.shape), x.dtype, getattr(x, "placements", None))
@@ -58,7 +61,7 @@ def _plan(item: Item, check: Check) -> str:
 
 
 def _on_shards(item: Item, check: Check) -> Check | None:
-    """A check of this rank's shards, if all of those together amount to the given one."""
+    """Returns a check of this rank's shards, or None unless all of those amount to `check`."""
     actual: Any = check.actual
     expected: Any = check.expected
     if (
@@ -79,7 +82,7 @@ def _on_shards(item: Item, check: Check) -> Check | None:
 
 @dataclass
 class _RankWork:
-    """This rank's part of the work."""
+    """What this rank has found so far, and which items it must still judge with other ranks."""
 
     error: Message | None = None
     found: list[Wording] = field(default_factory=list)
@@ -104,6 +107,7 @@ class _RankWork:
             return [measure(check) for check in local if check]
 
     def work_alone(self, items: list[Item], ranks: Ranks) -> None:
+        """Judges the plain items and this rank's shards, without any collective."""
         items = sorted(items, key=lambda item: _order(item.id))
         sharded = (item for item in items if is_sharded(item.pair.actual))
         measured = [x for item in sharded for x in self._add_sharded(item, ranks)]
@@ -113,6 +117,7 @@ class _RankWork:
         self.found += worded(failures([x for x in items if not is_sharded(x.pair.actual)]))
 
     def work_together(self) -> None:
+        """Judges and words the DTensors as wholes. Every rank must call it, with the same plans."""
         # The ranks of one mesh get the same figures, so they also stop at the same point.
         for key in sorted(self.sharded):
             try:
@@ -121,7 +126,7 @@ class _RankWork:
                 self.error = self.error or _message_of(error)
 
     def outcome(self) -> tuple[Any, Message] | None:
-        """With a key that puts first the one that all ranks should raise."""
+        """Returns this rank's message, if any, with a key. All ranks raise that of the least."""
         if self.error:
             return (), self.error
         self.found.sort(key=lambda wording: _order(wording.id))
@@ -131,6 +136,10 @@ class _RankWork:
 def judge_across_ranks(
     actual: Any, expected: Any, request: Keywords, meshes: Sequence[Any]
 ) -> Message | None:
+    """Judges two trees that hold DTensors of `meshes`, and returns a failure's message or None.
+
+    Every rank of those meshes must call it, and all get the same result.
+    """
     with isolated():
         ranks = Ranks(meshes)
     work = _RankWork()

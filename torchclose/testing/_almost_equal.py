@@ -26,7 +26,10 @@ _TOLERANCES_OF_MXNET = {
 
 
 def _own_tolerances(dtype: torch.dtype) -> tuple[float, float] | None:
-    """For the dtypes that MXNet lacks. An atol like its own would pass zeros for a softmax."""
+    """Returns the rtol and atol for a dtype that MXNet lacks, and None for any other.
+
+    An atol like MXNet's own would pass zeros for a softmax.
+    """
     if dtype == torch.bfloat16:
         return 5e-2, 1e-5  # a few roundings, and the atol of assert_close
     if is_float8(dtype):
@@ -62,6 +65,7 @@ def _operand(value: Any, name: str) -> torch.Tensor:
 def operands_and_tolerances(
     a: Any, b: Any, rtol: float | None, atol: float | None
 ) -> tuple[torch.Tensor, torch.Tensor, float, float]:
+    """Returns the arguments of assert_almost_equal as two tensors, an rtol and an atol."""
     with isolated():
         a, b = _operand(a, "a"), _operand(b, "b")
     usual_rtol, usual_atol = _default_tolerances(a.dtype, b.dtype)

@@ -30,6 +30,11 @@ def _warn_once(text: str) -> None:
 
 
 def leave_to_pytorch(actual: Any, expected: Any, request: Keywords, msg: _Msg) -> None:
+    """Stands in for our assertion under a torch that lacks the private names which it needs.
+
+    It warns once and calls PyTorch's assert_close, or raises RuntimeError for a call that PyTorch
+    could not judge.
+    """
     cause = f"torchclose: torch {torch.__version__} no longer has or uses {adapter.MISSING}"
     if not request.judges_as_pytorch() or dtensors_in(actual, expected):
         raise RuntimeError(
@@ -44,6 +49,10 @@ def leave_to_pytorch(actual: Any, expected: Any, request: Keywords, msg: _Msg) -
 def _outcome(
     actual: Any, expected: Any, msg: _Msg, known_to_fail: bool, **keywords: Any
 ) -> Message | None:
+    """Judges any call to assert_close, and returns the message of its failure, or None.
+
+    `known_to_fail` says that the quick path has already found a mismatch of values.
+    """
     request = Keywords(**keywords)
     if adapter.MISSING:
         leave_to_pytorch(actual, expected, request, msg)

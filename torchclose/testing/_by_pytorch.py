@@ -22,7 +22,7 @@ def _close(a: torch.Tensor, b: torch.Tensor, pair: Any, symmetric: bool) -> torc
 
 
 def _shards(pair: Any, request: Keywords) -> Any:
-    """On DTensors PyTorch would make collectives of its own."""
+    """Returns the pair of this rank's shards, since on DTensors PyTorch would make collectives."""
     actual, expected = pair.actual, pair.expected
     if actual.placements != expected.placements:
         raise TypeError(
@@ -34,7 +34,11 @@ def _shards(pair: Any, request: Keywords) -> Any:
 
 
 def judge_with_pytorch(pair: Any, request: Keywords, has_options: bool, what: str) -> None:
-    """Raises Rejection for a mismatch. `what` names the trait that keeps our kernels out."""
+    """Judges a pair with PyTorch's own operators, and raises Rejection for a mismatch.
+
+    It raises TypeError for a keyword that needs our kernels. `what` names the trait that keeps
+    those kernels out, for that error.
+    """
     pair = _shards(pair, request) if is_sharded(pair.actual) else pair
     fraction = request.criteria.max_mismatch_fraction
     if has_options or request.criteria != Criteria(max_mismatch_fraction=fraction):

@@ -11,7 +11,10 @@ from .._torch.adapter import Identifier
 
 @dataclass(frozen=True)
 class Criteria:
-    """What must hold, beside the tolerance or in its place."""
+    """What must hold of a pair, beside the tolerance for each element or in its place.
+
+    `elementwise` says whether that tolerance applies. A bound that is None does not apply.
+    """
 
     elementwise: bool = True
     max_mismatch_fraction: float = 0.0
@@ -24,9 +27,10 @@ EVERY_ELEMENT = Criteria()
 
 @dataclass(frozen=True)
 class Check:
-    """Its tensors are plain and strided, or DTensors, and have dtypes that the kernels read.
+    """One comparison of two tensors, with all that is needed to measure it and to word a failure.
 
-    They lie on one device and have one shape, except that any may be a 0-d tensor on the host.
+    Its tensors are plain and strided, or DTensors, and have dtypes that the kernels read. They lie
+    on one device and have one shape, except that any may be a 0-d tensor on the host.
     """
 
     actual: torch.Tensor

@@ -34,6 +34,11 @@ _NOTHING_SELECTED = CheckVerdict(
 
 @dataclass
 class Measurement(Readings):
+    """The operators' results for one check. Those that its criteria do not need stay None.
+
+    They are tensors on the check's device at first, and lists of numbers after `read`.
+    """
+
     criteria: Criteria
     namer: SliceNamer
     mask_is_empty: Any = None
@@ -45,15 +50,16 @@ class Measurement(Readings):
 
 
 def comparison(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Comparison:
-    """Waits for the device."""
+    """Returns the statistics of two tensors on any device, after waiting for that device."""
     counts, figures = map(local, host.compare(actual, expected, tolerance))
     return read_statistics(counts, figures, actual, expected)
 
 
 def of_integers(check: Check) -> Check | None:
-    """What takes the check's place if it would judge integers by their size, which says nothing.
+    """Returns an exact check in place of one that would judge integers by size, or else None.
 
-    Each must equal that of expected or of the baseline, which may have broken a tie another way.
+    The size of an index or a code says nothing. Each integer must equal that of expected or of the
+    baseline, which may have broken a tie another way.
     """
     if check.criteria.elementwise or not (
         is_integer(check.dtype) and is_integer(check.expected.dtype)
@@ -67,6 +73,7 @@ def of_integers(check: Check) -> Check | None:
 
 
 def measure(check: Check) -> Measurement:
+    """Starts the folds that a check's criteria need, and does not wait for their results."""
     check = of_integers(check) or check
     actual, expected, tolerance = check.actual, check.expected, check.tolerance
     criteria, mask = check.criteria, tolerance.mask
@@ -103,7 +110,7 @@ def _elements_fail(found: Measurement) -> bool:
 
 
 def judge(found: Measurement) -> CheckVerdict:
-    """For a measurement that has been read."""
+    """Returns the verdict on a measurement that has been read. It touches no tensor."""
     criteria = found.criteria
     if found.mask_is_empty == [True]:
         return _NOTHING_SELECTED
@@ -137,7 +144,7 @@ def judge(found: Measurement) -> CheckVerdict:
 def _tolerances_to_try(
     check: Check, verdict: CheckVerdict, bare: Tolerance
 ) -> Iterator[tuple[float, float]]:
-    """The first passes all errors of the allowed size."""
+    """Yields pairs of rtol and atol, of which the first passes all errors of the allowed size."""
     factor, size = check.criteria.baseline_factor, verdict.typical_size
     if check.baseline is None or factor is None:
         rtol = check.criteria.max_relative_l2 or 0.0
@@ -154,7 +161,11 @@ def _tolerances_to_try(
 
 
 def locate(check: Check, verdict: CheckVerdict) -> tuple[Tolerance, Comparison] | None:
-    """A tolerance that tells the wrong elements from the right ones, if there is one."""
+    """Finds a tolerance that tells the wrong elements from the right ones, for the diagnosis.
+
+    It is for a check that has failed a bound on the whole tensor. It returns the tolerance and the
+    comparison under it, or None if no tolerance singles out wrong elements.
+    """
     bare = Tolerance(0, 0, check.tolerance.equal_nan, mask=check.tolerance.mask)
     for rtol, atol in _tolerances_to_try(check, verdict, bare):
         tolerance = bare._replace(rtol=float(round_up(rtol)), atol=float(round_up(atol)))

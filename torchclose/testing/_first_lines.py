@@ -26,6 +26,7 @@ def _atol_at(index: Index, shape: torch.Size, tolerance: Tolerance) -> object:
 
 
 def first_lines(notable: Notable, check: Check, found: Comparison) -> str:
+    """Returns the lines with which PyTorch's assert_close would report this failed check."""
     shape, dtype, tolerance = check.shape, check.dtype, check.tolerance
     first, absolute, relative = notable.first[0], notable.by_absolute[0], notable.by_relative[0]
     rtol, atol = tolerance.rtol, _atol_at(absolute.index, shape, tolerance)

@@ -17,10 +17,12 @@ __tracebackhide__ = True
 
 
 def refuse(kind: type[Exception], id: ItemId, name: str, wanted: str, got: object) -> NoReturn:
+    """Raises `kind` for the entry of the keyword `name` at the path `id`."""
     raise kind(f"torchclose: expected `{name}`{path_name(id)} {wanted}, but got {got}")
 
 
 def is_wider(dtype: torch.dtype, other: torch.dtype) -> bool:
+    """Whether `dtype` is of the same kind as `other`, and has more bytes."""
     kinds = {(each.is_floating_point, each.is_complex) for each in (dtype, other)}
     return len(kinds) == 1 and dtype.itemsize > other.itemsize
 
@@ -30,7 +32,10 @@ def _child(node: Any, key: Any) -> Any:
 
 
 def _at(name: str, tree: Any, actual: Any, id: ItemId, may_stop_short: bool) -> Any:
-    """The tree's entry for a leaf of `actual`. One that stops short serves all leaves below it."""
+    """Returns the entry of the keyword's `tree` for the leaf of `actual` at the path `id`.
+
+    If `may_stop_short`, an entry higher up serves all the leaves below it.
+    """
     for depth, key in enumerate(id):
         if not is_container(tree):
             if may_stop_short:
@@ -67,12 +72,15 @@ def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
 
 
 class LeafOptions(NamedTuple):
+    """The mask, the tensor atol and the baseline for one leaf. Each is None if not given."""
+
     mask: torch.Tensor | None = None
     atol: torch.Tensor | None = None
     baseline: torch.Tensor | None = None
 
     @staticmethod
     def of(request: Keywords, actual: Any, id: ItemId) -> "LeafOptions":
+        """Looks up the options for the leaf of `actual` at `id`. Without any, it is NO_OPTIONS."""
         mask = atol = baseline = None
         if (entry := _at("mask", request.mask, actual, id, True)) is not None:
             mask = _tensor("mask", entry, id)
@@ -87,7 +95,7 @@ class LeafOptions(NamedTuple):
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
 
     def validate(self, actual: torch.Tensor, request: Keywords, id: ItemId) -> None:
-        """All are strided by now."""
+        """Raises ValueError or TypeError unless each option fits `actual`. All must be strided."""
         shape = tuple(actual.shape)
         for name, tensor in self.given().items():
             if name == "baseline":

@@ -27,7 +27,10 @@ _SUMMARY_WIDTH = 120
 
 
 class Wording(NamedTuple):
-    """Of one failure. Unlike a Failure it holds no tensor, so that ranks can exchange it."""
+    """The texts of one failure. Unlike a Failure it holds no tensor, so ranks can exchange it.
+
+    `summary` is its line in a list of failures. `opening` and `details` make its whole message.
+    """
 
     id: ItemId
     kind: type[Exception] = AssertionError
@@ -46,7 +49,7 @@ class Message(NamedTuple):
 
     @staticmethod
     def of_structure(rejection: adapter.Rejection) -> "Message":
-        """As in PyTorch, `msg` does not apply to it."""
+        """Returns the message for trees that differ in structure, which `msg` does not replace."""
         return Message(rejection.type, adapter.with_item(rejection.msg, rejection.id))
 
     @property
@@ -54,21 +57,24 @@ class Message(NamedTuple):
         return _paragraphs(self.opening, self.details)
 
     def error(self, msg: str | Callable[[str], str] | None = None) -> Exception:
+        """Returns the exception, with the caller's `msg` applied as PyTorch would apply it."""
         if self.takes_msg and isinstance(msg, str):
             return self.kind(msg)
         return self.kind(msg(self.text) if self.takes_msg and callable(msg) else self.text)
 
 
 def worded(failures: Sequence[Failure], explained: bool = True) -> list[Wording]:
-    """Only the first gets more than a summary, and only those that a message lists get that.
+    """Returns a Wording for each failure. On DTensors it makes collectives.
 
-    On DTensors it makes collectives.
+    Only the failures that a message lists get a summary. Only the first gets a diagnosis, and only
+    if `explained` is set.
     """
     listed = [_wording(x, explained and not at) for at, x in enumerate(failures[:_ITEMS_SHOWN])]
     return listed + [Wording(failure.id) for failure in failures[_ITEMS_SHOWN:]]
 
 
 def message(wordings: Sequence[Wording]) -> Message:
+    """Joins one or more failures into a message: the first in full, and a short list of all."""
     first, details = wordings[0], wordings[0].details
     if len(wordings) > 1:
         shown = wordings if len(wordings) <= _ITEMS_SHOWN else wordings[: _ITEMS_SHOWN - 1]
@@ -84,7 +90,7 @@ def message(wordings: Sequence[Wording]) -> Message:
 
 
 def text_of_mismatch(check: Check) -> str:
-    """For a check that is known to fail a tolerance of ours, so no other is suggested."""
+    """Returns the message for a check that fails a tolerance of ours, and suggests no other."""
     with isolated():
         found = comparison(check.actual, check.expected, check.tolerance)
         notable, lines = _diagnosis(check, found, tolerance_was_given=False)
@@ -116,6 +122,7 @@ def _why_exact(check: Check) -> str:
 def _of_elements(
     check: Check, verdict: CheckVerdict, explained: bool, *notes: str
 ) -> tuple[str, str, str]:
+    """Returns the summary, opening and details for elements beyond their tolerance."""
     found = comparison(check.actual, check.expected, check.tolerance)
     if not check.shape and not check.diagnosed:  # two numbers
         opening = _first_lines(check, found, None)
@@ -129,6 +136,7 @@ def _of_elements(
 
 
 def _of_the_whole(check: Check, verdict: CheckVerdict, explained: bool) -> tuple[str, str, str]:
+    """Returns the summary, opening and details for a failure of `baseline=` or of the L2 bound."""
     lines = [each.line() for each in verdict.excesses]
     summary = verdict.reason
     if verdict.nonfinite:

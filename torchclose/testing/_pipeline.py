@@ -25,7 +25,11 @@ MAX_DEPTH = 500
 
 @dataclass(frozen=True)
 class Failure:
-    """An item that does not pass, for its values or, if it has a `rejection`, before them."""
+    """An item that does not pass. It holds no text yet, and no copy of a tensor.
+
+    If it has a `rejection`, it failed before its values were measured, as for differing shapes.
+    Otherwise `verdict` is that of the first of its checks that failed.
+    """
 
     item: Item
     verdict: CheckVerdict
@@ -37,7 +41,7 @@ class Failure:
         return self.item.id
 
     def check(self) -> Check:
-        """Prepared again, since a tree's converted copies might not all fit in memory."""
+        """Prepares the failed check again, since a tree's converted copies might not all fit."""
         return prepare(self.item)[self.position]
 
 
@@ -55,7 +59,11 @@ def _pairs(actual: Any, expected: Any, extended: bool, request: Keywords) -> lis
 
 
 def walk(actual: Any, expected: Any, request: Keywords) -> list[Item]:
-    """Pairs the leaves of two trees. Raises Rejection if their structures differ."""
+    """Pairs the leaves of two trees, in PyTorch's order, and reads no value of a tensor.
+
+    It raises Rejection if the structures differ, and ValueError or TypeError if the trees are too
+    deep, or if a keyword does not fit them.
+    """
     extended = not request.judges_as_pytorch()
     items = []
     for pair in _pairs(actual, expected, extended, request):

@@ -69,7 +69,11 @@ def _collect(actual: Any, expected: Any, pairs: list[_Pair], numbers: _Numbers) 
 def plain_verdict(
     actual: Any, expected: Any, rtol: Any, atol: Any, equal_nan: bool, symmetric: bool
 ) -> bool | None:
-    """None for any other call. It waits once for each device."""
+    """Returns whether two trees of plain values are close, or None if the full path must decide.
+
+    Plain values are tensors, arrays and numbers whose shapes, dtypes and devices match. It never
+    raises, and waits once for each device.
+    """
     by_default = rtol is None and atol is None
     is_given = isinstance(rtol, _NUMBERS) and isinstance(atol, _NUMBERS)
     if is_dynamo_compiling() or adapter.MISSING or not (by_default or is_given):
@@ -95,7 +99,10 @@ def plain_verdict(
 
 
 def passes_baseline(actual: Any, expected: Any, baseline: Any, equal_nan: bool) -> bool:
-    """For three plain tensors of real numbers. False decides nothing."""
+    """Whether three plain tensors of real numbers pass `baseline=` with the default factor.
+
+    False decides nothing, and leaves the call to the full path.
+    """
     if is_dynamo_compiling() or not _TENSORS.issuperset(map(type, (actual, expected, baseline))):
         return False
     try:

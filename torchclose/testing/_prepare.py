@@ -27,7 +27,10 @@ _INT64 = range(-(2**63), 2**63)
 
 
 class Item(NamedTuple):
-    """Two leaves at the same place of two trees, in one of the adapter's pairs."""
+    """Two leaves at the same place of two trees, with the keywords that apply to them.
+
+    `pair` is one of the adapter's pairs, and holds the leaves, their path and their tolerances.
+    """
 
     pair: Any
     request: Keywords
@@ -55,7 +58,11 @@ class Item(NamedTuple):
 
 
 def prepare(item: Item) -> list[Check]:
-    """Raises Rejection for a mismatch that it finds on the way. Makes no collective."""
+    """Returns the checks that must all pass for an item to pass. It makes no collective.
+
+    There are none if PyTorch has judged the pair, or if it has no values. It raises Rejection for a
+    mismatch that it finds on the way, as of shapes or dtypes.
+    """
     if isinstance(item.pair, adapter.TensorPair):
         return _tensor_checks(item)
     if item.has_readable_numbers():
@@ -103,7 +110,7 @@ def _tensor_checks(item: Item) -> list[Check]:
 
 
 def _checks(item: Item, part: StridedPair, options: LeafOptions) -> list[Check]:
-    """One, or under vmap one for each sample."""
+    """Returns the one check of a strided pair, or under vmap one for each sample."""
     pair, request, _ = item
     criteria, dims, dtypes = (
         request.criteria,
@@ -156,7 +163,7 @@ def _packed_among(*tensors: torch.Tensor) -> str | None:
 
 @functools.cache
 def readable_dtype(dtype: torch.dtype) -> torch.dtype | None:
-    """This one if the kernels read it, else one that holds its values, if it has any."""
+    """Returns this dtype if the kernels read it, else one that holds its values, or else None."""
     with isolated():
         try:
             described = torch.empty(1, dtype=dtype, device="meta")
@@ -176,7 +183,7 @@ def _strided(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _readable(tensors: Sequence[Any]) -> list[Any]:
-    """On one device and in dtypes that the kernels read. Only those that need it are copied."""
+    """Returns the tensors on one device, in dtypes that the kernels read, copied only as needed."""
     tensors = [x if x is None else x.to(readable_dtype(x.dtype)) for x in tensors]
     present = [x for x in tensors if x is not None]
     device = devices.device_for(*present)
@@ -190,7 +197,7 @@ def _readable(tensors: Sequence[Any]) -> list[Any]:
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """What was expanded is not written out, and a number that was stays on the host."""
+    """Returns the tensor on `device`, still expanded if it was. A mere number stays on the host."""
     if tensor.device == device or is_sharded(tensor) or not tensor.numel():
         return tensor.to(device)
     if tensor.is_cpu and not any(tensor.stride()):

@@ -11,21 +11,26 @@ from .._core.sharding import is_sharded
 
 
 class Readings:
-    """Once it is `read`, its tensors are flat lists of numbers, and each Pending is an Accuracy."""
+    """An object whose attributes hold results that may still be on a device, until `read`."""
 
 
 def local(result: torch.Tensor) -> torch.Tensor:
+    """Returns the plain tensor of an operator's result, which for DTensors is replicated."""
     return result.to_local() if is_sharded(result) else result  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=16, typed=True)
 def scalar(value: bool | float) -> torch.Tensor:
-    """The operators read it beside a tensor of any device. It must not be written to."""
+    """Returns a shared 0-d tensor on the host, which the operators read beside any device's.
+
+    It must not be written to.
+    """
     dtype = torch.bool if isinstance(value, bool) else torch.float64
     return torch.full((), value, dtype=dtype, device="cpu")
 
 
 def read(pending: Iterable[Readings]) -> None:
+    """Replaces each tensor attribute by a flat list of numbers, and each Pending by an Accuracy."""
     entries = [
         (readings, name, value)
         for readings in pending

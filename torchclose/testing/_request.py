@@ -23,7 +23,7 @@ ONLY_VALUES: dict[str, Any] = {"check_device": False, "check_dtype": False, "che
 
 
 def _unboxed(value: Any) -> Any:
-    """PyTorch takes a 0-d tensor for a number, as in `atol=2 * error.max()`."""
+    """Returns a 0-d tensor's number, which PyTorch accepts as in `atol=2 * error.max()`."""
     if type(value) is torch.Tensor and value.dim() == 0 and not is_transformed(value):
         with isolated():
             return value.item()
@@ -43,6 +43,13 @@ def _number(name: str, value: Any, allowed: str, low: float, high: float) -> flo
 
 @dataclass(kw_only=True)
 class Keywords:
+    """The keywords of one call to assert_close, which are checked when this is made.
+
+    That raises TypeError or ValueError for a keyword that is wrong, or that contradicts another.
+    `criteria` is what they ask of each pair, and `has_atol_tensors` whether `atol` is a tensor or a
+    tree.
+    """
+
     allow_subclasses: bool = True
     rtol: Any = None
     atol: Any = None
@@ -105,7 +112,7 @@ class Keywords:
         return Criteria(elementwise, fraction, l2, factor if has_baseline else None)
 
     def check_dims(self, pairs: Sequence[Any]) -> None:
-        """In a tree, the names go to the tensors with that many dimensions."""
+        """Raises ValueError unless `dims` has a name for each dimension of at least one tensor."""
         if self.dims is None:
             return
         ranks = {x.dim() for pair in pairs for x in (pair.actual, pair.expected)}
@@ -122,5 +129,6 @@ class Keywords:
         return plain and self.criteria == EVERY_ELEMENT
 
     def pytorch_options(self) -> dict[str, Any]:
+        """Returns the keywords for PyTorch's pairing, in which 0 stands in for a tensor atol."""
         options = {name: getattr(self, name) for name in PYTORCH_KEYWORDS}
         return options | {"atol": 0.0} if self.has_atol_tensors else options

@@ -20,7 +20,12 @@ from ..wording import Names, PlaceNamer, but_for
 
 
 class SearchArea:
-    """If the boxes are the steps of some diagonals, a mask singles those diagonals out."""
+    """The boxes in which a cause is sought, with what is known of them and how to check a claim.
+
+    Each function that looks for a cause takes one of these, and returns the causes that hold, or an
+    empty list. Samples and profiles are read at their first use, and kept. If the boxes are the
+    steps of a band of diagonals, a mask singles those diagonals out.
+    """
 
     def __init__(
         self, overview: Overview, boxes: Sequence[Box], namer: PlaceNamer, names: Names
@@ -43,12 +48,13 @@ class SearchArea:
         self._sums: dict[Box, Profile] = {}
 
     def whole(self) -> "SearchArea":
+        """Returns the area that is the whole tensor."""
         if self.is_everywhere:
             return self
         return SearchArea(self.overview, [self.operands.box], self.namer, self.names)
 
     def positions(self, count: int) -> torch.Tensor:
-        """Spread over the area."""
+        """Returns about `count` row-major positions, spread over the area."""
         boxes = self.boxes
         if self.band:
             rows = steps(self.band, len(self.hull[-2]))
@@ -63,7 +69,7 @@ class SearchArea:
 
     @cached_property
     def profiles(self) -> list[Profile]:
-        """Their counts of mismatches are those of the area."""
+        """Profiles whose counts of mismatches add up to those of the area."""
         overview, place = self.overview, self.overview.place if self.is_the_place else None
         if place and overview.inside:
             return overview.inside
@@ -89,7 +95,7 @@ class SearchArea:
         return Levels(self.sample.typical, wild=self.sample.stray_level)
 
     def sums(self, box: Box) -> Profile:
-        """Of the errors that are no strays, along each dimension of a box."""
+        """Returns the profile with the sums of a box's errors along each dimension, less strays."""
         if box not in self._sums:
             bins = min(self.overview.request.max_bins, thresholds.BINS_OF_SUMS)
             request = Request(along_dims=True, sums=True, levels=self.levels, max_bins=bins)
@@ -110,7 +116,7 @@ class SearchArea:
 
     @cached_property
     def maybe_moved(self) -> torch.Tensor:
-        """The positions of errors that may be values from elsewhere, if those can be looked up."""
+        """The sampled positions whose values may come from elsewhere, if those can be looked up."""
         sample, none = self.sample, self.sample.positions[:0]
         # Zeros match anywhere, and are often what a move leaves behind.
         is_nonzero = sample.actual != 0
@@ -140,9 +146,9 @@ class SearchArea:
     def exceptions(
         self, pairs: Pairs, claimed: torch.Tensor, evidence: float = math.inf
     ) -> int | None:
-        """How often actual is not what a claim makes it; None if the claim fails.
+        """Returns how often actual differs from the `claimed` values, or None if the claim fails.
 
-        `evidence` is what each explained error is worth, if it might be so by luck.
+        `evidence` is what each explained error is worth in nats, if it might be explained by luck.
         """
         tolerance = Tolerance(*self.matching, True, False, pairs.mask)
         close = [isclose(pairs.actual, x, *tolerance) for x in (claimed, pairs.expected)]
@@ -163,7 +169,7 @@ class SearchArea:
         return math.log((sample.count + 1) / (int(lucky.count_nonzero()) + 1))
 
     def where(self, boxes: Sequence[Box] | None = None) -> str:
-        """To end a claim with; by default, one about all the boxes."""
+        """Words where a claim holds, to end it with. By default that is in all of the area."""
         boxes = self.boxes if boxes is None else list(boxes)
         if self.is_the_place and boxes == self.boxes:
             return " there"
@@ -173,7 +179,10 @@ class SearchArea:
         return f"{self.actual_name} is {self.expected_name} {how}"
 
     def ending(self, exceptions: int, boxes: Sequence[Box] | None = None, size: int = 0) -> str:
-        """For a claim about `size` elements, by default all, of which only so many are checked."""
+        """Words the end of a claim: where it holds, its exceptions, and whether it was sampled.
+
+        The claim is about `size` elements, by default about all those of the boxes.
+        """
         size = size or sum(map(volume, self.boxes if boxes is None else boxes))
         partly = " (checked on a sample)" * (size > thresholds.CHECKED or self.band is not None)
         return f"{self.where(boxes)}{but_for(exceptions)}{partly}"

@@ -21,7 +21,7 @@ _SIDES: list[tuple[_Map, int, str]] = [
 
 
 def _sample(area: SearchArea) -> Sample | None:
-    """One that has enough errors, even where they are rare; None for values that have no order."""
+    """Returns a sample with enough errors, even where they are rare, or None for complex values."""
     if area.sample.actual.is_complex():
         return None
     wanted = thresholds.ERRORS_WANTED * area.compared // max(area.mismatches, 1)
@@ -33,14 +33,14 @@ def _sample(area: SearchArea) -> Sample | None:
 def _checked(
     area: SearchArea, text: str, value: float, model: Callable[..., torch.Tensor]
 ) -> list[Cause]:
-    """If `model`, which takes actual and expected, gives nearly every wrong value."""
+    """Returns the cause if `model`, which takes actual and expected, gives nearly every error."""
     pairs = area.operands.at(area.positions(thresholds.CHECKED))
     left = area.exceptions(pairs, model(area.wide(pairs.actual), area.wide(pairs.expected)))
     return [] if left is None else [Cause("by_value", (), value + 0, text + area.ending(left))]
 
 
 def clipped(area: SearchArea) -> list[Cause]:
-    """The worst elements show the bounds, however few reach them."""
+    """Finds that actual is expected, clipped. The worst elements show even rarely met bounds."""
     whole, sample, worst = area.whole(), area.sample, area.overview.notable.by_tolerance_used
     if sample.actual.is_complex():
         return []
@@ -64,7 +64,7 @@ def clipped(area: SearchArea) -> list[Cause]:
 
 
 def _edge(bad: torch.Tensor, good: torch.Tensor, is_signed: bool) -> float | None:
-    """A key above which the wrong values lie, and next to no right ones."""
+    """Returns a key above which the wrong values lie and next to no right ones, if there is one."""
     first = float(
         bad.kthvalue(1 + len(bad) // thresholds.EDGE_STRAY_EVERY).values
     )  # past any strays
@@ -79,7 +79,7 @@ def _edge(bad: torch.Tensor, good: torch.Tensor, is_signed: bool) -> float | Non
 
 
 def _one_side(area: SearchArea, sample: Sample) -> list[Cause]:
-    """Wrong only at one value, or on one side of it."""
+    """Finds that actual is wrong only at one value of expected, or only on one side of it."""
     wrong, (a, b) = sample.beyond(*area.matching), area.names
     # In the order of their values, the wrong pairs then come in long runs.
     count, edges = torch.stack([wrong[1:], wrong[sample.order].diff()]).sum(1).tolist()
@@ -113,7 +113,10 @@ def _one_side(area: SearchArea, sample: Sample) -> list[Cause]:
 
 
 def _curve(area: SearchArea, sample: Sample) -> list[Cause]:
-    """Each wrong value lies on the line between those of its neighbours by value."""
+    """Finds that the error is a smooth function of expected.
+
+    Each wrong value then lies on the line between those of its neighbours by value.
+    """
     expected, actual = sample.expected[sample.order], sample.actual[sample.order]
     errors = actual - expected
     if errors.diff().abs().sum() > errors.abs().sum():  # a quick way out, for noise
@@ -137,6 +140,7 @@ def _curve(area: SearchArea, sample: Sample) -> list[Cause]:
 
 
 def by_value(area: SearchArea) -> list[Cause]:
+    """Finds that the value of expected decides whether, or by how much, actual is wrong."""
     if (sample := _sample(area)) is None or sample.count < thresholds.MANY_ERRORS:
         return []
     found = _one_side(area, sample)

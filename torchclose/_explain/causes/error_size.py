@@ -17,8 +17,11 @@ from .area import SearchArea
 
 
 def _means(area: SearchArea) -> tuple[float, ...]:
-    """How many pairs of the area are no strays, and their mean error: signed, away from zero, and
-    absolute. Last, their mean size."""
+    """Returns the number of the area's pairs that are no strays, and four means over those.
+
+    The means are of the signed error, the error away from zero, the absolute error, and the size of
+    expected.
+    """
     if len(area.boxes) == 1:
         profiles = [area.sums(area.hull)]
     else:
@@ -29,6 +32,7 @@ def _means(area: SearchArea) -> tuple[float, ...]:
 
 
 def bias(area: SearchArea) -> list[Cause]:
+    """Finds that nearly all of the error has one direction: up, down, to zero or away from it."""
     sample, precision = area.sample, area.precision
     # Counted by signs first, which a fill's rounding or a few strays cannot decide.
     signs = (sample.actual - sample.expected).real.sign() * (sample.size <= sample.outlying)
@@ -57,7 +61,7 @@ def bias(area: SearchArea) -> list[Cause]:
 
 
 def rounding(area: SearchArea) -> list[Cause]:
-    """Or a bias that is as small as rounding."""
+    """Finds that the mismatches are as small as rounding, or that a bias of that size made them."""
     precision, overview, operands = area.precision, area.overview, area.operands
     rounded = area.total(Term.MARGINAL)
     level = quantile(area.sample.levels, thresholds.ONE_SIDED)
@@ -83,7 +87,10 @@ def rounding(area: SearchArea) -> list[Cause]:
 
 
 def _pooled(profile: Profile, dim: int, groups: int, *terms: Term) -> list[list[float]]:
-    """The counts of runs of about equal length that have data, and each term's means in them."""
+    """Pools a dimension's bins into `groups`, and returns their counts and each term's means.
+
+    Groups that have no data are left out.
+    """
     columns = [profile.population(dim, Term.UNSUMMED)] + [profile.along(x, dim) for x in terms]
     bins = len(columns[0])
     if groups < bins:
@@ -95,7 +102,10 @@ def _pooled(profile: Profile, dim: int, groups: int, *terms: Term) -> list[list[
 
 
 def _growth(profile: Profile, dim: int) -> tuple[float, float, float] | None:
-    """How plainly the error grows or shrinks along `dim`, and its first and last mean."""
+    """Returns how plainly the error grows or shrinks along `dim`, and its first and last mean.
+
+    It returns None if the error has no trend of its own along that dimension.
+    """
     if len(profile.box[dim]) < thresholds.TREND_STEPS // 2:
         return None
     counts, errors, sizes = _pooled(profile, dim, thresholds.TREND_STEPS, Term.ABS_ERROR, Term.SIZE)
@@ -118,6 +128,7 @@ def _growth(profile: Profile, dim: int) -> tuple[float, float, float] | None:
 
 
 def trend(area: SearchArea) -> list[Cause]:
+    """Finds that the error grows or shrinks gradually along one dimension."""
     # Averaged over whole rows, the steps between full boxes would look like a slope.
     is_stepped = len(area.boxes) > 1 and area.mismatches > thresholds.NEARLY_ALL * area.compared
     if is_stepped or area.band or not quantile(area.sample.levels, thresholds.MOST):
@@ -162,6 +173,7 @@ def _has_pattern(profile: Profile, dim: int) -> bool:
 
 
 def noise(area: SearchArea) -> list[Cause]:
+    """Finds that a small error with no direction and no pattern was added to the values."""
     errors = ordered(area.sample.error)
     middling, large = (quantile(errors, share) for share in thresholds.NOISE_QUANTILES)
     if len(errors) < thresholds.MANY_ERRORS or not middling > large / thresholds.NOISE_SPREAD:

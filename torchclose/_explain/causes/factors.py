@@ -23,6 +23,8 @@ from .area import SearchArea
 
 
 class _Fit(NamedTuple):
+    """A guess that actual is expected times, or plus, one number or a number for each block."""
+
     noise: float  # what it usually leaves of an error
     is_factor: bool
     value: float = math.nan  # if there is one for the whole
@@ -30,6 +32,7 @@ class _Fit(NamedTuple):
 
 
 def _one_number(area: SearchArea) -> _Fit | None:
+    """Returns the one factor or offset that fits the sample better, or None if neither fits."""
     sample = area.sample
     difference = sample.actual - sample.expected
     is_large = sample.size >= sample.size.median()  # those tell a factor best
@@ -59,7 +62,7 @@ def _one_number(area: SearchArea) -> _Fit | None:
 
 @functools.lru_cache(16)
 def _candidates(box: Box, shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """A row for each dimension and block length, and random numbers for each row."""
+    """Returns a row for each dimension and block length to try, and random numbers for each row."""
     rows = []
     for dim, stride in enumerate(row_major_strides(shape)):
         run, size = box[dim], shape[dim]
@@ -77,8 +80,11 @@ def _candidates(box: Box, shape: Sequence[int]) -> tuple[torch.Tensor, torch.Ten
 
 
 def _disagreements(area: SearchArea) -> tuple[list[list[int]], list[list[float]], float, float]:
-    """Each dimension and length, and what a factor and an offset leave of two errors in one such
-    block. Also the usual error and the usual size of actual."""
+    """Measures how far two errors in one block disagree on a factor, and on an offset.
+
+    It returns each candidate's dimension and block length, both disagreements for each candidate,
+    the usual error, and the usual size of actual.
+    """
     sample = area.sample
     erring = ((sample.level >= quantile(sample.levels, 0.25)) & (sample.error > 0)).nonzero()[:, 0]
     anchors = few(erring, thresholds.PAIRS_PER_LENGTH)
@@ -105,7 +111,7 @@ def _disagreements(area: SearchArea) -> tuple[list[list[int]], list[list[float]]
 
 
 def _block_length(left: dict[int, float], steady: float) -> int:
-    """From what is left of the errors within blocks of each length."""
+    """Returns a dimension's block length, from the disagreement within blocks of each length."""
     length = max((n for n, x in left.items() if x <= steady), default=1)
     longer = [x for n, x in left.items() if n > length]
     # A number that drifts also agrees with its neighbours, but it makes no jump.
@@ -114,7 +120,7 @@ def _block_length(left: dict[int, float], steady: float) -> int:
 
 
 def _by_block(area: SearchArea) -> list[_Fit]:
-    """The better fit first."""
+    """Returns the fits that have a number for each block, with the better fit first."""
     if volume(area.hull) < 2 * thresholds.SMALLEST_BLOCK:
         return []
     rows, means, error, size = _disagreements(area)
@@ -136,7 +142,7 @@ def _by_block(area: SearchArea) -> list[_Fit]:
 
 
 def _fitted(area: SearchArea, box: Box, fit: _Fit) -> torch.Tensor:
-    """The number of each block, in a shape that broadcasts to the box."""
+    """Returns the factor or offset of each block, in a shape that broadcasts to the box."""
     operands, shared = area.operands, [dim for dim in range(len(box)) if dim not in fit.lengths]
     box = corner(box, thresholds.FITTED, shared)
     # An axis of the grid can cut one dimension into blocks, and keep the positions of any others.
@@ -166,8 +172,11 @@ def _fitted(area: SearchArea, box: Box, fit: _Fit) -> torch.Tensor:
 
 
 def _checker(area: SearchArea, fit: _Fit) -> tuple[Operands, float, str]:
-    """The operands under a tolerance that allows for the fit's noise, the errors that exceed that
-    tolerance without the fit, and the word that admits to the noise."""
+    """Returns what is needed to check a fit.
+
+    That is the operands under a tolerance that allows for the fit's noise, the number of errors
+    that exceed this tolerance without the fit, and the word that admits to the noise.
+    """
     sample, given, precision = area.sample, area.operands.tolerance, area.precision
     error = quantile(ordered(sample.error), 0.5)
     rounding = precision.eps * (sample.typical + error * (not fit.is_factor) + precision.tiny)
@@ -229,6 +238,7 @@ def _varying_cause(area: SearchArea, fit: _Fit) -> Cause | None:
 
 
 def factor_or_offset(area: SearchArea) -> list[Cause]:
+    """Finds that actual is expected times, or plus, one number or a number for each block."""
     sample = area.sample
     least = max(thresholds.FEWEST_ERRORS, sample.count / thresholds.STRAY_EVERY)
     if sample.error.count_nonzero() < least or area.operands.actual.dtype == torch.bool:

@@ -32,7 +32,7 @@ Order = tuple[int, ...]
 
 
 def orders(shape: Sequence[int]) -> list[Order]:
-    """The simplest first. Dimensions of size 1 stay where they are."""
+    """Returns other orders of the dimensions, the simplest first. Those of size 1 do not move."""
     dims = [dim for dim, size in enumerate(shape) if size > 1]
     found = []
     for i, j in itertools.combinations(range(len(dims)), 2):
@@ -83,7 +83,7 @@ def _addressings(shape: Sequence[int], with_strides: bool) -> Iterator[_Addressi
 
 
 def _sources(maps: Sequence[_Addressing], positions: torch.Tensor, numel: int) -> torch.Tensor:
-    """A row for each map, with -1 where there is no source."""
+    """Returns the source of each position under each map, in a row for each map, or -1 for none."""
     rank = max(len(each.split) for each in maps)
     table = [[[*x, *[1] * (rank - len(x))] for x in each[:3]] for each in maps]
     sources, is_valid, rest = positions * 0, positions >= 0, positions
@@ -95,7 +95,7 @@ def _sources(maps: Sequence[_Addressing], positions: torch.Tensor, numel: int) -
 
 @functools.lru_cache(8)
 def _probed(box: Box, shape: Sequence[int]) -> tuple[list[_Addressing], torch.Tensor, torch.Tensor]:
-    """The maps within a box, some positions, and where each map finds their values."""
+    """Returns the maps within a box, some positions, and where each map finds their values."""
     sizes, count = list(map(len, box)), volume(box)
     maps = list(_addressings(sizes, count == math.prod(shape)))
     # Most probes lie early in the first matrix, where every stride still reaches.
@@ -108,7 +108,7 @@ def _probed(box: Box, shape: Sequence[int]) -> tuple[list[_Addressing], torch.Te
 
 @functools.lru_cache(8)
 def _shifts(shape: Sequence[int]) -> torch.Tensor:
-    """Rows of a dimension, a distance, its size and its stride; the shortest moves first."""
+    """Returns all shifts as rows of dimensions, distances, sizes and strides, short ones first."""
     tables = []
     for dim, (size, stride) in enumerate(zip(shape, row_major_strides(shape), strict=True)):
         count = torch.arange(1, min(size, 2 * thresholds.REACH), device="cpu")
@@ -118,7 +118,10 @@ def _shifts(shape: Sequence[int]) -> torch.Tensor:
 
 
 def distances(area: SearchArea, targets: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
-    """Of actual's values at `targets` from expected's at `sources`: 0 if equal, 1 if not close."""
+    """Returns how far actual at `targets` is from expected at `sources`.
+
+    The distance runs from 0 for equal values to 1 for values that are not close.
+    """
     rtol, atol = area.matching
     wanted = area.wide(area.operands.take(area.operands.actual, targets))
     apart = (area.wide(area.expected_at(sources)) - wanted).abs()
@@ -126,7 +129,10 @@ def distances(area: SearchArea, targets: torch.Tensor, sources: torch.Tensor) ->
 
 
 def _exceptions(area: SearchArea, targets: torch.Tensor, sources: torch.Tensor) -> int | None:
-    """Among the targets that have a source. None unless the map explains their errors."""
+    """Counts the targets that their sources do not explain, or returns None if the map fails.
+
+    Targets that have no source are left out.
+    """
     if sources.min() < 0:
         targets, sources = targets[sources >= 0], sources[sources >= 0]
     claimed = area.expected_at(sources)
@@ -212,6 +218,7 @@ def _permutation(area: SearchArea, dim: int) -> Cause | None:
 
 
 def named_move(area: SearchArea) -> list[Cause]:
+    """Finds that actual is expected after a shift, a permutation, or a wrong layout or stride."""
     if not len(area.maybe_moved):
         return []
     shape, probes = area.shape, few(area.maybe_moved, thresholds.PROBES)[:, None]

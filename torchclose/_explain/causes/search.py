@@ -15,7 +15,7 @@ from .unnamed_moves import unnamed_move
 
 
 def _exact(area: SearchArea) -> list[Cause]:
-    """Those that say what each wrong element is."""
+    """Returns the causes that say what each wrong element of the area is."""
     place = area.overview.place
     errors = place.hits if place and area.is_the_place else area.mismatches
     if errors < thresholds.FEWEST_ERRORS or not area.sample.count:
@@ -32,7 +32,7 @@ def _exact(area: SearchArea) -> list[Cause]:
 
 
 def _area(overview: Overview, namer: PlaceNamer, names: Names) -> SearchArea | None:
-    """Where the finite errors are."""
+    """Returns the area of the finite errors, or None if the place has mostly other mismatches."""
     place, operands = overview.place, overview.operands
     if place is None or (place.band and not operands.can_mask_diagonals):
         return SearchArea(overview, [operands.box], namer, names)
@@ -48,6 +48,7 @@ def _area(overview: Overview, namer: PlaceNamer, names: Names) -> SearchArea | N
 
 
 def finite_causes(overview: Overview, namer: PlaceNamer, names: Names) -> list[Cause]:
+    """Returns the causes of the mismatches between finite values, with the likeliest first."""
     if not overview.notable.by_tolerance_used or not (area := _area(overview, namer, names)):
         return []
     found = _exact(area) or error_size.rounding(area)

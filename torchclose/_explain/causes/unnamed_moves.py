@@ -17,8 +17,11 @@ from .named_moves import distances
 
 
 def _crossed_dims(area: SearchArea, box: Box) -> list[int]:
-    """Errors cancel in a part whose values only changed places. Those dimensions are returned
-    whose slices are no such parts; none, unless the box is one."""
+    """Returns the dimensions along which values may have changed places within the box.
+
+    Errors cancel in a part whose values only changed places. The result has the dimensions whose
+    slices are no such parts, and is empty unless the box is one.
+    """
     sums = area.sums(box)
     mean = sums.total(Term.ABS_ERROR) / volume(box)
 
@@ -33,7 +36,7 @@ def _crossed_dims(area: SearchArea, box: Box) -> list[int]:
 
 
 def _halved(box: Box, dims: list[int], limit: int) -> Box:
-    """A corner whose sides along `dims` are powers of two, as tiles are, if they must be cut."""
+    """Returns a corner of at most `limit` elements along `dims`, cut at powers of two."""
     while math.prod(len(box[dim]) for dim in dims) > limit:
         dim = max(dims, key=lambda dim: len(box[dim]))
         box = along(box, dim, box[dim][: 1 << (len(box[dim]) - 1).bit_length() - 1])
@@ -41,7 +44,10 @@ def _halved(box: Box, dims: list[int], limit: int) -> Box:
 
 
 def _sorts_alike(area: SearchArea, box: Box, dims: list[int]) -> bool:
-    """Large samples of one distribution nearly do too, but their sums differ by chance."""
+    """Whether actual and expected hold the same values along `dims`, in any order.
+
+    Large samples of one distribution nearly sort alike too, but their sums differ by chance.
+    """
     local = torch.arange(volume(box), device="cpu").view(list(map(len, box)))
     groups = local.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
     groups = groups.reshape(-1, groups.shape[-1])
@@ -109,6 +115,7 @@ def _found_runs(area: SearchArea, probes: torch.Tensor) -> Cause | None:
 
 
 def unnamed_move(area: SearchArea) -> list[Cause]:
+    """Finds that actual holds values of expected from other places, in an order with no name."""
     if not len(area.maybe_moved) or area.sample.keeps_expected(area.wrong):
         return []
     cause = _rearranged(area) or _found_runs(area, few(area.maybe_moved, thresholds.RUNS))

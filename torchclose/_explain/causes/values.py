@@ -18,6 +18,7 @@ from .area import SearchArea
 
 
 def nonfinite(overview: Overview, namer: PlaceNamer, names: Names) -> Cause:
+    """Words the mismatches that have a NaN or an infinity: on which side, how many, and where."""
     a, b = names
     phrases = (
         f"{a} is NaN or infinite where {b} is finite",
@@ -48,6 +49,7 @@ def nonfinite(overview: Overview, namer: PlaceNamer, names: Names) -> Cause:
 
 
 def constant(area: SearchArea) -> list[Cause]:
+    """Finds that actual is zero, or one other number, at most of the mismatches."""
     # The sample may have met none of a few mismatches, and then the worst ones offer a value.
     values = area.sample.actual[area.wrong].tolist()
     if len(values) < thresholds.PROBES:
@@ -77,13 +79,13 @@ def constant(area: SearchArea) -> list[Cause]:
 
 
 def _binades(sizes: list[float]) -> float:
-    """The width of the middle half."""
+    """Returns how many powers of two the middle half of some sorted sizes spans."""
     nonzero = [size for size in sizes if size]
     return math.log2(quantile(nonzero, 0.75)) - math.log2(quantile(nonzero, 0.25)) if nonzero else 0
 
 
 def _is_spread_out(dtype: torch.dtype, actual: list[float], expected: list[float]) -> bool:
-    """For sizes in ascending order."""
+    """Whether actual's sizes spread as random bits do, unlike expected's. Both lists are sorted."""
     if is_integer(dtype):
         largest = math.inf if dtype == torch.bool else torch.iinfo(dtype).max
         middle, low, high = (quantile(actual, share) for share in (0.5, 0.25, 0.75))
@@ -97,6 +99,7 @@ def _is_spread_out(dtype: torch.dtype, actual: list[float], expected: list[float
 
 
 def garbage(area: SearchArea) -> list[Cause]:
+    """Finds that actual's values look like memory that was never written."""
     sample, dtype = area.sample, area.operands.actual.dtype
     if sample.count < thresholds.PROBES or area.mismatches < thresholds.MOST * area.compared:
         return []

@@ -17,7 +17,10 @@ def cells(
     mask: torch.Tensor | None,
     *options: Any,
 ) -> torch.Tensor:
-    """`options` are the fields of a Fold, and then an origin, which is empty."""
+    """Runs the operator _accuracy on DTensors, and returns the same plain cells on every rank.
+
+    `options` are the fields of a Fold, and then an origin, which is empty.
+    """
     aligned, fold = align(actual, expected, mask), Fold(*options[:-1])
     own_baseline = None if baseline is actual else beside(aligned, baseline)
     shards = Compared(aligned.a, aligned.b, own_baseline, aligned.mask)

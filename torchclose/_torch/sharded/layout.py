@@ -9,13 +9,13 @@ NOT_SHARDED = -1
 
 
 def _chunk(size: int, parts: int, part: int) -> range:
-    """As torch.chunk cuts: the last parts may be short or empty."""
+    """Returns the positions of one part as torch.chunk cuts. The last may be short or empty."""
     step = -(-size // parts)
     return range(min(part * step, size), min((part + 1) * step, size))
 
 
 def _cut(runs: list[range], part: range) -> list[range]:
-    """The positions at `part` of those that `runs` lists."""
+    """Returns the positions in `runs` whose indices, counted through all runs, are in `part`."""
     kept, passed = [], 0
     for run in runs:
         kept.append(run[max(part.start - passed, 0) : max(part.stop - passed, 0)])
@@ -24,7 +24,10 @@ def _cut(runs: list[range], part: range) -> list[range]:
 
 
 def _share(runs: list[range], groups: int, ranks: int, rank: int) -> list[range]:
-    """FSDP2 over tensor parallelism first cuts into groups, and gives a rank a chunk of each."""
+    """Returns a rank's positions: `runs` is cut into groups, and the rank gets a chunk of each.
+
+    Shard has one group. FSDP2 over tensor parallelism has more.
+    """
     size = sum(map(len, runs))
     share = []
     for group in (_chunk(size, groups, group) for group in range(groups)):
@@ -33,7 +36,7 @@ def _share(runs: list[range], groups: int, ranks: int, rank: int) -> list[range]
 
 
 class Layout(NamedTuple):
-    """All but `shape` have an entry for each dimension of the mesh."""
+    """How a tensor of `shape` is cut. The other fields have an entry for each mesh dimension."""
 
     shape: Sequence[int]
     ranks: Sequence[int]
@@ -41,7 +44,7 @@ class Layout(NamedTuple):
     groups: Sequence[int]
 
     def runs(self, coordinate: Index) -> list[list[range]]:
-        """For each dimension, the global positions that a rank holds, in their local order."""
+        """Returns for each dimension the global positions that a rank holds, in local order."""
         runs = [[range(size)] for size in self.shape]
         for ranks, dim, groups, rank in zip(*self[1:], coordinate, strict=True):  # type: ignore[call-overload]
             if dim != NOT_SHARDED:
@@ -49,7 +52,7 @@ class Layout(NamedTuple):
         return runs
 
     def shard_of(self, coordinate: Index) -> Index:
-        """The same for all ranks that hold replicas of one shard."""
+        """Returns a key that is the same for all ranks that hold replicas of one shard."""
         return tuple(
             at for at, dim in zip(coordinate, self.dims, strict=True) if dim != NOT_SHARDED
         )

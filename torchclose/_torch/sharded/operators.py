@@ -32,6 +32,7 @@ def _replicated(tensor: torch.Tensor, aligned: Aligned) -> DTensor:
 
 
 def allclose(*arguments: Any) -> DTensor:
+    """Returns a replicated verdict, which is True only if the shards pass on every rank."""
     aligned, tolerance = _localize(*arguments)
     # Over replicas too: one that is wrong on one rank must fail on all.
     verdict = all_true(_ops.allclose(aligned.a, aligned.b, *tolerance), aligned.mesh)
@@ -39,6 +40,7 @@ def allclose(*arguments: Any) -> DTensor:
 
 
 def isclose(*arguments: Any) -> DTensor:
+    """Returns each element's verdict, placed as the aligned operands are. Replicas may differ."""
     aligned, tolerance = _localize(*arguments)
     verdicts = _ops.isclose(aligned.a, aligned.b, *tolerance)
     return from_shard(verdicts, aligned.mesh, aligned.placements, aligned.shape)
@@ -49,7 +51,7 @@ def _gather_records(aligned: Aligned, tolerance: Tolerance) -> torch.Tensor:
 
 
 def _worst_replicas(layout: Layout, records: torch.Tensor) -> list[int]:
-    """For each shard, the position in the mesh of the one replica that counts."""
+    """Returns for each shard the position in the mesh of its worst replica, which alone counts."""
     # As integers, the bits of a float that is not negative keep its order.
     badness = records[:, [NONFINITE_MISMATCHES, MISMATCHES, TOLERANCE_USED]].tolist()
     replicas: dict[tuple[int, ...], list[int]] = {}
@@ -60,7 +62,10 @@ def _worst_replicas(layout: Layout, records: torch.Tensor) -> list[int]:
 
 
 def counted_positions(aligned: Aligned, tolerance: Tolerance) -> list[int]:
-    """The ranks whose shards `compare` counts, as rows of `all_gather`. Every rank must call it."""
+    """Returns the ranks whose shards `compare` counts, as rows of `all_gather`.
+
+    Every rank must call it.
+    """
     return _worst_replicas(aligned.layout, _gather_records(aligned, aligned.local(tolerance)))
 
 
@@ -88,6 +93,7 @@ def _(records: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def compare(*arguments: Any) -> tuple[DTensor, ...]:
+    """Returns the whole tensors' statistics, replicated. Each shard counts by its worst replica."""
     aligned, tolerance = _localize(*arguments)
     records = _gather_records(aligned, tolerance)
     statistics = _summarize_ranks(records, both_integer(aligned.a, aligned.b), *aligned.layout)

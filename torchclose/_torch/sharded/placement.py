@@ -14,6 +14,7 @@ from .transfer import shard_under
 
 
 def sharded_dim(placement: Placement) -> int | None:
+    """Returns the tensor dimension that a placement cuts, or None if it cuts none."""
     return getattr(placement, "dim", None)
 
 
@@ -23,6 +24,11 @@ def _groups(placement: Placement) -> int:
 
 @dataclass(frozen=True)
 class Aligned:
+    """This rank's shards of an operator's tensors, which hold the same positions of the result.
+
+    The shards are plain tensors that broadcast with each other. No placement is Partial.
+    """
+
     mesh: DeviceMesh
     placements: tuple[Placement, ...]  # of the broadcast result
     shape: torch.Size
@@ -38,20 +44,23 @@ class Aligned:
 
     @property
     def coordinate(self) -> Index:
-        """This rank's place in the mesh, by the order in which collectives list the ranks."""
+        """This rank's index in the mesh, by the order in which collectives list the ranks."""
         return tuple(map(self.mesh.get_local_rank, range(self.mesh.ndim)))
 
     def runs(self) -> list[list[range]]:
-        """For each dimension, the global positions that this rank holds, in their local order."""
+        """Returns for each dimension the global positions that this rank holds, in local order."""
         return self.layout.runs(self.coordinate)
 
     def local(self, tolerance: Tolerance) -> Tolerance:
-        """The tolerance for this rank's shards."""
+        """Returns the tolerance with this rank's shards of the mask and of the atol."""
         return tolerance._replace(mask=self.mask, atol_tensor=self.atol_tensor)
 
 
 def _common_mesh(tensors: dict[str, torch.Tensor]) -> DeviceMesh:
-    """Every rank sees the same metadata, so every rank raises, and before any collective."""
+    """Returns the one mesh of the DTensors, or raises RuntimeError.
+
+    Every rank sees the same metadata, so every rank raises, and before any collective.
+    """
     meshes = {name: x.device_mesh for name, x in tensors.items() if isinstance(x, DTensor)}
     first, mesh = next(iter(meshes.items()))
     for name, tensor in tensors.items():
@@ -81,7 +90,7 @@ def _describe(mesh: DeviceMesh) -> str:
 
 
 def _checked_shape(tensors: dict[str, torch.Tensor]) -> torch.Size:
-    """By the operator's own checks of the whole tensors, with its messages."""
+    """Returns the broadcast shape. It makes the operator's own checks, and raises its errors."""
     blanks = {
         name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in tensors.items()
     }
@@ -89,7 +98,7 @@ def _checked_shape(tensors: dict[str, torch.Tensor]) -> torch.Size:
 
 
 def _own_dim(tensor: torch.Tensor, shape: torch.Size, dim: int | None) -> int | None:
-    """The tensor's dimension that spans `dim` of the result; None if it is broadcast along it."""
+    """Returns the tensor's dimension that spans `dim` of the result, or None if it is broadcast."""
     own = -1 if dim is None else dim - (len(shape) - tensor.dim())
     return own if own >= 0 and tensor.shape[own] == shape[own - tensor.dim()] else None
 
@@ -134,7 +143,7 @@ def _align_operands(
 
 
 def beside(aligned: Aligned, tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """The part of a mask, an atol or a baseline that goes with this rank's shards."""
+    """Returns the part of a mask, an atol or a baseline that goes with this rank's shards."""
     if not isinstance(tensor, DTensor):
         return tensor
 
@@ -161,7 +170,11 @@ def align(
     mask: torch.Tensor | None = None,
     atol_tensor: torch.Tensor | None = None,
 ) -> Aligned:
-    """The operands decide the placements; the mask and the atol follow them."""
+    """Returns this rank's shards under common placements. Every rank must call it.
+
+    The operands decide the placements, and the mask and the atol follow them. Data moves between
+    ranks only where the placements differ or are Partial.
+    """
     named = {"a": a, "b": b, "mask": mask, "atol_tensor": atol_tensor}
     tensors = {name: x for name, x in named.items() if x is not None}
     aligned = _align_operands(a, b, _common_mesh(tensors), _checked_shape(tensors))

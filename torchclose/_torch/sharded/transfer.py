@@ -27,19 +27,19 @@ _REDUCED_AS = {
 
 
 def _groups(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
-    """By their names: torch.compile traces with a stand-in for the mesh that has no groups."""
+    """Looks up the mesh's groups by name, since torch.compile's stand-in for a mesh has none."""
     resolve = required("torch._C._distributed_c10d._resolve_process_group", "a DTensor")
     return [resolve(name) for name in mesh._dim_group_names]
 
 
 def _sendable(tensor: torch.Tensor, mesh: DeviceMesh, group: dist.ProcessGroup) -> torch.Tensor:
-    """On a device that the group serves. Every rank picks the same, wherever its shards are."""
+    """Returns the tensor on a device that the group serves. Every rank picks the same device."""
     served = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     return tensor.to(mesh.device_type if mesh.device_type in served else served[0])
 
 
 def all_reduce(tensor: torch.Tensor, reduction: str, mesh: DeviceMesh, dim: int) -> torch.Tensor:
-    """Along one dimension of the mesh."""
+    """Reduces a tensor over the ranks along one dimension of the mesh."""
     group = _groups(mesh)[dim]
     sent = _sendable(tensor, mesh, group).contiguous()
     return _collectives.wait_tensor(_collectives.all_reduce(sent, reduction, group.group_name))  # type: ignore[no-any-return]
@@ -54,7 +54,7 @@ def all_true(verdict: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 
 def _pack(tensor: torch.Tensor) -> torch.Tensor:
-    """An element's bytes go into one more dimension, where a backend may lack its dtype."""
+    """Returns a tensor that any backend can send, if need be with bytes as a last dimension."""
     if tensor.dtype in _SENT_AS_THEY_ARE:
         return tensor.resolve_neg().contiguous()
     flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1, 1)
@@ -68,9 +68,9 @@ def _unpack(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def all_gather(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    """Every rank's tensor, stacked on the CPU in the row-major order of the mesh.
+    """Returns every rank's tensor, stacked on the CPU in the row-major order of the mesh.
 
-    All must give one shape and dtype, on any device.
+    All ranks must give one shape and dtype, on any device.
     """
     stack = _pack(tensor[None])
     for group in reversed(_groups(mesh)):
@@ -84,7 +84,7 @@ def all_gather(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 def from_shard(
     shard: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
 ) -> DTensor:
-    """On the mesh's device, to which an offloaded shard is copied."""
+    """Returns the DTensor of `shape` that has this shard, which is copied to the mesh's device."""
     whole = torch.empty(shape, device="meta")
     return DTensor.from_local(
         shard.contiguous(), mesh, placements, shape=whole.shape, stride=whole.stride()
@@ -98,7 +98,7 @@ def _reduction_dtype(dtype: torch.dtype, reductions: set[str]) -> torch.dtype:
 
 
 def shard_under(tensor: DTensor, placements: Sequence[Placement]) -> torch.Tensor:
-    """This rank's shard under other placements, on the device of the one that it has."""
+    """Returns this rank's shard under other placements, on the device of the shard that it has."""
     shard: torch.Tensor = tensor.to_local()
     if tuple(placements) == tuple(tensor.placements):
         return shard
