@@ -164,18 +164,22 @@ class UnrelatedPair(TensorPair):
 class _QuickNumberPair(NumberPair):  # type: ignore[misc]
     """PyTorch's pair of two numbers, made in a fraction of its time and memory.
 
-    It declines any other values, and a call with only one tolerance, so PyTorch words those errors.
+    It is tried before the other kinds of pair, so it leaves two bools to theirs. PyTorch's own
+    constructor gets all that is unusual, and declines it or words the error.
     """
 
     def __init__(self, actual: Any, expected: Any, *, id: ItemId = (), **options: Any) -> None:
-        actual, expected = python_scalar(actual), python_scalar(expected)
-        dtypes = NUMBER_DTYPES.get(type(actual)), NUMBER_DTYPES.get(type(expected))
+        a, b = python_scalar(actual), python_scalar(expected)
+        dtypes = NUMBER_DTYPES.get(type(a)), NUMBER_DTYPES.get(type(b))
         rtol, atol = options["rtol"], options["atol"]
-        if dtypes[0] is None or dtypes[1] is None or (rtol is None) != (atol is None):
+        if type(a) is type(b) is bool:
             self._inputs_not_supported()
+        if None in dtypes or (rtol is None) != (atol is None):
+            super().__init__(actual, expected, id=id, **options)
+            return
         if rtol is None:
             rtol, atol = map(max, pytorch_tolerances(dtypes[0]), pytorch_tolerances(dtypes[1]))
-        self.actual, self.expected, self.id = actual, expected, id
+        self.actual, self.expected, self.id = a, b, id
         self.rtol, self.atol = rtol, atol
         self.equal_nan, self.check_dtype = options["equal_nan"], options["check_dtype"]
 
@@ -195,8 +199,7 @@ def pairs(actual: Any, expected: Any, open_dataclasses: bool, **options: Any) ->
     `options` are the keywords of PyTorch's assert_close, of which all must be given. PyTorch
     compares a dataclass with `==` where that works, unless `open_dataclasses` is set.
     """
-    scalars = _QuickNumberPair, _pytorch.NonePair, _pytorch.BooleanPair, NumberPair
-    kinds = *scalars, TensorPair, _DataclassPair
+    kinds = _QuickNumberPair, _pytorch.NonePair, _pytorch.BooleanPair, TensorPair, _DataclassPair
     for pair in _pytorch.originate_pairs(actual, expected, pair_types=kinds, **options):
         if isinstance(pair, _ObjectPair if open_dataclasses else _DataclassPair):
             for name in (field.name for field in dataclasses.fields(pair.actual) if field.compare):
