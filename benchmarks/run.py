@@ -4,6 +4,7 @@ import sys
 
 import accuracy
 import diagnosis
+import gradient
 import helpers
 import kernel
 import operators
@@ -19,6 +20,7 @@ TABLES = {
         *(variants.masks, variants.fills, variants.extremes),
         *(helpers.compare, helpers.assert_close, accuracy.baseline),
         *(diagnosis.small_failures, diagnosis.large_failures, diagnosis.score),
+        gradient.gradient,
         *(programs.suite, programs.diff),
         kernel.kernel,
     )
