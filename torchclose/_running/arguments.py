@@ -105,7 +105,8 @@ class Overlap:
         }
 
 
-def _overlaps(tensors: dict[Path, torch.Tensor], name: str) -> list[Overlap]:
+def overlaps_among(tensors: dict[Path, torch.Tensor], name: str) -> list[Overlap]:
+    """The groups of tensors that share elements, directly or through another of the group."""
     plain = [path for path, x in tensors.items() if has_plain_memory(x) and x.numel()]
     groups: list[list[Path]] = []
     nearby: list[Path] = []
@@ -147,7 +148,7 @@ class CallArguments:
         for path, value, _ in self.leaves:
             if isinstance(value, torch.Tensor):
                 self.tensors[paths.setdefault(id(value), path)] = value
-        self.overlaps = _overlaps(self.tensors, name)
+        self.overlaps = overlaps_among(self.tensors, name)
 
     def copies(
         self, make: Callable[[Path, torch.Tensor], torch.Tensor]

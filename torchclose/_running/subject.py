@@ -1,6 +1,6 @@
 """A user's function that is called many times, each time from the same start."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -87,6 +87,11 @@ class Subject:
     def named_now(self) -> dict[Path, torch.Tensor]:
         return self._surroundings.tensors()
 
+    def note_given(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Tells `watch` that these tensors were made for a call, and need not come back."""
+        if not self._is_settled:
+            self.watch.note_given(tensors)
+
     def watched(self, work: Callable[[], _R], handler: Handler | None, eager: bool = False) -> _R:
         """Runs some of the user's code. With `eager`, compiled functions show their operators."""
 
@@ -98,7 +103,7 @@ class Subject:
             self.watch.inner = handler or run_plainly
             return intercepted(self.watch, work)  # type: ignore[no-any-return]
 
-        return restoring(run)
+        return work() if self._is_settled and not (handler or eager) else restoring(run)
 
     def call(
         self,
@@ -131,7 +136,7 @@ class SubjectCall:
         self._grads: dict[Path, torch.Tensor] = {}
         self.passed = {path: self._passed(path, x) for path, x in tensors.items()}
         self.tree = subject.arguments.with_tensors(self.passed)
-        subject.watch.note_given(self.passed.values())
+        subject.note_given(self.passed.values())
         args = [x for key, x in self.tree.items() if isinstance(key, int)]
         kwargs = {key: x for key, x in self.tree.items() if isinstance(key, str)}
         # Calls it on the same objects, as they are by then, and returns the result.
@@ -187,18 +192,23 @@ class SubjectCall:
         incoming: Sequence[torch.Tensor],
         leaves: Sequence[torch.Tensor],
         keeps_graph: bool = False,
+        handler: Handler | None = None,
     ) -> Sequence[torch.Tensor | None]:
-        """Autograd's, which leave each `.grad` alone. An unused leaf gets None."""
+        """Returns autograd's gradient of each leaf, or None for an unused one. No `.grad` changes.
+
+        The operators go to `handler` if one is given, and else to that of the forward pass.
+        """
         subject = self._subject
-        subject.watch.note_given(incoming)
+        subject.note_given(incoming)
         # The history of a tensor from outside is the user's, and not ours to free. Compiled code
         # may forbid keeping a graph, so it is kept only then.
-        outside = *subject.named.values(), *subject.watch.outside
-        used = (x for x in outside if x.grad_fn and storage_of(x) in subject.watch.used)
-        keeps = keeps_graph or any(True for _ in used)
+        keeps = keeps_graph or any(
+            x.grad_fn and subject.watch.has_used(x)
+            for x in (*subject.named.values(), *subject.watch.outside)
+        )
         return subject.watched(
             lambda: torch.autograd.grad(outputs, leaves, incoming, keeps, allow_unused=True),
-            self._handler,
+            handler or self._handler,
             self._eager,
         )
 

@@ -129,6 +129,19 @@ OUTPUTS_APART = 8
 # Errors of random sign add up as their squares do, and seldom to more than this many times that.
 OF_RANDOM_SUM = 2
 
+# A replay under vmap stands in for plain passes if it is within this many float64 roundings of
+# them: enough for sums in another order, and far less than a step changes.
+ROUNDINGS_OF_REPLAY = 32
+# An element that has cancelled has terms of up to this many times its movement in the probes. A
+# step is 2**-20 of a value, and the rest allows for a movement that is small by chance.
+TERMS_PER_MOVEMENT = 2.0**26
+# Recording and probing cost about as much as this many plain passes of a small function.
+LEAST_REPLAYED_PASSES = 48
+# The operands of a replay hold at most this many elements, which is 16 MiB in float64.
+MOST_BATCHED_ELEMENTS = 1 << 21
+# Passes so large that fewer fit spend their time in kernels, and gain nothing from a batch.
+LEAST_BATCH = 8
+
 # What a check may cost: rows, at one backward pass each, and the entries that are held at a time.
 MOST_ROWS = 1024
 MOST_WIDENED_ROWS = 64  # a wider run has precision to spare, and several passes for each row

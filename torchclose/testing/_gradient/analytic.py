@@ -1,5 +1,6 @@
 """Autograd's side of the check, and all else that the check of one input needs."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from ..._core.judge import gradient as limits
 from ..._core.memory import same_bits
 from ..._running.wider import Widening
+from .backward import Gradients
 from .differences import Differences, Slopes
 from .function import Function
 from .inputs import Input
@@ -28,6 +30,11 @@ class UserChoices(NamedTuple):
     atol: float | None
 
 
+def _stacked(batches: Iterable[Gradients]) -> Gradients:
+    """Joins the rows of several batches, input by input."""
+    return [x[0] if len(x) == 1 else torch.cat(x) for x in zip(*batches, strict=True)]
+
+
 class Analytic:
     """The gradient of each row, and how far rounding may have moved it."""
 
@@ -36,27 +43,48 @@ class Analytic:
         # In the user's dtypes, where a backward may have faults that it has in no other.
         self.given = self._jacobians(None)
 
-    def _of_one_call(
-        self, widening: Widening | None, first: list[torch.Tensor]
-    ) -> list[list[torch.Tensor]]:
-        """All rows but the `first`, or none if a backward pass spoils the graph for the next."""
-        if len(later := range(1, self.rows.count)) > 1:
+    def _by_replay(self, widening: Widening | None) -> Gradients:
+        """All rows but the first come from a replay, many at a time.
+
+        It records a row with few terms, and must then reproduce the sum of all terms with each
+        of the two gains. So plain passes have seen every incoming gradient of every output.
+        """
+        rows = self.rows
+        # The scatter is measured only for what is in doubt, and is to be that of plain passes.
+        if rows.count < limits.LEAST_REPLAYED_PASSES or (widening and widening.grid):
+            raise RuntimeError("these passes are made one at a time")
+        backward = self.function.backward(widening, keeps_graph=True)
+        (total,), (recorded,) = rows.weights(0), rows.weights(1)
+        first = backward.gradients(total)
+        replayed = backward.replayed(recorded, torch.cat([total, total * limits.GAIN]))
+        found = _stacked([first, *map(replayed, rows.weights(*range(1, rows.count)))])
+        # A zero times an infinity spoils other entries in one kernel than in another.
+        if not all(x.sum().isfinite() for x in found):
+            raise RuntimeError("the replay is not finite")
+        return found
+
+    def _of_one_call(self, widening: Widening | None) -> Gradients:
+        """All passes share a graph. The first comes again last, to show that none has spoiled it."""
+        if self.rows.count <= 2:
+            raise RuntimeError("a second call costs no more than a third pass")
+        backward = self.function.backward(widening, keeps_graph=True)
+        found = _stacked(map(backward.gradients, self.rows.weights(*range(self.rows.count), 0)))
+        if not all(same_bits(x[0], x[-1]) for x in found):
+            raise RuntimeError("a pass depends on those before")
+        return [x[:-1] for x in found]
+
+    def _gradients(self, widening: Widening | None) -> Gradients:
+        for shortcut in (self._by_replay, self._of_one_call):
             with suppress(Exception):  # the passes that take its place raise any true error again
-                found = self.function.gradients(widening, self.rows.weights(*later, 0), keeps=True)
-                if all(same_bits(x, y[-1:]) for x, y in zip(first, found, strict=True)):
-                    return [[x[:-1] for x in found]]
-        return []
+                return shortcut(widening)
+        weights = (x for row in range(self.rows.count) for x in self.rows.weights(row))
+        return _stacked(self.function.backward(widening).gradients(x) for x in weights)
 
     def _jacobians(self, widening: Widening | None) -> Jacobians:
-        function, rows = self.function, self.rows
-        first = function.gradients(widening, rows.weights(0))
-        later = self._of_one_call(widening, first) or [
-            function.gradients(widening, rows.weights(row)) for row in range(1, rows.count)
-        ]
-        jacobians = [torch.cat(parts) for parts in zip(first, *later, strict=True)]
+        jacobians = self._gradients(widening)
         for jacobian in jacobians:
-            jacobian[1:] /= limits.GAIN
-        return dict(zip(function.checked, jacobians, strict=True))
+            jacobian[1:].div_(limits.GAIN)
+        return dict(zip(self.function.checked, jacobians, strict=True))
 
     def _attempt(self, widening: Widening | None) -> Jacobians:
         with suppress(Exception):  # A backward may refuse a dtype that its forward takes.
@@ -72,8 +100,8 @@ class Analytic:
     def is_precise(self) -> dict[Input, bool]:
         """Whether `wide` is. A kernel may take float64, and compute in 16 bits out of sight."""
         factor = limits.GRID_FACTORS[1]
-        weights = (x * factor for x in self.rows.weights(0))
-        scaled = self.function.gradients(self.reference.widening, weights)
+        (weights,) = self.rows.weights(0)
+        scaled = self.function.backward(self.reference.widening).gradients(weights * factor)
         firsts = (self.wide[entry][0].nan_to_num(0, 0, 0) for entry in self.function.checked)
         return {
             entry: bool((x.nan_to_num(0, 0, 0) / factor - row).norm() <= limits.LINEAR * row.norm())

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -57,6 +57,13 @@ class _Quotient(NamedTuple):
     def as_slopes(self) -> Slopes:
         zeros = torch.zeros_like(self.slope)
         return Slopes(self.slope, self.noise, zeros, zeros)
+
+
+class _Stepper(NamedTuple):
+    """One way to call `fn` with each element of an input moved up, and then down."""
+
+    values: Callable[[slice], torch.Tensor]  # two rows of outputs for each of these elements
+    most_elements: int  # in one slice
 
 
 def random_shares(count: int, seed: Seed, device: torch.device) -> torch.Tensor:
@@ -175,27 +182,61 @@ class Differences:
         """The first step, along `shares`."""
         return self._first(slice(None), self.shares)
 
-    def of_each_element(self) -> Iterator[tuple[slice, Slopes]]:
-        """The first step of some elements at a time, with a row of slopes for each."""
-        function, widening = self._function, self._reference.widening
-        shifts = self._absorbed(slice(None), self.steps)
-        moved = torch.stack([self._point + shifts, self._point - shifts], 1)
-        can_repeat = function.can_repeat(widening, self._entry, moved[:, 0])
+    def _by_replay(self, moved: torch.Tensor) -> _Stepper:
+        """All calls of a slice are made at once."""
+        if moved.numel() < limits.LEAST_REPLAYED_PASSES:
+            raise RuntimeError("a recording costs more than these calls")
+        shift = self.steps * self.shares
+        probes = torch.stack([self._point + shift, self._point - shift])
+        replayed, batch = self._function.replayed(self._reference.widening, self._entry, probes)
 
         def values(where: slice) -> torch.Tensor:
-            with suppress(*_OUT_OF_DOMAIN):
-                if can_repeat:
-                    return function.values_by_repeating(widening, self._entry, where, moved[where])
+            points = self._point.repeat(where.stop - where.start, 2, 1)
+            points[:, :, where].diagonal(0, 0, 2).copy_(moved[where].T)
+            return replayed(points.flatten(0, 1))
+
+        return _Stepper(values, batch // 2)
+
+    def _by_repeating(self, moved: torch.Tensor) -> _Stepper:
+        """The calls follow one another with no rewind."""
+        repeated = self._function.repeated(self._reference.widening, self._entry, moved[:, 0])
+        return _Stepper(lambda where: repeated(where, moved[where]), len(moved))
+
+    def _by_rewinding(self, shifts: torch.Tensor) -> _Stepper:
+        """Each call starts afresh, which suits any function."""
+
+        def values(where: slice) -> torch.Tensor:
             elements = (slice(i, i + 1) for i in range(where.start, where.stop))
             rows = [self._values(x, shift) for x in elements for shift in (shifts[x], -shifts[x])]
-            return torch.stack(rows).view(len(rows) // 2, 2, -1)
+            return torch.stack(rows)
 
-        count = max(1, BATCH // len(self._reference.centre))
-        for start in range(0, len(shifts), count):
-            where = slice(start, min(start + count, len(shifts)))
-            above, below = values(where).unbind(1)
-            runs = 2 * shifts[where] / self.steps[where]
-            yield where, self._between(above, below, runs[:, None]).as_slopes()
+        return _Stepper(values, len(shifts))
+
+    def of_each_element(self) -> Iterator[tuple[slice, Slopes]]:
+        """Yields slices of the elements, with a row of slopes for each element at its first step.
+
+        The quickest way to make the calls goes on until it raises, and the next takes over. No
+        other call of `fn` may come between two slices.
+        """
+        shifts = self._absorbed(slice(None), self.steps)
+        moved = torch.stack([self._point + shifts, self._point - shifts], 1)
+        runs = (2 * shifts / self.steps)[:, None]
+        outputs, done = len(self._reference.centre), 0
+
+        def remaining(stepper: _Stepper) -> Iterator[tuple[slice, Slopes]]:
+            nonlocal done
+            count = max(1, min(BATCH // outputs, stepper.most_elements))
+            while done < len(shifts):
+                where = slice(done, min(done + count, len(shifts)))
+                above, below = stepper.values(where).view(where.stop - done, 2, outputs).unbind(1)
+                yield where, self._between(above, below, runs[where]).as_slopes()
+                done = where.stop
+
+        for shortcut in (self._by_replay, self._by_repeating):
+            with suppress(Exception):  # a call with a rewind raises any true error again
+                yield from remaining(shortcut(moved))
+                return
+        yield from remaining(self._by_rewinding(shifts))
 
     def refined(self, where: slice, share: torch.Tensor | float) -> Slopes:
         """With the best step for each output: smaller at kinks and edges, larger against noise."""

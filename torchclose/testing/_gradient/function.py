@@ -1,7 +1,6 @@
 """`fn` as a map between flat float64 vectors, run as it is or in more precision."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,9 +26,19 @@ from ..._torch.graph import (
     shared_edges,
 )
 from ..._torch.modes import Handler
-from ..._torch.stored import values_at
 from . import refusals
-from .inputs import Input, SharedMemory, as_real, found_inputs, given_inputs, held_name
+from .backward import Backward
+from .inputs import (
+    Input,
+    SharedMemory,
+    as_real,
+    flattened,
+    found_inputs,
+    given_inputs,
+    held_name,
+    unflattened,
+)
+from .replay import Replay, require_agreement
 
 __tracebackhide__ = True
 
@@ -38,10 +47,8 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
-    """Undoes `Function.flat`, for each row. It casts first, for a device that has no float64."""
-    values = torch.complex(flat[..., 0::2], flat[..., 1::2]) if tensor.is_complex() else flat
-    return values.view(flat.shape[:-1] + tensor.shape).to(tensor.dtype).to(tensor.device)
+def _side_by_side(parts: list[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 def _returned(result: Any) -> dict[str, torch.Tensor]:
@@ -82,7 +89,7 @@ class Function:
         call = self._first_calls(state)
         self._shared_memory = SharedMemory(self.checked)
         # A backward may touch more than the forward did.
-        self._backward(call, None, torch.ones_like(self.centre)[None], keeps=False)
+        self._backward(call, None, keeps_graph=False).gradients(torch.ones_like(self.centre)[None])
         watch = self._subject.watch
         held = watch.used.union(map(storage_of, self.arguments.tensors.values()))
         self._subject.settle()
@@ -185,8 +192,7 @@ class Function:
         return as_real(tensor.detach()).to(self.device).to(torch.float64, copy=True).reshape(-1)
 
     def _joined(self, tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-        parts = [self.flat(x) for x in tensors]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return _side_by_side([self.flat(x) for x in tensors])
 
     def _call(self, handler: Handler | None = None, make: Any = None) -> SubjectCall:
         """With `make` applied to the data of each argument. Only a handler stops compiled code."""
@@ -220,8 +226,11 @@ class Function:
         self._rewind()
         return mode
 
-    def _run(self, widening: Widening | None, mode: Widened | None) -> SubjectCall:
-        return self._call(mode, mode.widen if mode and widening and widening.of_arguments else None)
+    def _run(
+        self, widening: Widening | None, mode: Widened | None, replay: Replay | None = None
+    ) -> SubjectCall:
+        widen = mode.widen if mode and widening and widening.of_arguments else None
+        return self._call(replay or mode, widen)
 
     def _values_in(self, results: dict[str, torch.Tensor], mode: Widened | None) -> torch.Tensor:
         outputs = (results[name] for name in self._outputs)
@@ -241,29 +250,51 @@ class Function:
         widen = mode.widen if mode else _same
         if moved:
             memory = widen(moved[0].memory)
-            memory.copy_(_like(memory, moved[1]))
+            memory.copy_(unflattened(moved[1], memory))
         for entry in self.checked if spoils else ():
             if widen(entry.memory) is not entry.memory:
                 entry.memory.fill_(torch.nan)
         return self._values_in(self._results(self._run(widening, mode)), mode)
 
-    def can_repeat(self, widening: Widening | None, entry: Input, point: torch.Tensor) -> bool:
-        """Whether a call at `point` gives the same bits after another call as after a rewind."""
-        is_plain = has_plain_memory(entry.tensor) and not entry.memory.is_conj()
-        if self._writes or not is_plain:
-            return False
-        with suppress(Exception):  # a call with a rewind raises any true error again
-            memory, repeat = self._repeated(widening, entry)
-            memory.copy_(_like(memory, point))
-            return same_bits(self._joined(repeat()), self.values(widening, (entry, point)))
-        return False
+    def replayed(
+        self, widening: Widening | None, entry: Input, probes: torch.Tensor
+    ) -> tuple[Callable[[torch.Tensor], torch.Tensor], int]:
+        """Returns a map from rows of an input's values to rows of outputs, and its most rows.
 
-    def _repeated(
-        self, widening: Widening | None, entry: Input
-    ) -> tuple[torch.Tensor, Callable[[], list[torch.Tensor]]]:
-        """The memory that takes steps, and a call with no rewind that gives the outputs."""
+        The map makes all its calls at once, and has given the outputs of plain calls for the rows
+        of `probes`. If that cannot be, it raises, as the map may.
+        """
+        mode = self._start(widening)
+        memory = mode.widen(entry.memory) if mode else entry.memory
+        replay = Replay(entry.memory, mode)
+        results = self._results(self._run(widening, mode, replay))
+        outputs = [results[name] for name in self._outputs]
+
+        def values(points: torch.Tensor) -> torch.Tensor:
+            stacks = replay.run(outputs, unflattened(points, memory))
+            return _side_by_side([flattened(x, self.device) for x in stacks])
+
+        replayed = values(probes).split_with_sizes(self.sizes, 1)
+        plain = torch.stack([self.values(widening, (entry, point)) for point in probes])
+        for parts in zip(replayed, plain.split_with_sizes(self.sizes, 1), strict=True):
+            require_agreement(*parts)
+        return values, replay.batch_size
+
+    def repeated(
+        self, widening: Widening | None, entry: Input, probe: torch.Tensor
+    ) -> Callable[[slice, torch.Tensor], torch.Tensor]:
+        """Returns a function that steps an input's elements with no rewind between the calls.
+
+        It takes a slice of the elements and a row of new values for each, and gives the outputs
+        in a row for each value. No other call may come before its last use. This raises unless a
+        call at `probe` gives the same bits after another call as after a rewind.
+        """
+        if self._writes or not has_plain_memory(entry.tensor) or entry.memory.is_conj():
+            raise RuntimeError("a call needs a rewind")
+        after_rewind = self.values(widening, (entry, probe))
         mode = self._start(widening)
         call, widen = self._run(widening, mode), mode.widen if mode else _same
+        memory = widen(entry.memory)
 
         def repeat() -> list[torch.Tensor]:
             torch.clear_autocast_cache()
@@ -271,65 +302,34 @@ class Function:
             results = _returned(result)
             return [widen(results[name].detach()).clone() for name in self._outputs]
 
-        return widen(entry.memory), repeat
+        def values(elements: slice, moved: torch.Tensor) -> torch.Tensor:
+            real, outputs = as_real(memory), []
+            centres = self.points[entry][elements].tolist()
+            for i, (row, centre) in enumerate(zip(moved.tolist(), centres, strict=True)):
+                index = unravel(elements.start + i, entry.shape)
+                for value in row:
+                    real[index] = value
+                    outputs.append(repeat())
+                real[index] = centre
+            stacks = (torch.stack(x) for x in zip(*outputs, strict=True))
+            return _side_by_side([flattened(x, self.device) for x in stacks])
 
-    def values_by_repeating(
-        self, widening: Widening | None, entry: Input, elements: slice, moved: torch.Tensor
-    ) -> torch.Tensor:
-        """A row of outputs for each value in `moved`, which has some for each of the `elements`."""
-        memory, repeat = self._repeated(widening, entry)
-        memory, outputs = as_real(memory), []
-        centres = self.points[entry][elements].tolist()
-        for i, (values, centre) in enumerate(zip(moved.tolist(), centres, strict=True)):
-            index = unravel(elements.start + i, entry.shape)
-            for value in values:
-                memory[index] = value
-                outputs.append(repeat())
-            memory[index] = centre
-        stacks = (self.flat(torch.stack(x)) for x in zip(*outputs, strict=True))
-        parts = zip(stacks, self.sizes, strict=True)
-        return torch.cat([x.view(*moved.shape, size) for x, size in parts], -1)
+        memory.copy_(unflattened(probe, memory))
+        if not same_bits(self._joined(repeat()), after_rewind):
+            raise RuntimeError("a call depends on the one before")
+        memory.copy_(unflattened(self.points[entry], memory))
+        return values
 
-    def _backward(
-        self, call: SubjectCall, mode: Widened | None, weights: torch.Tensor, keeps: bool
-    ) -> list[torch.Tensor]:
-        """One pass for each row of `weights`. An output whose weights are zero takes no part."""
-        results, leaves = self._results(call), [x.tensor for x in self.checked]
-        parts = zip(self._outputs, weights.split(self.sizes, 1), strict=True)
-        outputs = [
-            (results[name], _like(results[name], part), part.any(1).tolist())
-            for name, part in parts
-            if results[name].requires_grad
-        ]
-        if mode:
-            mode.keeps_casts = True
-        found: list[dict[int, torch.Tensor]] = [{} for _ in leaves]
-        for row in range(len(weights)):
-            used = [(x, incoming[row].clone()) for x, incoming, is_used in outputs if is_used[row]]
-            if used:
-                roots, incoming = zip(*used, strict=True)
-                gradients = call.gradients(roots, incoming, leaves, keeps or self._keeps_graph)
-                for by_row, x, leaf in zip(found, gradients, leaves, strict=True):
-                    if x is not None:
-                        by_row[row] = values_at(mode.widen(x) if mode else x, leaf).detach().clone()
-        jacobians = [weights.new_zeros(len(weights), x.shape.numel()) for x in self.checked]
-        for jacobian, by_row in zip(jacobians, found, strict=True):
-            if by_row:
-                stacked = as_real(torch.stack(list(by_row.values()))).to(self.device)
-                jacobian[list(by_row)] = stacked.reshape(len(by_row), -1).double()
-        return self._shared_memory.totals(jacobians)
+    def _backward(self, call: SubjectCall, mode: Widened | None, keeps_graph: bool) -> Backward:
+        results = self._results(call)
+        outputs = [results[name] for name in self._outputs]
+        keeps_graph = keeps_graph or self._keeps_graph
+        return Backward(call, mode, outputs, self.checked, self._shared_memory, keeps_graph)
 
-    def gradients(
-        self, widening: Widening | None, weights: Iterable[torch.Tensor], keeps: bool = False
-    ) -> list[torch.Tensor]:
-        """Autograd's for each input, with a row for each weighted sum of the outputs.
-
-        `weights` come some rows at a time. All share one forward pass, so several need `keeps`.
-        """
+    def backward(self, widening: Widening | None, keeps_graph: bool = False) -> Backward:
+        """Calls `fn`, and returns its backward, which makes only one pass unless `keeps_graph`."""
         mode = self._start(widening)
-        call = self._run(widening, mode)
-        batches = [self._backward(call, mode, x, keeps) for x in weights]
-        return batches[0] if len(batches) == 1 else list(map(torch.cat, zip(*batches, strict=True)))
+        return self._backward(self._run(widening, mode), mode, keeps_graph)
 
     def representable(self, weights: torch.Tensor) -> torch.Tensor:
         """Rounded to the dtypes of their outputs."""

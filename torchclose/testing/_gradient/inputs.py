@@ -12,7 +12,7 @@ import torch
 from ..._core.dtypes import is_integer
 from ..._core.memory import overlaps_itself, share_memory
 from ..._core.trees import Path, Walk, path_name
-from ..._running.arguments import CallArguments, leaf_name
+from ..._running.arguments import CallArguments, leaf_name, overlaps_among
 from ..._running.state import State
 from ..._torch.graph import Edge, edge_of, leaves_under
 from ..._torch.stored import COMPRESSED, stored_values
@@ -23,6 +23,18 @@ __tracebackhide__ = True
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     """A complex tensor gains a last dimension, of its two parts."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def flattened(stack: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A float64 matrix on `device`, with a row for each tensor in `stack`. It may be a view."""
+    real = as_real(stack)
+    return real.to(device).double().reshape(len(stack), real.shape[1:].numel())
+
+
+def unflattened(flat: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Undoes `flattened`, for one row or several. It casts first, for a device with no float64."""
+    values = torch.complex(flat[..., 0::2], flat[..., 1::2]) if like.is_complex() else flat
+    return values.view(flat.shape[:-1] + like.shape).to(like.dtype).to(like.device)
 
 
 def held_name(path: Path) -> str:
@@ -152,8 +164,8 @@ class SharedMemory:
 
     def __init__(self, checked: list[Input]) -> None:
         self._groups: list[tuple[int, dict[Path, torch.Tensor]]] = []
-        tensors = CallArguments({i: x.tensor for i, x in enumerate(checked)}, "`inputs`")
-        for overlap in tensors.overlaps:
+        tensors: dict[Path, torch.Tensor] = {(i,): x.tensor for i, x in enumerate(checked)}
+        for overlap in overlaps_among(tensors, "`inputs`"):
             places = torch.arange(len(overlap.whole), device=overlap.whole.device)
             self._groups.append((len(places), overlap.views_of(places)))
 
