@@ -76,15 +76,22 @@ class State:
         self.on_restore(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
+    def _has_step(self, wanted: Callable[..., Any]) -> bool:
+        """The earliest step runs last, so a later one that restores the same would be wasted."""
+        return any(step is wanted for step, _ in self._steps)
+
     def save_flags(self) -> None:
-        self.on_restore(flags.restore, flags.read())
+        """Saves PyTorch's global switches."""
+        if not self._has_step(flags.restore):
+            self.on_restore(flags.restore, flags.read())
 
     def save_generators(self, devices: Iterable[torch.device] = ()) -> None:
-        """Python's, NumPy's, the host's, those of `devices`, and of every GPU once one is used."""
-        self.on_restore(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
-            self.on_restore(numpy_random.set_state, numpy_random.get_state())
-        self.on_restore(torch.set_rng_state, torch.get_rng_state())
+        """Saves the generators of Python, NumPy, the host, `devices`, and each GPU once one is used."""
+        if not self._has_step(torch.set_rng_state):
+            self.on_restore(random.setstate, random.getstate())
+            if numpy_random := sys.modules.get("numpy.random"):
+                self.on_restore(numpy_random.set_state, _numpy_state(numpy_random))
+            self.on_restore(torch.set_rng_state, torch.get_rng_state())
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         for device in {*devices, *(torch.device("cuda", index) for index in gpus)}:
             backend = getattr(torch, device.type, None)
@@ -141,6 +148,13 @@ class State:
             for name, slot in slots_of(value):
                 if (held := getattr(value, name, _UNSET)) is not _UNSET:
                     self.on_restore(_restore_slot, value, name, slot, held)
+
+
+def _numpy_state(numpy_random: ModuleType) -> dict[str, Any]:
+    """The state of NumPy's global generator, with lists, which it reads far faster than arrays."""
+    state: dict[str, Any] = numpy_random.get_state(legacy=False)
+    words = {key: x.tolist() for key, x in state["state"].items() if is_plain_array(x)}
+    return state | {"state": state["state"] | words}
 
 
 def is_generator(value: Any) -> bool:

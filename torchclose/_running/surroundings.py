@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Container, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ from .arguments import with_plain_paths
 from .state import State, is_generator
 
 _LIBRARIES = {"torch", "torchclose", "triton", "numpy", "_pytest", *sys.stdlib_module_names}
-_CODE = (FunctionType, MethodType, ModuleType, type)
+_CODE = (BuiltinFunctionType, FunctionType, MethodType, ModuleType, type)
+_TENSORLESS = (*_CODE, int, float, str, type(None))
 
 
 def _is_end_of_walk(value: Any) -> bool:
@@ -84,6 +85,10 @@ class _Holder:
         """Tensors, modules, and what else lies in the variables' containers."""
         return [x._replace(path=(*self.path, *x.path)) for x in self._walk().leaves]
 
+    def may_hold_tensors(self) -> bool:
+        """A quick test, which spares the walk after each call for a size or an option."""
+        return not all(isinstance(x, _TENSORLESS) for x in self._read().values())
+
     def holds_only_code(self) -> bool:
         """Most globals are functions and classes, and need not be looked at after each call."""
         values = self._read().values()
@@ -105,7 +110,7 @@ class _Holder:
         had_tensors = bool(walk.tensors())
 
         def restore() -> None:
-            if had_tensors or self._walk().tensors():
+            if had_tensors or (self.may_hold_tensors() and self._walk().tensors()):
                 structure.rewind()
 
         state.on_restore(restore)
@@ -229,6 +234,7 @@ class Surroundings:
         leaves = [
             leaf._replace(path=(*root, *leaf.path))
             for holder in self._holders
+            if holder.may_hold_tensors()
             for root, value, _ in holder.leaves()
             if isinstance(value, torch.Tensor | nn.Module)
             for leaf in Walk(value, "the model").tensors()

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -75,11 +75,20 @@ def _most_rows(reference: Reference, settings: UserChoices, elements: int) -> in
     return max(1, min(wanted, limits.MOST_ENTRIES // elements))
 
 
+def _rows(function: Function, differences: Iterable[Differences], limit: int) -> Rows:
+    """Beyond `limit` outputs, a step in each input shows which are of like scale."""
+    responses = torch.zeros_like(function.centre)
+    for of_input in differences if len(responses) > limit else ():
+        responses += of_input.of_all_elements.value.abs()
+    return Rows(function, responses, limit)
+
+
 def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
     checked = [entry for entry in function.checked if entry.shape.numel()]
     if not checked or not function.centre.numel():
         return
-    if function.centre.isnan().any() or function.centre.isinf().all():
+    # The least size is NaN if any is, and infinite if all are.
+    if not float(function.centre.abs().min()) < math.inf:
         output = function.name_output(int((~function.centre.isfinite()).nonzero()[0]))
         raise refusals.refusal(
             checked[0].name, f"{output} is not finite. Are the inputs inside the domain of `fn`?"
@@ -88,10 +97,7 @@ def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
     differences = {x: Differences(function, reference, x, settings.numeric_eps) for x in checked}
     elements = sum(entry.shape.numel() for entry in checked)
     limit = 1 if fast_mode else _most_rows(reference, settings, elements)
-    responses = torch.zeros_like(function.centre)
-    for entry in checked if len(responses) > limit else ():
-        responses += differences[entry].of_all_elements.value.abs()
-    analytic = Analytic(function, reference, Rows(function, responses, limit))
+    analytic = Analytic(function, reference, _rows(function, differences.values(), limit))
     doubts = [(entry, cannot_tell(refusals.COPIED)) for entry in function.unused_stand_ins]
     for entry in checked:
         most = math.inf if entry.path else limits.MOST_FOUND_ELEMENTS

@@ -1,5 +1,6 @@
 """Autograd's side of the check, and all else that the check of one input needs."""
 
+import itertools
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -30,9 +31,16 @@ class UserChoices(NamedTuple):
     atol: float | None
 
 
-def _stacked(batches: Iterable[Gradients]) -> Gradients:
-    """Joins the rows of several batches, input by input."""
-    return [x[0] if len(x) == 1 else torch.cat(x) for x in zip(*batches, strict=True)]
+def _stacked(batches: Iterable[Gradients], rows: int) -> Gradients:
+    """Joins batches that have this many rows in all. It holds only one of them at a time."""
+    wholes: Gradients = []
+    start = 0
+    for batch in batches:
+        wholes = wholes or [x.new_empty(rows, x.shape[1]) for x in batch]
+        for whole, part in zip(wholes, batch, strict=True):
+            whole[start : start + part.shape[0]] = part
+        start += batch[0].shape[0]
+    return wholes
 
 
 class Analytic:
@@ -57,7 +65,8 @@ class Analytic:
         (total,), (recorded,) = rows.weights(0), rows.weights(1)
         first = backward.gradients(total)
         replayed = backward.replayed(recorded, torch.cat([total, total * limits.GAIN]))
-        found = _stacked([first, *map(replayed, rows.weights(*range(1, rows.count)))])
+        later = map(replayed, rows.weights(*range(1, rows.count)))
+        found = _stacked(itertools.chain([first], later), rows.count)
         # A zero times an infinity spoils other entries in one kernel than in another.
         if not all(x.sum().isfinite() for x in found):
             raise RuntimeError("the replay is not finite")
@@ -68,7 +77,8 @@ class Analytic:
         if self.rows.count <= 2:
             raise RuntimeError("a second call costs no more than a third pass")
         backward = self.function.backward(widening, keeps_graph=True)
-        found = _stacked(map(backward.gradients, self.rows.weights(*range(self.rows.count), 0)))
+        weights = self.rows.weights(*range(self.rows.count), 0)
+        found = _stacked(map(backward.gradients, weights), self.rows.count + 1)
         if not all(same_bits(x[0], x[-1]) for x in found):
             raise RuntimeError("a pass depends on those before")
         return [x[:-1] for x in found]
@@ -78,7 +88,8 @@ class Analytic:
             with suppress(Exception):  # the passes that take its place raise any true error again
                 return shortcut(widening)
         weights = (x for row in range(self.rows.count) for x in self.rows.weights(row))
-        return _stacked(self.function.backward(widening).gradients(x) for x in weights)
+        passes = (self.function.backward(widening).gradients(x) for x in weights)
+        return _stacked(passes, self.rows.count)
 
     def _jacobians(self, widening: Widening | None) -> Jacobians:
         jacobians = self._gradients(widening)

@@ -29,7 +29,7 @@ class _Bisection:
         wide = check.analytic.wide.get(check.entry)
         self._gradient = check.given if wide is None else wide
         self._eps = (check.reference.rounding if wide is None else check.reference.precision).eps
-        self.steps, self.shares = check.differences.steps, check.differences.shares.clone()
+        self.steps, self.shares = check.differences.steps, check.differences.shares
 
     def gaps(self, where: slice, slopes: Slopes) -> tuple[torch.Tensor, torch.Tensor]:
         """How far each row is from autograd's, and how much of that may be no error."""
@@ -40,6 +40,11 @@ class _Bisection:
 
     def measure(self, where: slice) -> tuple[torch.Tensor, torch.Tensor]:
         return self.gaps(where, self._check.differences.refined(where, self.shares[where]))
+
+    def leave_out(self, element: int) -> None:
+        """Later steps do not move this element."""
+        self.shares = self.shares.clone()
+        self.shares[element] = 0
 
     def descend(self, row: int, gap: float) -> int:
         start, stop = 0, len(self.steps)
@@ -103,7 +108,7 @@ def _search(check: InputCheck, search: _Bisection) -> Verdict:
         verdict = worst([verdict, _check_element(check, element, is_suspect=True)])
         if verdict.outcome is Outcome.WRONG:
             return verdict
-        search.shares[element] = 0
+        search.leave_out(element)
         gaps, slacks = search.measure(EVERY)
     harmless = max(check.negligible, check.settings.atol or 0.0) * float(search.steps.min())
     visible = max(search.typical() / limits.VISIBLE, harmless)

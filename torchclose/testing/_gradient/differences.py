@@ -33,6 +33,12 @@ class Seed(enum.IntEnum):
 
 
 class Slopes(NamedTuple):
+    """The slope of every output along a direction, in units of its step, with bounds on the error.
+
+    For several directions there is a row each. After only one step, `spread` and `rough` are a
+    single zero.
+    """
+
     value: torch.Tensor
     noise: torch.Tensor  # the most that rounding adds
     spread: torch.Tensor  # how far the next smaller step, or the two sides, disagree
@@ -50,13 +56,21 @@ class Slopes(NamedTuple):
 
 
 class _Quotient(NamedTuple):
+    """The central difference of each output for one step, and the outputs that it came from."""
+
     slope: torch.Tensor
-    bend: torch.Tensor  # half the gap between the slopes to the two sides
     noise: torch.Tensor
+    above: torch.Tensor
+    below: torch.Tensor
+    run: torch.Tensor | float
+
+    def bend(self, centre: torch.Tensor) -> torch.Tensor:
+        """Half the gap between the slopes to the two sides."""
+        return (self.above + self.below - 2 * centre).abs() / self.run
 
     def as_slopes(self) -> Slopes:
-        zeros = torch.zeros_like(self.slope)
-        return Slopes(self.slope, self.noise, zeros, zeros)
+        zero = self.slope.new_zeros(())
+        return Slopes(self.slope, self.noise, zero, zero)
 
 
 class _Stepper(NamedTuple):
@@ -69,12 +83,12 @@ class _Stepper(NamedTuple):
 def random_shares(count: int, seed: Seed, device: torch.device) -> torch.Tensor:
     """Of either sign, and from 0.5 to 1 in size: a share near zero would hide its element."""
     generator = torch.Generator().manual_seed(int(seed))
-    uniform = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator) - 0.5
-    return (uniform + torch.full_like(uniform, 0.5).copysign(uniform)).to(device)
+    uniform = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator).sub_(0.5)
+    return uniform.add_(uniform.new_tensor(0.5).copysign(uniform)).to(device)
 
 
 def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:
-    return values.log2().floor().exp2()
+    return values.log2().floor_().exp2_()
 
 
 class Differences:
@@ -91,7 +105,7 @@ class Differences:
         self._plan = limits.STEPS.get(reference.precision.dtype, limits.STEPS[torch.bfloat16])
         self._eps, self._input_eps = reference.precision.eps, precision_of(self._dtype).eps
         self._point = function.points[entry]
-        self._sizes = self._point.abs().nan_to_num(0, 0, 0)
+        self._sizes = self._point.abs().nan_to_num_(0, 0, 0)
         if numeric_eps is not None:
             # A large value would absorb the step whole.
             least = self._sizes * limits.LEAST_FIXED_STEP * self._input_eps
@@ -99,13 +113,13 @@ class Differences:
         else:
             scale = min(1.0, max(float(self._sizes.max()) or 1.0, limits.LEAST_SCALE))
             first = self._plan.first * 2.0 ** math.ceil(math.log2(scale))
-            self.steps = _power_of_two_below(self._sizes * self._plan.least).clamp(min=first)
-        self._least_noise = torch.full_like(reference.centre, reference.precision.rounding(0))
+            self.steps = _power_of_two_below(self._sizes * self._plan.least).clamp_(min=first)
+        self._least_noise = reference.centre.new_tensor(reference.precision.rounding(0))
         self._raised: Exception | None = None
 
     def _values(self, where: slice, shift: torch.Tensor) -> torch.Tensor:
         point = self._point.clone()
-        point[where] += shift
+        point[where].add_(shift)
         centre = self._reference.centre
         try:
             values = self._function.values(self._reference.widening, (self._entry, point))
@@ -117,7 +131,7 @@ class Differences:
     def _absorbed(self, where: slice, shift: torch.Tensor) -> torch.Tensor:
         """The nearest shift that the input's dtype can make to both sides."""
         sizes = self._sizes[where]
-        return ((sizes + shift.abs()).to(self._dtype).double() - sizes) * shift.sign()
+        return shift.abs().add_(sizes).to(self._dtype).double().sub_(sizes).copysign_(shift)
 
     def _quotient(self, where: slice, share: torch.Tensor | float, factor: float) -> _Quotient:
         wanted = self.steps[where] * share
@@ -125,13 +139,12 @@ class Differences:
         above, below = self._values(where, shift), self._values(where, -shift)
         return self._between(above, below, 2 * (shift / wanted).nanmean())
 
-    def _between(self, above: torch.Tensor, below: torch.Tensor, run: torch.Tensor) -> _Quotient:
-        rounding = (above.abs() + below.abs()) * (self._eps * self._plan.roundings)
-        return _Quotient(
-            (above - below) / run,
-            (above + below - 2 * self._reference.centre).abs() / run,
-            rounding.maximum(self._least_noise) / run,
-        )
+    def _between(
+        self, above: torch.Tensor, below: torch.Tensor, run: torch.Tensor | float
+    ) -> _Quotient:
+        rounding = above.abs().add_(below.abs()).mul_(self._eps * self._plan.roundings)
+        noise = rounding.clamp_(min=self._least_noise).div_(run)
+        return _Quotient((above - below).div_(run), noise, above, below, run)
 
     def measure_noise(self, sloped: torch.Tensor) -> None:
         """Cancellation and casts inside `fn` add more noise than the rounding of its outputs.
@@ -169,18 +182,17 @@ class Differences:
             shift = (limits.LINE_GROWTH * shift.abs()).maximum(least) * shares.sign()
             spacing *= limits.LINE_GROWTH
 
-    def _first(self, where: slice, share: torch.Tensor | float) -> Slopes:
-        """With the first step alone, which is enough where autograd agrees with it."""
-        return self._quotient(where, share, 1).as_slopes()
-
     @cached_property
     def shares(self) -> torch.Tensor:
         return random_shares(len(self._point), Seed.DIRECTION, self._point.device)
 
     @cached_property
     def of_all_elements(self) -> Slopes:
-        """The first step, along `shares`."""
-        return self._first(slice(None), self.shares)
+        """The slopes along `shares`, from the first step alone."""
+        shift = self._absorbed(slice(None), self.steps * self.shares)
+        above, below = self._values(slice(None), shift), self._values(slice(None), shift.neg_())
+        # The shifts round to either side. Their mean would lend all outputs the error of a few.
+        return self._between(above, below, 2.0).as_slopes()
 
     def _by_replay(self, moved: torch.Tensor) -> _Stepper:
         """All calls of a slice are made at once."""
@@ -241,13 +253,16 @@ class Differences:
     def refined(self, where: slice, share: torch.Tensor | float) -> Slopes:
         """With the best step for each output: smaller at kinks and edges, larger against noise."""
         self._raised = None
-        best = self._first(where, share) if self._fixed else self._searched(where, share)
+        if self._fixed:
+            best = self._quotient(where, share, 1).as_slopes()
+        else:
+            best = self._searched(where, share)
         if self._raised and best.value.isnan().all():
             raise self._raised
         return best
 
     def _searched(self, where: slice, share: torch.Tensor | float) -> Slopes:
-        ratio, goal = self._plan.ratio, self._plan.goal
+        ratio, goal, centre = self._plan.ratio, self._plan.goal, self._reference.centre
         quotients: dict[int, _Quotient] = {}
 
         def at(level: int) -> Slopes:
@@ -255,12 +270,12 @@ class Differences:
                 quotients[needed] = self._quotient(where, share, float(ratio) ** needed)
             coarse, fine = quotients[level], quotients[level - 1]
             # A smooth function's bend shrinks with the step, and a kink's stays.
-            kink = (ratio * fine.bend - coarse.bend).abs() / (ratio - 1)
+            kink = (ratio * fine.bend(centre) - coarse.bend(centre)).abs() / (ratio - 1)
             spread = limits.TRUNCATION * (coarse.slope - fine.slope).abs() + kink
             rough = (spread - limits.SMOOTH * (coarse.noise + fine.noise)).clamp(min=0)
             return Slopes(coarse.slope, coarse.noise, spread, rough)
 
-        finite = self._reference.centre.isfinite()
+        finite = centre.isfinite()
         lowest, highest = self._levels(where)
         best = latest = at(0)
         for level in range(-1, lowest, -1):

@@ -333,8 +333,8 @@ class Function:
 
     def representable(self, weights: torch.Tensor) -> torch.Tensor:
         """Rounded to the dtypes of their outputs."""
-        parts = zip(weights.split(self.sizes), self._outputs.values(), strict=True)
-        return torch.cat([part.to(output.dtype.to_real()).double() for part, output in parts])
+        parts = zip(weights.split_with_sizes(self.sizes), self._outputs.values(), strict=True)
+        return _side_by_side([part.to(output.dtype.to_real()).double() for part, output in parts])
 
     def name_output(self, flat: int) -> str:
         for (name, output), size in zip(self._outputs.items(), self.sizes, strict=True):

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -13,15 +14,27 @@ from .function import Function
 
 __tracebackhide__ = True
 
+# Neighbours that add to one sum wait for each other, so they take turns among this many sums.
+_LANES = 4
+
 
 class Numeric(NamedTuple):
-    """`Slopes`, summed into rows. The first dimension is of rows, and the second of elements."""
+    """`Slopes`, summed into rows. The first dimension is of rows, and the second of elements.
+
+    A field that is zero throughout may have one row that stands for all.
+    """
 
     value: torch.Tensor
     size: torch.Tensor  # of the value, or of its terms where they cancel
     noise: torch.Tensor
     spread: torch.Tensor
     rough: torch.Tensor
+
+
+def _summed(totals: torch.Tensor, norms: torch.Tensor) -> list[torch.Tensor]:
+    """The fields of `Numeric`, from the sums and the norms of the terms in each field of `Slopes`."""
+    errors = totals[1:].minimum(limits.OF_RANDOM_SUM * norms[1:])
+    return [totals[0], totals[0].abs().maximum(norms[0]), *errors.unbind()]
 
 
 class Rows:
@@ -39,31 +52,47 @@ class Rows:
         function: Function,
         responses: torch.Tensor,
         limit: int,
-        among: torch.Tensor | bool = True,
+        among: torch.Tensor | None = None,
         ratio: int = limits.BAND_RATIO,
     ) -> None:
         self._function, device = function, function.device
         # An infinite output, such as a masked logit, has no slope.
-        self._outputs = (function.centre.isfinite() & among).nonzero()[:, 0]
-        shares = random_shares(len(function.centre), Seed.WEIGHTS, device)
-        self._weights = function.representable(shares)[self._outputs]
-        ends = torch.tensor(function.sizes, device=device).cumsum(0)
-        owners, count = torch.searchsorted(ends, self._outputs, right=True), len(self._outputs)
-        self._groups = torch.arange(count, device=device)
+        is_used = function.centre.abs() < math.inf
+        is_used = is_used if among is None else is_used & among
+        self._outputs = is_used.nonzero()[:, 0]
+        count, self._width = len(self._outputs), len(is_used)
+        shares = random_shares(self._width, Seed.WEIGHTS, device)
+        self._weights = self._of_used(function.representable(shares))
+        numbered = enumerate(function.sizes)
+        owners = self._of_used(torch.cat([self._outputs.new_full((n,), i) for i, n in numbered]))
         self._is_grouped = count > limit
         if self._is_grouped:
-            sizes = responses[self._outputs].abs().nan_to_num(0, 0, 0)
-            bands = ((sizes.max() / sizes).log() / math.log(ratio)).nan_to_num(0, limits.BANDS)
-            keys = bands.clamp(max=limits.BANDS - 1).long()
-            if limit > 1:
-                keys += sizes.argsort().argsort() * limit // count * limits.BANDS
-            keys = keys * limits.OUTPUTS_APART + owners % limits.OUTPUTS_APART
-            is_used = keys.new_zeros(limit * limits.BANDS * limits.OUTPUTS_APART)
-            self._groups = (is_used.index_fill_(0, keys, 1).cumsum(0) - 1)[keys]
-        self.count = int(self._groups.max()) + 2
-        self._owners = owners.new_zeros(self.count - 1).scatter_reduce_(
-            0, self._groups, owners, "amax"
-        )
+            self._groups = self._grouped(self._of_used(responses), owners, limit, ratio)
+            self.count = int(self._groups.max()) + 2
+            self._owners = owners.new_zeros(self.count - 1)
+            if len(function.sizes) > 1:
+                self._owners.scatter_reduce_(0, self._groups, owners, "amax")
+        else:
+            self._groups = torch.arange(count, device=device)
+            self.count, self._owners = count + 1, owners
+
+    def _of_used(self, values: torch.Tensor) -> torch.Tensor:
+        """Keeps the outputs that take part, of all those along the last dimension."""
+        return values if len(self._outputs) == self._width else values[..., self._outputs]
+
+    def _grouped(
+        self, responses: torch.Tensor, owners: torch.Tensor, limit: int, ratio: int
+    ) -> torch.Tensor:
+        """The number of each output's group, by the size of its response and by its tensor."""
+        sizes = responses.abs().nan_to_num_(0, 0, 0)
+        bands = (sizes.max() / sizes).log_().div_(math.log(ratio)).nan_to_num_(0, limits.BANDS)
+        keys = bands.clamp_(max=limits.BANDS - 1).long()
+        if limit > 1:
+            keys += sizes.argsort().argsort() * limit // len(sizes) * limits.BANDS
+        keys *= limits.OUTPUTS_APART
+        keys += owners % limits.OUTPUTS_APART if len(self._function.sizes) > 1 else 0
+        is_taken = keys.new_zeros(limit * limits.BANDS * limits.OUTPUTS_APART)
+        return (is_taken.index_fill_(0, keys, 1).cumsum(0) - 1).gather(0, keys)
 
     def peaks(self, by_row: torch.Tensor) -> torch.Tensor:
         """For each row, the largest of these values among the rows of the same output tensor."""
@@ -85,12 +114,17 @@ class Rows:
 
     def weights(self, *rows: int) -> Iterator[torch.Tensor]:
         """The incoming gradient of every output, for some of these rows at a time."""
-        width = len(self._function.centre)
-        wanted = torch.tensor(rows, device=self._groups.device)[:, None]
-        for some in wanted.split(max(1, BATCH // width)):
-            terms = self._weights * (self._groups == some - 1).mul(limits.GAIN).add_(some == 0)
-            if len(self._outputs) < width:
-                terms = terms.new_zeros(len(some), width).index_copy_(1, self._outputs, terms)
+        step = max(1, BATCH // self._width)
+        for some in (rows[i : i + step] for i in range(0, len(rows), step)):
+            # The factor of each group in each row. Row 0 has them all, and any other row its own.
+            wanted = self._groups.new_tensor(some)[:, None]
+            gains = self._weights.new_zeros(len(some), self.count).scatter_(1, wanted, limits.GAIN)
+            gains = gains[:, 1:].add_(gains[:, :1] / limits.GAIN)
+            if self._is_grouped:
+                gains = gains.gather(1, self._groups.expand(len(some), -1))
+            terms = gains.mul_(self._weights)
+            if len(self._outputs) < self._width:
+                terms = terms.new_zeros(len(some), self._width).index_copy_(1, self._outputs, terms)
             yield terms
 
     def sloped(self, jacobian: torch.Tensor) -> torch.Tensor:
@@ -106,24 +140,33 @@ class Rows:
         return self._function.name_output(int(self._outputs[terms])), float(self._terms(row)[terms])
 
     def project(self, slopes: Slopes) -> Numeric:
-        """A column for each direction, of which `slopes` have one or a row each."""
+        """Sums slopes into rows. The result has a column for each direction of `slopes`."""
         parts = slopes if slopes.spread.any() else (slopes.value, slopes.noise)
-        terms = torch.stack(parts).view(len(parts), -1, len(self._function.centre)).mT
-        if len(self._outputs) < terms.shape[1]:
-            terms = terms[:, self._outputs]
-        terms *= self._weights[:, None]
+        terms = self._of_used(torch.stack(parts).view(len(parts), -1, self._width))
+        terms *= self._weights
         terms[1:].abs_()
         # Squares of the largest and the smallest numbers must stay in range.
-        scale = terms.nan_to_num(0, 0, 0).abs_().amax((0, 1)).clamp(min=sys.float_info.min)
-        totals, norms = self._sums(terms), self._sums((terms / scale).square_()).sqrt_() * scale
-        errors = [*totals[1:].minimum(limits.OF_RANDOM_SUM * norms[1:])]
-        errors += [torch.zeros_like(totals[0])] * (len(slopes) - len(parts))
-        return Numeric(totals[0], totals[0].abs().maximum(norms[0]), *errors)
-
-    def _sums(self, terms: torch.Tensor) -> torch.Tensor:
-        """Over the second dimension, which is of outputs and becomes one of rows."""
-        sums = terms
+        sizes = terms.abs().nan_to_num_(0, 0, 0)
+        scale = sizes.amax((0, 2), keepdim=True).clamp_(min=sys.float_info.min)
+        squares = torch.div(terms, scale, out=sizes).square_()
         if self._is_grouped:
-            sums = terms.new_zeros(len(terms), terms.shape[2], self.count - 1)
-            sums = sums.scatter_add_(2, self._groups.expand_as(terms.mT), terms.mT).mT
-        return torch.cat([sums.sum(1, keepdim=True), sums], 1)
+            totals, squares = self._by_group(terms), self._by_group(squares)
+            later = _summed(totals, squares.sqrt() * scale)
+        else:
+            totals = terms
+            later = [terms[0], terms[0].abs(), *terms[1:].unbind()]
+        first = _summed(totals.sum(2, True), squares.sum(2, True).sqrt_() * scale)
+        columns = [torch.cat(x, 1).T for x in zip(first, later, strict=True)]
+        return Numeric(*columns, *[terms.new_zeros(1, 1)] * (len(slopes) - len(parts)))
+
+    @cached_property
+    def _lanes(self) -> torch.Tensor:
+        """For each output, the number of its running sum, of which every group has `_LANES`."""
+        lanes = torch.arange(len(self._groups), device=self._groups.device)
+        return lanes.bitwise_and_(_LANES - 1).add_(self._groups, alpha=_LANES)
+
+    def _by_group(self, terms: torch.Tensor) -> torch.Tensor:
+        """Sums the last dimension, which is of outputs, into one of groups."""
+        sums = terms.new_zeros(*terms.shape[:-1], self.count - 1, _LANES)
+        sums.flatten(-2).scatter_add_(-1, self._lanes.expand_as(terms), terms)
+        return sums.sum(-1)

@@ -18,11 +18,11 @@ EVERY = slice(None)
 
 
 def largest(values: torch.Tensor) -> float:
-    return float(values.nan_to_num(0, 0, 0).abs().max())
+    return float(values.abs().nan_to_num_(0, 0, 0).max())
 
 
 def _by_row(values: torch.Tensor) -> torch.Tensor:
-    return values.nan_to_num(0, 0, 0).abs().amax(1)
+    return values.abs().nan_to_num_(0, 0, 0).amax(1)
 
 
 class _Rounding(NamedTuple):
@@ -38,8 +38,10 @@ class Judgement:
     def __init__(self, check: InputCheck, elements: slice, numeric: Numeric) -> None:
         self._check, self._elements, self._numeric = check, elements, numeric
         self._given = check.given[:, elements]
-        self._error = (self._given - numeric.value).abs().nan_to_num(torch.inf, torch.inf)
-        self._uncertainty = numeric.noise + numeric.spread
+        self._error = (self._given - numeric.value).abs_().nan_to_num_(torch.inf, torch.inf)
+        self._uncertainty = (
+            numeric.noise + numeric.spread if numeric.spread.any() else numeric.noise
+        )
         self._eps = check.reference.rounding.eps
         self._underflow = limits.UNDERFLOW_STEPS * precision_of(check.dtype).rounding(0)
         slopes = _by_row(numeric.value)
@@ -53,7 +55,7 @@ class Judgement:
         self._floor = self._atol(scale, check.defaults)
         self._explicit = check.settings.atol is not None
         if check.settings.atol is None:
-            self._tolerance = check.rtol * numeric.size + self._floor
+            self._tolerance = self._floor.add(numeric.size, alpha=check.rtol)
         else:
             atols = check.settings.atol * check.rows.least_weights()
             self._tolerance = check.rtol * numeric.value.abs() + atols
@@ -64,7 +66,8 @@ class Judgement:
             self._agrees = self.is_within | self._is_only_rounded()
 
     def _within(self, error: torch.Tensor, slack: torch.Tensor | float) -> torch.Tensor:
-        return (error <= self._tolerance + slack) & self._numeric.value.isfinite()
+        # An infinite slope has an infinite tolerance too, and the difference is then NaN.
+        return (self._tolerance + slack).sub_(error) >= 0
 
     def _atol(self, slope: torch.Tensor, tolerances: limits.Tolerances) -> torch.Tensor:
         """It shrinks with the gradient so that it cannot swallow it.
@@ -90,8 +93,9 @@ class Judgement:
     def doubtful_elements(self) -> torch.Tensor:
         """Those that better steps might decide."""
         doubtful = (~self._agrees | self._blind()).any(0)
-        zero = self._is_flat() and largest(self._numeric.noise) <= self._check.negligible
-        decided = self._explicit or zero or self._resolves(0.0)
+        decided = self._explicit or self._resolves(0.0)
+        if not decided and self._is_flat():
+            decided = largest(self._numeric.noise) <= self._check.negligible
         if self._check.rtol > self._check.factor_rtol:  # a factor may hide within each entry's rtol
             decided = decided and self._wrong_factor(self._error.isfinite()) is None
         return doubtful if decided else torch.ones_like(doubtful)
@@ -100,17 +104,17 @@ class Judgement:
         """Where noise could hide an error as large as the gradient."""
         numeric, check = self._numeric, self._check
         blind = numeric.noise > (self._peak / limits.VISIBLE).clamp(min=check.negligible)
-        if check.negligible:
+        if check.negligible and blind.any():
             blind &= (numeric.value != 0) | (self._given != 0)
         blind[0] = False  # the other rows hold its terms
-        return blind & (not self._explicit)
+        return torch.zeros_like(blind) if self._explicit else blind
 
     def _resolves(self, rounding: torch.Tensor | float) -> bool:
         """Whether a zero or a doubled gradient would fail."""
         numeric = self._numeric
-        tolerance = self._check.defaults.rtol * numeric.size + self._floor
-        slack = tolerance + self._uncertainty + rounding
-        return bool((numeric.value.abs() > limits.VISIBLE * slack).any())
+        slack = self._floor.add(numeric.size, alpha=self._check.defaults.rtol)
+        slack.add_(self._uncertainty).add_(rounding).mul_(limits.VISIBLE)
+        return bool((numeric.value.abs() > slack).any())
 
     def _is_flat(self) -> bool:
         return not (self._numeric.value.any() or self._given.any())
@@ -252,17 +256,21 @@ class Judgement:
 def check_every_element(check: InputCheck) -> Verdict:
     """The default check, which steps each element in turn."""
     differences = check.differences
-    table = check.given.new_empty(len(Numeric._fields), *check.given.shape)
+    value, size, noise = (torch.empty_like(check.given) for _ in range(3))
     for elements, slopes in differences.of_each_element():
-        table[:, :, elements] = torch.stack(check.in_rows(elements, slopes))
-    judgement = Judgement(check, EVERY, Numeric(*table))
+        found = check.in_rows(elements, slopes)
+        value[:, elements], size[:, elements], noise[:, elements] = found[:3]
+    zero = value.new_zeros(1, 1)
+    numeric = Numeric(value, size, noise, spread=zero, rough=zero)
+    judgement = Judgement(check, EVERY, numeric)
     doubtful = judgement.doubtful_elements()
     if not doubtful.any():
         return RIGHT if judgement.is_within.all() else judgement.verdict(must_resolve=False)
     differences.measure_noise(check.rows.sloped(check.given))
+    table = Numeric(*(part.expand_as(value).clone() for part in numeric))
     for i in doubtful.nonzero()[:, 0].tolist():
         element = slice(i, i + 1)
-        table[:, :, element] = torch.stack(
-            check.in_rows(element, differences.refined(element, 1.0))
-        )
-    return Judgement(check, EVERY, Numeric(*table)).verdict()
+        refined = check.in_rows(element, differences.refined(element, 1.0))
+        for part, column in zip(table, refined, strict=True):
+            part[:, element] = column
+    return Judgement(check, EVERY, table).verdict()
