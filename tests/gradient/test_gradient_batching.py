@@ -22,11 +22,11 @@ def counted(fn, passes):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("fn", [torch.tanh, lambda x: x.softmax(0) @ x, lambda x: F.hardswish(x)])
+@pytest.mark.parametrize("fn", [torch.tanh, lambda x: x.softmax(0) @ x, F.hardswish])
 def test_a_function_of_operators_is_called_a_few_times_and_never_under_vmap(fn, dtype):
     passes = []
     assert outcome(counted(fn, passes), point(dtype)) == "passed"
-    # Narrow backward passes are replayed only if their bits stay the same, and one for each output.
+    # Narrow backward passes are replayed only if their bits stay the same.
     assert len(passes) < (SIZE if dtype == torch.float64 else 2 * SIZE)
     assert all(x.untyped_storage().nbytes() for x in passes)
 
@@ -85,19 +85,18 @@ def clip(values):
     values[1:] = values[1:].clip(-1, 1)
 
 
-def drop_a_sign(values):
-    values[1:] = abs(values[1:])
+def double_if_sparse(values):
+    values *= 1 if values.all() else 2
 
 
-# A replay of each, if it were trusted, would show a right gradient.
+# Under vmap, or in a replay that was trusted, each would show a right gradient.
 HIDDEN_FAULTS = {
     "a rule of a Function": lambda x, _: RightOnlyUnderVmap.apply(x),
     "a rule of an operator": lambda x, _: twice(x),
     "forward": lambda x, _: unseen(double_one)(x),
     "forward of a small output": lambda x, _: torch.cat([x + 1e8, 1e-2 * unseen(double_one)(x)]),
-    "backward": lambda x, _: altered(x, unseen(double_one)),
     "backward that clips": lambda x, _: altered(x, unseen(clip)),
-    "backward that drops a sign": lambda x, _: altered(x, unseen(drop_a_sign)),
+    "backward of one output": lambda x, _: altered(x, unseen(double_if_sparse)),
     "a view from beforehand": lambda x, view: (x + view).softmax(0),
 }
 

@@ -14,13 +14,13 @@ __tracebackhide__ = True
 
 
 def _may_hide_a_tensor(value: Any) -> bool:
-    """A lock or a stream cannot be entered either, and holds none."""
+    """Whether an object that cannot be entered refers to a tensor, as no lock or stream does."""
     inside = Walk([] if isinstance(value, io.IOBase) else gc.get_referents(value))
     return bool(inside.tensors() or inside.closed)
 
 
 def whole_walk(tree: Any, name: str) -> Walk:
-    """Refuses a tree in which a tensor could go unchecked."""
+    """Walks a tree, and raises TypeError if a tensor in it could go unchecked."""
     walk = Walk(tree, name)
     for closed in walk.closed:
         if _may_hide_a_tensor(closed.value):
@@ -46,18 +46,18 @@ def whole_walk(tree: Any, name: str) -> Walk:
 
 
 def is_several(result: Any) -> bool:
-    """A tuple or a list, with nothing beside its items."""
+    """Whether a result is a tuple or a list, with nothing beside its items."""
     return isinstance(result, tuple | list) and not getattr(result, "__dict__", None)
 
 
 def outputs_of(result: Any, function: str) -> Walk:
-    """A result that is no tuple or list counts as output 0."""
+    """Walks what `function` returned. A result that is no tuple or list counts as output 0."""
     results = list(result) if is_several(result) else [result]
     return whole_walk(results, f"the outputs of `{function}`")
 
 
 def leaf_name(kind: str, path: Path) -> str:
-    """Such as `output 0['loss']`."""
+    """Returns a name for messages, such as `output 0['loss']`."""
     return f"{kind} {path[0]!r}{path_name(path[1:])}"
 
 
@@ -94,7 +94,7 @@ class Overlap:
         self.whole = first.data.as_strided(((stop - self._start) // first.itemsize,), (1,))
 
     def views_of(self, whole: torch.Tensor) -> dict[Path, torch.Tensor]:
-        """The members as they lie in a contiguous copy of `whole`, which may have another dtype."""
+        """Returns the members as they lie in a contiguous copy of `whole`, of any dtype."""
         return {
             path: whole.as_strided(
                 x.shape,
@@ -121,7 +121,7 @@ def overlaps_among(tensors: dict[Path, torch.Tensor], name: str) -> list[Overlap
 
 
 def with_plain_paths(leaves: list[Leaf], known: Iterable[Any]) -> list[Leaf]:
-    """A tensor that is a key, as in an optimizer's state, becomes its number among `known`."""
+    """Replaces each tensor in the paths, as of an optimizer's state, by its number in `known`."""
     distinct = dict.fromkeys(id(x) for x in known if isinstance(x, torch.Tensor))
     numbers = {key: number for number, key in enumerate(distinct)}
 
@@ -153,7 +153,7 @@ class CallArguments:
     def copies(
         self, make: Callable[[Path, torch.Tensor], torch.Tensor]
     ) -> dict[Path, torch.Tensor]:
-        """`make(path, data)` for each tensor. Tensors that overlap are copied in one piece."""
+        """Returns `make(path, data)` for each tensor, or for the whole of those that overlap."""
         copies: dict[Path, torch.Tensor] = {}
         for overlap in self.overlaps:
             copies |= overlap.views_of(make(next(iter(overlap.members)), overlap.whole))
@@ -163,7 +163,7 @@ class CallArguments:
         }
 
     def with_tensors(self, tensors: Mapping[Path, torch.Tensor]) -> dict[int | str, Any]:
-        """The tree with these in the place of its own. Containers above them are copied."""
+        """Returns the tree with these tensors for its own. Containers above them are copied."""
         new = {id(self.tensors[path]): x for path, x in tensors.items()}
         if any(len(x.path) > 1 and id(x.value) in new for x in self.leaves):
             return replaced(self.tree, new, self.name)  # type: ignore[no-any-return]

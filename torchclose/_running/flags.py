@@ -61,11 +61,12 @@ _FLAGS: list[_Flag] = [
 
 
 def read() -> list[Any]:
+    """Returns the value of every switch, for `restore`."""
     return [get() for get, _ in _FLAGS]
 
 
 def restore(values: list[Any]) -> None:
-    """Writes only what has changed, since a test suite may forbid writing."""
+    """Sets the switches that differ from `values`, and no other: a test suite may forbid that."""
     for (get, put), value in zip(_FLAGS, values, strict=True):
         if get() != value:
             put(value)

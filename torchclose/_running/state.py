@@ -49,6 +49,7 @@ class State:
         self._steps: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
 
     def on_restore(self, step: Callable[..., Any], *args: Any) -> None:
+        """Adds `step(*args)` to what `restore` and `rewind` run."""
         self._steps.append((step, args))
 
     def restore(self) -> None:
@@ -73,6 +74,7 @@ class State:
             step(*args)
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        """Sets an attribute until the state is restored."""
         self.on_restore(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
@@ -86,7 +88,7 @@ class State:
             self.on_restore(flags.restore, flags.read())
 
     def save_generators(self, devices: Iterable[torch.device] = ()) -> None:
-        """Saves the generators of Python, NumPy, the host, `devices`, and each GPU once one is used."""
+        """Saves the generators of Python, NumPy, the host, `devices`, and any started GPUs."""
         if not self._has_step(torch.set_rng_state):
             self.on_restore(random.setstate, random.getstate())
             if numpy_random := sys.modules.get("numpy.random"):
@@ -99,7 +101,7 @@ class State:
                 self.on_restore(backend.set_rng_state, backend.get_rng_state(device), device)
 
     def save_tree(self, tree: Any, name: str = "the tree", parameters: bool = False) -> None:
-        """All that `tree` holds, the global flags, and the generators of the tree's devices.
+        """Saves all that `tree` holds, the global flags, and the generators of its devices.
 
         A module's hooks, buffers and training flag are among what it holds. The values of
         parameters are copied only on request, since a model may fill most of the memory.
@@ -114,7 +116,7 @@ class State:
                 self.save_object(value)
 
     def save_tensor(self, tensor: torch.Tensor, values: bool = True) -> None:
-        """Its memory, shape and dtype, what autograd keeps on it, and its values if asked."""
+        """Saves a tensor's memory, shape and dtype, what autograd keeps on it, and its `values`."""
         if tensor.is_leaf or tensor.retains_grad:
             self.on_restore(_restore_attribute, tensor, "grad", tensor.grad)
             if tensor.grad is not None and values:
@@ -126,7 +128,7 @@ class State:
             self.on_restore(_restore_tensor, tensor, memory, memory.clone() if values else None)
 
     def save_object(self, value: Any) -> None:
-        """Which items and attributes it has, or where a generator stands."""
+        """Saves which items and attributes an object has, or where a generator stands."""
         numpy_random = sys.modules.get("numpy.random")
         if isinstance(value, torch.Generator) or (
             numpy_random and isinstance(value, numpy_random.RandomState)
@@ -158,7 +160,7 @@ def _numpy_state(numpy_random: ModuleType) -> dict[str, Any]:
 
 
 def is_generator(value: Any) -> bool:
-    """Of random numbers: PyTorch's, NumPy's or Python's."""
+    """Whether this is a generator of random numbers: PyTorch's, NumPy's or Python's."""
     is_of_numpy = str(type(value).__module__).startswith("numpy.random")
     return is_of_numpy or isinstance(value, torch.Generator | random.Random)
 
@@ -182,7 +184,7 @@ def restoring(
 
 
 def with_gradients(work: Callable[[State], None]) -> None:
-    """As `restoring`, with autograd on."""
+    """Calls `work` as `restoring` does, with autograd on."""
 
     def run(state: State) -> None:
         state.save_flags()

@@ -80,11 +80,12 @@ class Subject:
         self._is_settled = True
 
     def freeze(self, tensor: Any) -> None:
-        """Until the next `rewind`."""
+        """Keeps a tensor from requiring grad until the next `rewind`."""
         self._since_start.save_tensor(tensor, values=False)
         tensor.requires_grad_(False)
 
     def named_now(self) -> dict[Path, torch.Tensor]:
+        """Returns the tensors that the function's code names, as the calls have left them."""
         return self._surroundings.tensors()
 
     def note_given(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -111,7 +112,10 @@ class Subject:
         handler: Handler | None = None,
         eager: bool = False,
     ) -> "SubjectCall":
-        """With `tensors` in the place of those among the arguments."""
+        """Makes one forward pass, with `tensors` in the place of those among the arguments.
+
+        Its operators go to `handler`. With `eager`, compiled functions run as written.
+        """
         return SubjectCall(self, tensors, handler, eager)
 
 
@@ -155,7 +159,7 @@ class SubjectCall:
         return passed
 
     def arguments_now(self) -> dict[Path, Any]:
-        """Every leaf of the arguments, those that the call put there too."""
+        """Returns every leaf of the arguments by its path, those that the call put there too."""
         leaves = Walk(self.tree, self._subject.arguments.name).leaves
         now = {x.path: x.value for x in with_plain_paths(leaves, self.passed.values())}
         return now | {(*path, _GRAD): self.passed[path].grad for path in self._grads}
@@ -182,7 +186,7 @@ class SubjectCall:
         return changed
 
     def other_leaves(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """What gets a gradient from these outputs, and is no argument: parameters, mostly."""
+        """Returns the leaves under these outputs that are no arguments: parameters, mostly."""
         own = {id(leaf) for leaf in leaves_under(self.passed.values())}
         return [leaf for leaf in leaves_under(outputs) if id(leaf) not in own]
 
@@ -218,5 +222,5 @@ def _is_same_number(a: Any, b: Any) -> bool:
 
 
 def has_same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """To the bit, in any layout."""
+    """Whether two tensors, in any layouts, hold the same values to the bit."""
     return same_bits(strided(a.detach()), strided(b.detach()))

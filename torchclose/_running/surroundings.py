@@ -82,11 +82,11 @@ class _Holder:
             return Walk({})
 
     def leaves(self) -> list[Leaf]:
-        """Tensors, modules, and what else lies in the variables' containers."""
+        """Returns the tensors, modules and other leaves in the variables' containers."""
         return [x._replace(path=(*self.path, *x.path)) for x in self._walk().leaves]
 
     def may_hold_tensors(self) -> bool:
-        """A quick test, which spares the walk after each call for a size or an option."""
+        """Whether any variable is more than code or a number. It is quicker than a walk."""
         return not all(isinstance(x, _TENSORLESS) for x in self._read().values())
 
     def holds_only_code(self) -> bool:
@@ -158,7 +158,7 @@ class _Search:
         self._hold((), {"": function}, "")
 
     def _hold(self, path: Path, owner: Any, name: str | None = None) -> None:
-        """One variable of a dict, or all that are followed."""
+        """Adds a holder of the variable `name`, or of all that are followed, and visits them."""
         holder = _Holder(path, owner, self._followed if name is None else (name,))
         self.holders.append(holder)
         for leaf in holder.leaves():
@@ -225,12 +225,12 @@ class Surroundings:
         self._holders = [x for x in search.holders if not x.holds_only_code()]
 
     def save(self, state: State, parameters: bool) -> None:
-        """The values of parameters are copied only on request."""
+        """Saves all of it in `state`. The values of parameters are copied only on request."""
         for holder in self._holders:
             holder.save(state, parameters)
 
     def tensors(self) -> dict[Path, torch.Tensor]:
-        """As they are now, by paths such as `self.norm.running_mean`. One may have several."""
+        """Returns the tensors as they are now, under each path such as `self.norm.running_mean`."""
         leaves = [
             leaf._replace(path=(*root, *leaf.path))
             for holder in self._holders

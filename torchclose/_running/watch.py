@@ -13,7 +13,7 @@ __tracebackhide__ = True
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    """Its storage's address, or 0 if it has none."""
+    """Returns the address of a tensor's storage, or 0 if it has none."""
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
     if is_plain or has_plain_memory(tensor):
         try:
@@ -24,7 +24,7 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 
 def is_capturing() -> bool:
-    """During the capture of a CUDA graph, any operator of ours would become a part of it."""
+    """Whether a CUDA graph is being captured, of which any operator of ours would become a part."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -54,17 +54,19 @@ class Watch:
             self._saved.setdefault(storage_of(tensor), []).append(addresses(tensor))
 
     def depends_on_arguments(self, tensor: torch.Tensor) -> bool:
-        """True also for a tensor whose making was not seen."""
+        """Whether the tensor was computed from the arguments, or its making was not seen."""
         return self._own.get(storage_of(tensor), True)
 
     def has_used(self, tensor: torch.Tensor) -> bool:
+        """Whether an operator took this outside tensor, or another with its storage."""
         return storage_of(tensor) in self.used
 
     def has_written(self, tensor: torch.Tensor) -> bool:
-        """Be it the values that were there."""
+        """Whether an operator wrote to the tensor's storage, be it the values that were there."""
         return storage_of(tensor) in self.written
 
     def note_given(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Counts these tensors as the call's arguments, which are not saved."""
         self._own |= dict.fromkeys(map(storage_of, tensors), True)
 
     def _meet(self, tensor: torch.Tensor, storage: int, is_written: bool) -> None:

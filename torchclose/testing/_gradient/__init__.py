@@ -69,14 +69,17 @@ def check_numeric_gradient(
 
 
 def _most_rows(reference: Reference, settings: UserChoices, elements: int) -> int:
-    """With `atol`, no rounding is measured, and the rule should meet each output alone."""
+    """Returns how many rows of the Jacobian to check, for inputs with this many elements.
+
+    With `atol`, no rounding is measured, and the rule should meet each output alone.
+    """
     is_costly = reference.widening and settings.atol is None
     wanted = limits.MOST_WIDENED_ROWS if is_costly else max(limits.MOST_ROWS, elements)
     return max(1, min(wanted, limits.MOST_ENTRIES // elements))
 
 
 def _rows(function: Function, differences: Iterable[Differences], limit: int) -> Rows:
-    """Beyond `limit` outputs, a step in each input shows which are of like scale."""
+    """Chooses the rows. Beyond `limit` outputs, a step in each input shows which are alike."""
     responses = torch.zeros_like(function.centre)
     for of_input in differences if len(responses) > limit else ():
         responses += of_input.of_all_elements.value.abs()
@@ -84,6 +87,7 @@ def _rows(function: Function, differences: Iterable[Differences], limit: int) ->
 
 
 def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
+    """Judges each input in turn, and raises for the first wrong one, or else the first doubt."""
     checked = [entry for entry in function.checked if entry.shape.numel()]
     if not checked or not function.centre.numel():
         return

@@ -24,7 +24,7 @@ Jacobians = dict[Input, torch.Tensor]
 
 
 class UserChoices(NamedTuple):
-    """The user's. None leaves the choice to the check."""
+    """The options of `check_numeric_gradient`. None leaves the choice to the check."""
 
     numeric_eps: float | None
     rtol: float | None
@@ -44,7 +44,11 @@ def _stacked(batches: Iterable[Gradients], rows: int) -> Gradients:
 
 
 class Analytic:
-    """The gradient of each row, and how far rounding may have moved it."""
+    """Autograd's gradient of each row, and how far rounding may have moved it.
+
+    Each Jacobian is a float64 matrix, with one row for each of `rows` and one column for each real
+    element of its input. Only `given` is computed at once, and the others if a verdict needs them.
+    """
 
     def __init__(self, function: Function, reference: Reference, rows: Rows) -> None:
         self.function, self.reference, self.rows = function, reference, rows
@@ -73,7 +77,7 @@ class Analytic:
         return found
 
     def _of_one_call(self, widening: Widening | None) -> Gradients:
-        """All passes share a graph. The first comes again last, to show that none has spoiled it."""
+        """All passes share a graph. The first is repeated last, to show that none changed it."""
         if self.rows.count <= 2:
             raise RuntimeError("a second call costs no more than a third pass")
         backward = self.function.backward(widening, keeps_graph=True)
@@ -84,6 +88,7 @@ class Analytic:
         return [x[:-1] for x in found]
 
     def _gradients(self, widening: Widening | None) -> Gradients:
+        """Returns the gradients of all rows, in the quickest way that does not raise."""
         for shortcut in (self._by_replay, self._of_one_call):
             with suppress(Exception):  # the passes that take its place raise any true error again
                 return shortcut(widening)
@@ -98,18 +103,22 @@ class Analytic:
         return dict(zip(self.function.checked, jacobians, strict=True))
 
     def _attempt(self, widening: Widening | None) -> Jacobians:
+        """Returns the Jacobians in more precision, or none if the backward does not run in that."""
         with suppress(Exception):  # A backward may refuse a dtype that its forward takes.
             return self._jacobians(widening) if widening else {}
         return {}
 
     @cached_property
     def wide(self) -> Jacobians:
-        """From the same backward in the reference's precision. Empty if it does not run in that."""
+        """The Jacobians in the reference's precision, or none if the backward refuses that."""
         return self._attempt(self.reference.widening)
 
     @cached_property
     def is_precise(self) -> dict[Input, bool]:
-        """Whether `wide` is. A kernel may take float64, and compute in 16 bits out of sight."""
+        """Whether each `wide` Jacobian truly has its precision.
+
+        A kernel may take float64, and compute in 16 bits out of sight.
+        """
         factor = limits.GRID_FACTORS[1]
         (weights,) = self.rows.weights(0)
         scaled = self.function.backward(self.reference.widening).gradients(weights * factor)
@@ -159,6 +168,6 @@ class InputCheck:
         self.negligible = self.defaults.atol if is_float64 else 0.0
 
     def in_rows(self, elements: slice, slopes: Slopes) -> Numeric:
-        """Every row's slope along each of these elements."""
+        """Returns every row's slope along each of these elements, per unit of the element."""
         steps = self.differences.steps[elements]
         return Numeric(*(part / steps for part in self.rows.project(slopes)))

@@ -73,7 +73,8 @@ class Backward:
             used = [(x, incoming[row].clone()) for x, incoming, is_used in outputs if is_used[row]]
             if not used:
                 continue
-            found = self._one_pass(*zip(*used, strict=True))
+            roots, incoming = zip(*used, strict=True)
+            found = self._one_pass(roots, incoming)
             for stack, gradient, leaf in zip(stacks, found, self._leaves, strict=True):
                 if gradient is not None:
                     wide = self._mode.widen(gradient) if self._mode else gradient
@@ -86,7 +87,7 @@ class Backward:
         """Returns a stand-in for `gradients` that makes many passes at once.
 
         It repeats the pass for the `recorded` row of weights, and has given the gradients of plain
-        passes for the `probes`. If that cannot be, it raises, as the stand-in may.
+        passes for that row and the `probes`. If that cannot be, it raises, as the stand-in may.
         """
         if len(self._outputs) > 1:
             raise RuntimeError("other operators run for each output")
@@ -102,6 +103,7 @@ class Backward:
             stacks = [flattened(torch.cat(of_input), weights.device) for of_input in parts]
             return self._shared_memory.totals(stacks)
 
+        probes = torch.cat([recorded, probes])
         for replayed, plain in zip(gradients(probes), self.gradients(probes), strict=True):
             if plain.numel():
                 require_agreement(replayed, plain)

@@ -16,7 +16,7 @@ __tracebackhide__ = True
 
 
 def worst(verdicts: list[Verdict]) -> Verdict:
-    """The first that is wrong, which says more than any doubt, or else the first doubt."""
+    """Returns the first wrong verdict, which says more than any doubt, or else the first doubt."""
     failed = [x for x in verdicts if not x]
     return min(failed, key=lambda x: x.outcome is not Outcome.WRONG, default=RIGHT)
 
@@ -32,13 +32,17 @@ class _Bisection:
         self.steps, self.shares = check.differences.steps, check.differences.shares
 
     def gaps(self, where: slice, slopes: Slopes) -> tuple[torch.Tensor, torch.Tensor]:
-        """How far each row is from autograd's, and how much of that may be no error."""
+        """Returns how far each row is from autograd's, and how much of that may be no error.
+
+        The `slopes` are along the elements in `where`, each moved by its share of its step.
+        """
         numeric = Numeric(*(part[:, 0] for part in self._check.rows.project(slopes)))
         terms = self._gradient[:, where] * (self.steps[where] * self.shares[where])
         rounding = limits.ROUNDINGS_OF_TERM * self._eps * terms.norm(dim=1)
         return terms.sum(1) - numeric.value, numeric.noise + numeric.spread + rounding
 
     def measure(self, where: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Steps the elements in `where`, and returns their `gaps`."""
         return self.gaps(where, self._check.differences.refined(where, self.shares[where]))
 
     def leave_out(self, element: int) -> None:
@@ -47,6 +51,7 @@ class _Bisection:
         self.shares[element] = 0
 
     def descend(self, row: int, gap: float) -> int:
+        """Halves the elements until one is left, keeping the half with more of the row's `gap`."""
         start, stop = 0, len(self.steps)
         while stop - start > 1:
             middle = (start + stop) // 2
@@ -62,7 +67,7 @@ class _Bisection:
         return start
 
     def typical(self) -> float:
-        """What one element adds to the first row, where it adds anything."""
+        """Returns what a typical element adds to the first row, among those that add anything."""
         terms = self._gradient[0] * self.steps
         return float(terms.norm()) / math.sqrt(max(int(terms.count_nonzero()), 1))
 
@@ -79,6 +84,7 @@ def _judge_element(check: InputCheck, element: slice, slopes: Slopes) -> Verdict
 
 
 def _check_element(check: InputCheck, index: int, is_suspect: bool) -> Verdict:
+    """Steps one element alone and judges it, more closely if a search has ended there."""
     element = slice(index, index + 1)
     slopes = check.differences.refined(element, 1.0)
     verdict = _judge_element(check, element, slopes)
@@ -94,6 +100,7 @@ def _check_element(check: InputCheck, index: int, is_suspect: bool) -> Verdict:
 
 
 def _search(check: InputCheck, search: _Bisection) -> Verdict:
+    """Judges the elements at which searches end, and whether a wrong one could have hidden."""
     check.differences.measure_noise(check.rows.sloped(check.given))
     # A fault of the whole gradient shows best in its largest element, or in one that is NaN.
     verdict = _check_element(check, int(check.given[0].abs().argmax()), is_suspect=False)
@@ -118,7 +125,7 @@ def _search(check: InputCheck, search: _Bisection) -> Verdict:
 
 
 def _against_wide(check: InputCheck, wide: torch.Tensor) -> Verdict:
-    """The search has checked the backward in more precision. This is the step to the user's."""
+    """Judges the user's backward against the `wide` one, which the search has found right."""
     size, exact = wide.abs(), torch.zeros_like(wide)
     size[0] = size[0].maximum(wide[1:].norm(dim=0))
     judgement = Judgement(check, EVERY, Numeric(wide, size, exact, exact, exact))
@@ -127,6 +134,7 @@ def _against_wide(check: InputCheck, wide: torch.Tensor) -> Verdict:
 
 
 def check_by_bisection(check: InputCheck) -> Verdict:
+    """Judges one input by a number of calls that grows with the logarithm of its size."""
     search = _Bisection(check)
     verdict = RIGHT if search.is_plainly_right() else _search(check, search)
     if verdict and check.analytic.wide:

@@ -45,13 +45,16 @@ class Slopes(NamedTuple):
     rough: torch.Tensor  # the part of the spread that is not noise
 
     def replaced(self, where: torch.Tensor, by: "Slopes") -> "Slopes":
+        """Returns these slopes, with those of `by` for the outputs that `where` marks."""
         return Slopes(*(new.where(where, old) for new, old in zip(by, self, strict=True)))
 
     @property
     def error(self) -> torch.Tensor:
+        """The bound on each slope's error, which is infinite where a step gave NaN."""
         return (self.noise + self.spread).nan_to_num(torch.inf, torch.inf)
 
     def contradicts(self, other: "Slopes") -> torch.Tensor:
+        """Marks the outputs whose two slopes differ by more than both errors."""
         return (self.value - other.value).abs() > self.error + other.error
 
 
@@ -81,7 +84,10 @@ class _Stepper(NamedTuple):
 
 
 def random_shares(count: int, seed: Seed, device: torch.device) -> torch.Tensor:
-    """Of either sign, and from 0.5 to 1 in size: a share near zero would hide its element."""
+    """Returns the same float64 numbers for each seed, of either sign and from 0.5 to 1 in size.
+
+    A share near zero would hide its element.
+    """
     generator = torch.Generator().manual_seed(int(seed))
     uniform = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator).sub_(0.5)
     return uniform.add_(uniform.new_tensor(0.5).copysign(uniform)).to(device)
@@ -92,7 +98,14 @@ def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:
 
 
 class Differences:
-    """A direction moves the elements in a slice, each by its own step times its `share`."""
+    """Measures the slopes of all outputs along directions in one input.
+
+    A direction moves the elements in a slice, each by its own step times its `share`. A step at
+    which `fn` raises a domain error, or gives another shape, has NaN for its outputs.
+
+    Attributes:
+        steps: The first step of each element.
+    """
 
     def __init__(
         self, function: Function, reference: Reference, entry: Input, numeric_eps: float | None
@@ -118,6 +131,7 @@ class Differences:
         self._raised: Exception | None = None
 
     def _values(self, where: slice, shift: torch.Tensor) -> torch.Tensor:
+        """Returns the outputs with the elements in `where` moved by `shift`."""
         point = self._point.clone()
         point[where].add_(shift)
         centre = self._reference.centre
@@ -129,7 +143,7 @@ class Differences:
         return values if values.shape == centre.shape else torch.full_like(centre, torch.nan)
 
     def _absorbed(self, where: slice, shift: torch.Tensor) -> torch.Tensor:
-        """The nearest shift that the input's dtype can make to both sides."""
+        """Returns the nearest shift that the input's dtype can make to both sides."""
         sizes = self._sizes[where]
         return shift.abs().add_(sizes).to(self._dtype).double().sub_(sizes).copysign_(shift)
 
@@ -147,11 +161,12 @@ class Differences:
         return _Quotient((above - below).div_(run), noise, above, below, run)
 
     def measure_noise(self, sloped: torch.Tensor) -> None:
-        """Cancellation and casts inside `fn` add more noise than the rounding of its outputs.
+        """Raises the noise of later slopes to what calls near the point show.
 
-        What a cubic leaves of a short line is only that. There is a line to each side, clear of
-        the point itself, because a kink on one would pass for noise. `sloped` marks the outputs
-        that autograd expects to move.
+        Cancellation and casts inside `fn` add more noise than the rounding of its outputs. What a
+        cubic leaves of a short line is only that. There is a line to each side, clear of the point
+        itself, because a kink on one would pass for noise. `sloped` marks the outputs that autograd
+        expects to move.
         """
         places = torch.arange(1, limits.LINE_POINTS + 1, dtype=torch.float64, device="cpu")
         if self._dtype == torch.float64:
@@ -184,6 +199,7 @@ class Differences:
 
     @cached_property
     def shares(self) -> torch.Tensor:
+        """Each element's share in the direction that moves them all."""
         return random_shares(len(self._point), Seed.DIRECTION, self._point.device)
 
     @cached_property
@@ -251,7 +267,11 @@ class Differences:
         yield from remaining(self._by_rewinding(shifts))
 
     def refined(self, where: slice, share: torch.Tensor | float) -> Slopes:
-        """With the best step for each output: smaller at kinks and edges, larger against noise."""
+        """Returns the slopes along one direction, with the best step for each output.
+
+        That is smaller at kinks and edges, and larger against noise. If `fn` raises at every step,
+        so does this.
+        """
         self._raised = None
         if self._fixed:
             best = self._quotient(where, share, 1).as_slopes()
@@ -295,7 +315,7 @@ class Differences:
         return best
 
     def _levels(self, where: slice) -> tuple[int, int]:
-        """The powers of the ratio that keep the steps above rounding, and below the values."""
+        """Returns the powers of the ratio that keep steps above rounding, and below the values."""
         steps, sizes = self.steps[where], self._sizes[where]
         least = float((sizes * self._eps / steps).max())
         most = float((sizes.clamp(min=1) / 2 / steps).min())

@@ -52,6 +52,7 @@ def _side_by_side(parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _returned(result: Any) -> dict[str, torch.Tensor]:
+    """Returns the floating-point tensors in a call's result, by their names in messages."""
     if isinstance(result, torch.Tensor) and not vars(result):  # most calls, and quicker
         tensors = {"output 0": result}
     else:
@@ -60,7 +61,7 @@ def _returned(result: Any) -> dict[str, torch.Tensor]:
 
 
 def _with_history(named: Iterable[tuple[str, Any]]) -> dict[str, torch.Tensor]:
-    """But for the arguments as they were passed."""
+    """Keeps the tensors that have a history, but for the arguments as they were passed."""
     return {
         f"{name} after the call": x
         for name, x in named
@@ -70,22 +71,30 @@ def _with_history(named: Iterable[tuple[str, Any]]) -> dict[str, torch.Tensor]:
 
 
 class Function:
-    """Each call starts from the same inputs, buffers and random numbers, which `state` holds.
+    """The user's function as a map from the checked tensors to one flat float64 vector.
+
+    Each call starts from the same inputs, buffers and random numbers, which `state` restores at the
+    end. Making a Function calls `fn` twice, to find its outputs and the other tensors that get a
+    gradient. A `widening` of None runs `fn` as it is.
 
     Attributes:
         checked: The tensors whose gradients are checked, those among the arguments first.
+        points: The flat values of each of those.
         centre: The outputs where no input has moved.
+        sizes: The number of real elements in each output tensor.
         written: The names of the outputs that `fn` leaves in its arguments or elsewhere.
+        device: Where the flat vectors lie, which is the host if `own_device` has no float64.
+        precision: That of the coarsest dtype among the inputs, the outputs and the graph.
     """
 
     def __init__(self, state: State, fn: Callable[..., Any], inputs: list[Any]) -> None:
         self.arguments, self.checked = given_inputs(state, inputs)
         self._compilations = Recompilations(state.on_restore)
         self._subject = Subject(state, fn, self.arguments)
-        self._memories = State()  # of the checked tensors that the subject may not know
-        state.on_restore(self._memories.restore)
+        self._checked_values = State()  # of the checked tensors that the subject may not know
+        state.on_restore(self._checked_values.restore)
         for entry in (x for x in self.checked if not has_plain_memory(x.tensor)):
-            self._memories.save_tensor(entry.memory)
+            self._checked_values.save_tensor(entry.memory)
         call = self._first_calls(state)
         self._shared_memory = SharedMemory(self.checked)
         # A backward may touch more than the forward did.
@@ -96,7 +105,7 @@ class Function:
         self._rewind()
         named = {id(x) for x in self._subject.named.values() if has_plain_memory(x)}
         for entry in (x for x in self.checked if x.path is None and id(x.tensor) not in named):
-            self._memories.save_tensor(entry.memory)
+            self._checked_values.save_tensor(entry.memory)
         self.points = {entry: self.flat(entry.memory) for entry in self.checked}
         self._writes = bool(self.written or watch.written & held)
 
@@ -106,7 +115,9 @@ class Function:
         old_histories = {x.grad_fn for x in before}
         call = self._call()
         # A rewind takes the history from a buffer that was written to, but not from its clone.
-        earlier = {k: x.clone() for k, x in (_returned(call.result) | self._left(call)).items()}
+        earlier = {
+            k: x.clone() for k, x in (_returned(call.result) | self._left_behind(call)).items()
+        }
         self._rewind()
         if may_start_over and self._subject.named_now().keys() != self._subject.named.keys():
             # A lazy module has made its parameters. Only now can its model be saved.
@@ -115,7 +126,7 @@ class Function:
         call = self._call()
         self.written: list[str] = []
         known = set(map(id, _returned(call.result).values()))
-        for name, x in self._left(call).items():
+        for name, x in self._left_behind(call).items():
             # No later call would write to a place that changes from call to call.
             if name in earlier and id(x) not in known and x.grad_fn not in old_histories:
                 known.add(id(x))
@@ -128,6 +139,7 @@ class Function:
     def _find_other_inputs(
         self, state: State, results: list[torch.Tensor], earlier: list[torch.Tensor]
     ) -> None:
+        """Adds to `checked` the parameters in use, and all that two calls' graphs share."""
         subject, fn = self._subject, self._subject.function
         named = subject.named_now() | subject.named
         # A gradient that is lost altogether leaves no trace in the graph.
@@ -163,6 +175,7 @@ class Function:
                 cut_history(entry.tensor, state.on_restore)
 
     def _describe(self, results: dict[str, torch.Tensor]) -> None:
+        """Chooses the outputs among a call's results, and notes their sizes and precision."""
         if not results:
             raise ValueError(
                 "torchclose: expected `fn` to return a floating-point tensor, but got none"
@@ -186,16 +199,17 @@ class Function:
 
     def _rewind(self) -> None:
         self._subject.rewind()
-        self._memories.rewind()
+        self._checked_values.rewind()
 
     def flat(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a copy of the tensor's real elements, as a float64 vector on `device`."""
         return as_real(tensor.detach()).to(self.device).to(torch.float64, copy=True).reshape(-1)
 
     def _joined(self, tensors: Iterable[torch.Tensor]) -> torch.Tensor:
         return _side_by_side([self.flat(x) for x in tensors])
 
     def _call(self, handler: Handler | None = None, make: Any = None) -> SubjectCall:
-        """With `make` applied to the data of each argument. Only a handler stops compiled code."""
+        """Calls `fn` with `make` applied to each argument's data, and eagerly under a handler."""
         tensors: dict[Path, torch.Tensor] = {
             path: x if has_plain_memory(x) and not make else Alias.apply(x, make or _same)
             for path, x in self.arguments.tensors.items()
@@ -204,14 +218,14 @@ class Function:
         self._compilations.allow()
         return self._subject.call(tensors, handler, eager=handler is not None)
 
-    def _left(self, call: SubjectCall) -> dict[str, torch.Tensor]:
-        """In the arguments, and in the modules and variables that `fn` names."""
+    def _left_behind(self, call: SubjectCall) -> dict[str, torch.Tensor]:
+        """Returns the tensors with a history that a call left in its arguments or surroundings."""
         given = ((leaf_name("input", path), x) for path, x in call.arguments_now().items())
         held = ((held_name(path), x) for path, x in self._subject.named_now().items())
         return _with_history([*given, *held])
 
     def _results(self, call: SubjectCall) -> dict[str, torch.Tensor]:
-        left = self._left(call) if self.written else {}
+        left = self._left_behind(call) if self.written else {}
         return _returned(call.result) | {name: strided(left[name]) for name in self.written}
 
     @cached_property
@@ -222,6 +236,7 @@ class Function:
         return draws
 
     def _start(self, widening: Widening | None) -> Widened | None:
+        """Rewinds, and returns the mode in which the next call is to run."""
         mode = Widened(widening.dtype, self._draws, widening.grid) if widening else None
         self._rewind()
         return mode
@@ -240,18 +255,19 @@ class Function:
         self,
         widening: Widening | None,
         moved: tuple[Input, torch.Tensor] | None = None,
-        spoils: bool = False,
+        narrow_are_nan: bool = False,
     ) -> torch.Tensor:
-        """The outputs, with other values in one input if `moved` has them.
+        """Rewinds, calls `fn` and returns the outputs.
 
-        `spoils` puts NaN in the narrow inputs, which shows if `fn` reads past their wide copies.
+        `moved` gives one input other values. `narrow_are_nan` puts NaN in the narrow inputs, which
+        shows if `fn` reads past their wide copies.
         """
         mode = self._start(widening)
         widen = mode.widen if mode else _same
         if moved:
             memory = widen(moved[0].memory)
             memory.copy_(unflattened(moved[1], memory))
-        for entry in self.checked if spoils else ():
+        for entry in self.checked if narrow_are_nan else ():
             if widen(entry.memory) is not entry.memory:
                 entry.memory.fill_(torch.nan)
         return self._values_in(self._results(self._run(widening, mode)), mode)
@@ -332,11 +348,12 @@ class Function:
         return self._backward(self._run(widening, mode), mode, keeps_graph)
 
     def representable(self, weights: torch.Tensor) -> torch.Tensor:
-        """Rounded to the dtypes of their outputs."""
+        """Returns a weight for each output element, rounded to that output's dtype."""
         parts = zip(weights.split_with_sizes(self.sizes), self._outputs.values(), strict=True)
         return _side_by_side([part.to(output.dtype.to_real()).double() for part, output in parts])
 
     def name_output(self, flat: int) -> str:
+        """Returns a name such as `element (0, 2) of output 1` for an index into the outputs."""
         for (name, output), size in zip(self._outputs.items(), self.sizes, strict=True):
             if flat < size:
                 shape = as_real(output).shape

@@ -38,7 +38,7 @@ def unflattened(flat: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def held_name(path: Path) -> str:
-    """Of a tensor that the code of `fn` names."""
+    """Returns the name, in messages, of a tensor that the code of `fn` reaches by this path."""
     return f"`{path_name(path).removeprefix('.')}`"
 
 
@@ -74,7 +74,10 @@ class Input:
 
 
 def _chosen(inputs: list[Any], tensors: Iterable[torch.Tensor]) -> set[int]:
-    """Those that require grad. If only those of a module or another object do, the others too."""
+    """Returns the ids of the tensors to check, which are those that require grad.
+
+    If only those of a module or another object do, the floating-point ones outside are chosen too.
+    """
     inexact = [x for x in tensors if not is_integer(x.dtype)]
     outside = Walk(inputs, is_leaf=lambda x: isinstance(x, torch.nn.Module)).tensors()
     loose = [x.value for x in outside if not (x.is_held or is_integer(x.value.dtype))]
@@ -84,7 +87,7 @@ def _chosen(inputs: list[Any], tensors: Iterable[torch.Tensor]) -> set[int]:
 
 
 def _stand_ins(given: CallArguments, chosen: set[int]) -> dict[Path, torch.Tensor]:
-    """For the tensors that autograd cannot follow, or whose own memory cannot take a step."""
+    """Returns a copy of each tensor that autograd cannot follow, or that cannot take a step."""
 
     def needs_copy(tensor: torch.Tensor) -> bool:
         if tensor.is_inference() or id(tensor) not in chosen:
@@ -106,7 +109,10 @@ def _stand_ins(given: CallArguments, chosen: set[int]) -> dict[Path, torch.Tenso
 
 
 def given_inputs(state: State, inputs: list[Any]) -> tuple[CallArguments, list[Input]]:
-    """The arguments for `fn`, and those to check, which require grad until `state` is restored."""
+    """Returns the arguments for `fn`, and the tensors among them that are to be checked.
+
+    Those require grad until `state` is restored.
+    """
     given = CallArguments(dict(enumerate(inputs)), "`inputs`")
     chosen = _chosen(inputs, given.tensors.values())
     originals = {path: x for path, x in given.tensors.items() if id(x) in chosen}
@@ -129,7 +135,7 @@ def found_inputs(
     named: dict[Path, torch.Tensor],
     unnamed: Iterable[torch.Tensor],
 ) -> list[Input] | None:
-    """What else gets a gradient from `fn`, or should. None if one of those cannot be found.
+    """Returns what else gets a gradient from `fn`, or should, or None if one cannot be found.
 
     Args:
         sources: The edges on which the graph of a call leaves that call.
@@ -170,7 +176,7 @@ class SharedMemory:
             self._groups.append((len(places), overlap.views_of(places)))
 
     def totals(self, jacobians: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Takes and gives rows of flat gradients for each input."""
+        """Takes rows of flat gradients for each input, and sums them where the inputs overlap."""
         totals = list(jacobians)
         for size, members in self._groups:
             places = {path[0]: x.flatten().to(totals[0].device) for path, x in members.items()}

@@ -17,6 +17,7 @@ __tracebackhide__ = True
 
 
 def failure(entry: Input, reason: str) -> AssertionError:
+    """Returns the error for a wrong gradient, which names the input."""
     path = entry.path or ()
     name = f"input {path[0]}" if path else entry.name
     item = f" in item {path_name(path[1:])}" if path[1:] else ""
@@ -24,16 +25,19 @@ def failure(entry: Input, reason: str) -> AssertionError:
 
 
 def cannot_tell(check: InputCheck, cause: str, element: int | None = None) -> judge.Verdict:
+    """Returns a verdict of doubt, with its cause and the element at which that shows."""
     shape = check.entry.shape
     place = f"at index {unravel(element, shape)}, " if shape and element is not None else ""
     return judge.cannot_tell("\n".join([place + cause, *_circumstances(check)]))
 
 
 def wrong(check: InputCheck, *lines: str) -> judge.Verdict:
-    return judge.wrong("\n".join([*lines, *_suspects(check), *_circumstances(check)]))
+    """Returns the verdict on a wrong gradient, with these lines and what may explain it."""
+    return judge.wrong("\n".join([*lines, *_likely_causes(check), *_circumstances(check)]))
 
 
 def _circumstances(check: InputCheck) -> list[str]:
+    """Returns lines on how the check was made, where the user may not expect that."""
     function, reference, lines = check.function, check.reference, []
     if check.entry.path is None:
         lines.append(
@@ -58,7 +62,7 @@ def _circumstances(check: InputCheck) -> list[str]:
     return lines
 
 
-def _suspects(check: InputCheck) -> list[str]:
+def _likely_causes(check: InputCheck) -> list[str]:
     entry, function, lines = check.entry, check.function, []
     if not function.has_graph:
         outputs = "returned tensor" if function.written else "output"
@@ -82,7 +86,7 @@ def of_entries(
     allowed: torch.Tensor,
     against: str,
 ) -> str:
-    """For the first row with an entry `where` it is wrong."""
+    """Describes the first row of the Jacobian in which `where` marks an entry as wrong."""
     entry, row = check.entry, int(where.any(1).nonzero()[0])
     source, weight = check.rows.describe(row)
     given, expected = check.given[row, elements] / weight, numeric[row] / weight

@@ -25,7 +25,7 @@ class Reference(NamedTuple):
 
 
 def roundings(widening: Widening, precision: Precision) -> list[Widening]:
-    """Runs that each round every result a little differently."""
+    """Returns widenings that each round every result to `precision` a little differently."""
     return [widening._replace(grid=(precision, factor)) for factor in limits.GRID_FACTORS]
 
 
@@ -39,7 +39,7 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
 
 
 def _rounding_between(function: Function, widening: Widening, centre: torch.Tensor) -> Precision:
-    """A precision that explains how the results of `fn` differ from `centre`."""
+    """Returns a precision that explains how far `fn` is from `centre`, or raises if none does."""
     distance, size = _distance(centre, function.centre), _size(centre)
     allowance = limits.OF_WIDER_RUN
     if distance <= allowance.roundings * function.rounding.eps * size or any(
@@ -55,17 +55,19 @@ def _rounding_between(function: Function, widening: Widening, centre: torch.Tens
 
 
 def _widened(function: Function, widening: Widening) -> Reference:
+    """Returns the reference for one widening, or raises if that changes what `fn` computes."""
     if widening.dtype == torch.float64 and not has_float64(function.own_device):
         raise RuntimeError("the device has no float64")
     centre, precision = function.values(widening), precision_of(widening.dtype)
     slack = limits.BETWEEN_RUNS * precision.rounding(_size(centre))
-    if _distance(centre, function.values(widening, spoils=True)) > slack:
+    if _distance(centre, function.values(widening, narrow_are_nan=True)) > slack:
         raise RuntimeError("it reads an input outside PyTorch's operators")
     rounding = _rounding_between(function, widening, centre)
     return Reference(widening, precision, centre, rounding, "")
 
 
 def choose_reference(function: Function) -> Reference:
+    """Returns the widest run that gives the results of `fn`, which may be `fn` as it is."""
     found, obstacle = widest(function.precision.dtype, partial(_widened, function))
     found = found or Reference(None, function.precision, function.centre, function.rounding, "")
     return found._replace(obstacle=obstacle)

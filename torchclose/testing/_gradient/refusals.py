@@ -40,7 +40,7 @@ NOT_FOUND = (
 
 
 def refusal(name: str, reason: str) -> RuntimeError:
-    """No AssertionError, so that a test that expects one does not take it."""
+    """Returns the error for a doubt. A test that expects an AssertionError must not take it."""
     return RuntimeError(
         f"torchclose: cannot tell whether the gradient of {name} is right: {reason}"
     )

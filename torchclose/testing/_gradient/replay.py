@@ -118,7 +118,7 @@ class Replay:
         return [value_of(x) for x in outputs]
 
     def run(self, outputs: Sequence[torch.Tensor], batch: torch.Tensor) -> list[torch.Tensor]:
-        """What the recorded `outputs` become for each value of the variable in `batch`.
+        """Returns what the recorded `outputs` become for each value of the variable in `batch`.
 
         It raises if the recording or vmap does not allow that, as for random numbers or for a
         branch on the variable's values.

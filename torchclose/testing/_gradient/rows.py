@@ -32,7 +32,7 @@ class Numeric(NamedTuple):
 
 
 def _summed(totals: torch.Tensor, norms: torch.Tensor) -> list[torch.Tensor]:
-    """The fields of `Numeric`, from the sums and the norms of the terms in each field of `Slopes`."""
+    """Returns the fields of `Numeric`, from the sums and norms of those of `Slopes`."""
     errors = totals[1:].minimum(limits.OF_RANDOM_SUM * norms[1:])
     return [totals[0], totals[0].abs().maximum(norms[0]), *errors.unbind()]
 
@@ -95,13 +95,13 @@ class Rows:
         return (is_taken.index_fill_(0, keys, 1).cumsum(0) - 1).gather(0, keys)
 
     def peaks(self, by_row: torch.Tensor) -> torch.Tensor:
-        """For each row, the largest of these values among the rows of the same output tensor."""
+        """Returns a column with, for each row, the largest value among its output tensor's rows."""
         by_output = by_row.new_zeros(len(self._function.sizes))
         by_output.scatter_reduce_(0, self._owners, by_row[1:], "amax")
         return torch.cat([by_row.max()[None], by_output[self._owners]])[:, None]
 
     def least_weights(self) -> torch.Tensor:
-        """A column, with the size of the smallest weight in each row."""
+        """Returns a column with the size of the smallest weight in each row."""
         sizes = self._weights.abs()
         least = sizes.new_ones(self.count).scatter_reduce_(0, self._groups + 1, sizes, "amin")
         return least[:, None]
@@ -110,10 +110,11 @@ class Rows:
         return self._weights if row == 0 else self._weights * (self._groups == row - 1)
 
     def gain(self, row: int) -> int:
+        """Returns the factor on the weights in this row's backward pass."""
         return limits.GAIN if row else 1
 
     def weights(self, *rows: int) -> Iterator[torch.Tensor]:
-        """The incoming gradient of every output, for some of these rows at a time."""
+        """Yields the incoming gradient of every output, for some of these rows at a time."""
         step = max(1, BATCH // self._width)
         for some in (rows[i : i + step] for i in range(0, len(rows), step)):
             # The factor of each group in each row. Row 0 has them all, and any other row its own.
@@ -133,7 +134,7 @@ class Rows:
         return marks.index_put_((self._outputs,), jacobian[1:].any(1)[self._groups])
 
     def describe(self, row: int) -> tuple[str, float]:
-        """What the row is the gradient of, and its weight if that is one number."""
+        """Returns what the row is the gradient of, and its weight if that is one number."""
         (terms,) = self._terms(row).nonzero(as_tuple=True)
         if len(terms) > 1:
             return f"a randomly weighted sum of {len(terms)} elements of the output", 1.0

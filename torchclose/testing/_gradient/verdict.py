@@ -18,10 +18,12 @@ EVERY = slice(None)
 
 
 def largest(values: torch.Tensor) -> float:
+    """Returns the largest size among the finite values."""
     return float(values.abs().nan_to_num_(0, 0, 0).max())
 
 
 def _by_row(values: torch.Tensor) -> torch.Tensor:
+    """Returns the largest size among the finite values of each row."""
     return values.abs().nan_to_num_(0, 0, 0).amax(1)
 
 
@@ -33,7 +35,14 @@ class _Rounding(NamedTuple):
 
 
 class Judgement:
-    """On the `elements` of an input, whose slopes are the columns of `numeric`."""
+    """Compares autograd's entries for some `elements` of an input with the columns of `numeric`.
+
+    Making one applies only the tolerances. The backward runs in more precision, and with other
+    roundings, only for entries that miss them.
+
+    Attributes:
+        is_within: Marks the entries that are within the tolerance and the noise.
+    """
 
     def __init__(self, check: InputCheck, elements: slice, numeric: Numeric) -> None:
         self._check, self._elements, self._numeric = check, elements, numeric
@@ -70,7 +79,7 @@ class Judgement:
         return (self._tolerance + slack).sub_(error) >= 0
 
     def _atol(self, slope: torch.Tensor, tolerances: limits.Tolerances) -> torch.Tensor:
-        """It shrinks with the gradient so that it cannot swallow it.
+        """Returns an atol that shrinks with the `slope`, so that it cannot swallow the gradient.
 
         Where `fn` is flat there is none to swallow, and a backward may leave a trace of rounding.
         """
@@ -83,7 +92,7 @@ class Judgement:
         return None if wide is None else wide[:, self._elements]
 
     def _is_only_rounded(self) -> torch.Tensor:
-        """Where the backward is right in more precision, and too near for scatter to matter."""
+        """Marks entries that are right in more precision, and too near for scatter to matter."""
         noise = self._numeric.noise
         is_near = self._within(self._error, noise + self._allowance(0.0, 0.0).likely)
         if self._wide is None:
@@ -91,8 +100,8 @@ class Judgement:
         return is_near & self._within((self._wide - self._numeric.value).abs(), noise)
 
     def doubtful_elements(self) -> torch.Tensor:
-        """Those that better steps might decide."""
-        doubtful = (~self._agrees | self._blind()).any(0)
+        """Marks the elements that better steps might decide."""
+        doubtful = (~self._agrees | self._too_noisy()).any(0)
         decided = self._explicit or self._resolves(0.0)
         if not decided and self._is_flat():
             decided = largest(self._numeric.noise) <= self._check.negligible
@@ -100,14 +109,14 @@ class Judgement:
             decided = decided and self._wrong_factor(self._error.isfinite()) is None
         return doubtful if decided else torch.ones_like(doubtful)
 
-    def _blind(self) -> torch.Tensor:
-        """Where noise could hide an error as large as the gradient."""
+    def _too_noisy(self) -> torch.Tensor:
+        """Marks the entries whose noise could hide an error as large as the gradient."""
         numeric, check = self._numeric, self._check
-        blind = numeric.noise > (self._peak / limits.VISIBLE).clamp(min=check.negligible)
-        if check.negligible and blind.any():
-            blind &= (numeric.value != 0) | (self._given != 0)
-        blind[0] = False  # the other rows hold its terms
-        return torch.zeros_like(blind) if self._explicit else blind
+        noisy = numeric.noise > (self._peak / limits.VISIBLE).clamp(min=check.negligible)
+        if check.negligible and noisy.any():
+            noisy &= (numeric.value != 0) | (self._given != 0)
+        noisy[0] = False  # the other rows hold its terms
+        return torch.zeros_like(noisy) if self._explicit else noisy
 
     def _resolves(self, rounding: torch.Tensor | float) -> bool:
         """Whether a zero or a doubled gradient would fail."""
@@ -120,14 +129,14 @@ class Judgement:
         return not (self._numeric.value.any() or self._given.any())
 
     def _is_zero(self) -> bool:
-        """Whether the gradient truly is, as far as float64 can show."""
+        """Whether the gradient truly is zero, as far as float64 can show."""
         value, negligible = self._numeric.value, self._check.negligible
         flat = (value == 0) & (self._given == 0)
         hidden = value.abs() <= limits.CERTAIN * self._uncertainty
         return negligible > 0 and bool((flat | (hidden & (self._uncertainty <= negligible))).all())
 
     def _allowance(self, scatter: torch.Tensor | float, peak: torch.Tensor | float) -> _Rounding:
-        """Given the scatter of each entry, and the largest in its output."""
+        """Returns what rounding may add, from each entry's scatter and its output's largest."""
         check, entry, output = self._check, limits.OF_ENTRY, limits.OF_OUTPUT
         # A kernel's own sums round in proportion to their other results.
         sizes = check.given.nan_to_num(0, 0, 0).abs()
@@ -140,6 +149,7 @@ class Judgement:
         return _Rounding(local.minimum(overall) + trace, overall + trace)
 
     def _rounding(self) -> _Rounding:
+        """Measures what rounding in the backward may add to each entry's error."""
         check, output = self._check, limits.OF_OUTPUT
         scatter = check.analytic.scatter[check.entry]
         peak = check.rows.peaks(_by_row(scatter))
@@ -156,7 +166,7 @@ class Judgement:
 
     @cached_property
     def _stays_wrong(self) -> torch.Tensor:
-        """What is as wrong in more precision is no matter of rounding."""
+        """Marks the entries that are as wrong in more precision, which rounding cannot excuse."""
         check, numeric = self._check, self._numeric
         if self._wide is None:
             return torch.zeros_like(self._agrees)
@@ -187,7 +197,11 @@ class Judgement:
         return None
 
     def verdict(self, must_resolve: bool = True, against: str = "numeric") -> Verdict:
-        """With `must_resolve`, a gradient is right only if a zero or a doubled one would not be."""
+        """Decides whether the entries are right, wrong, or not to be told.
+
+        With `must_resolve`, a gradient is right only if a zero or a doubled one would not be.
+        `against` names the other side in messages.
+        """
         check, numeric, error = self._check, self._numeric, self._error
         is_rounded = not (self._explicit or self._agrees.all())
         rounding = self._rounding() if is_rounded else _Rounding()
@@ -201,8 +215,8 @@ class Judgement:
         # One infinite slope or output spoils other entries, through no fault of the backward.
         most = torch.finfo(check.dtype).max / abs(limits.GAIN)
         singular = (~settled | (numeric.size > most)).any(0)
-        spoiled = ~self._given.isfinite() & (singular | check.function.centre.isinf().any())
-        wrong = settled & (error > certain) & ~spoiled & ~self._agrees
+        overflowed = ~self._given.isfinite() & (singular | check.function.centre.isinf().any())
+        wrong = settled & (error > certain) & ~overflowed & ~self._agrees
         if wrong.any():
             text = messages.of_entries(
                 check, self._elements, numeric.value, wrong, certain, against
@@ -211,22 +225,22 @@ class Judgement:
                 text += f"\nThe backward is wrong in {check.reference.precision.name} too."
             return messages.wrong(check, text)
         may_be_scaled = self._elements == EVERY and not self._explicit
-        if may_be_scaled and (factor := self._wrong_factor(settled & ~spoiled)) is not None:
+        if may_be_scaled and (factor := self._wrong_factor(settled & ~overflowed)) is not None:
             text = (
                 f"autograd gives about {factor:.4g} times {against}, which is more than rounding."
             )
             return messages.wrong(check, text)
-        if not (verdict := self._doubt(allowed, spoiled)):
+        if not (verdict := self._doubt(allowed, overflowed)):
             return verdict
         # Large scatter casts no doubt on a gradient that is near enough without it.
         is_near = self._within(error, check.own.rtol * numeric.size + numeric.noise).all()
         excused = 0.0 if is_near else rounding.likely
         if must_resolve and not (self._explicit or self._resolves(excused) or self._is_zero()):
-            return messages.cannot_tell(check, self._weakness())
+            return messages.cannot_tell(check, self._why_unresolved())
         return RIGHT
 
-    def _doubt(self, allowed: torch.Tensor, spoiled: torch.Tensor) -> Verdict:
-        """On the entries, of which none is wrong for certain."""
+    def _doubt(self, allowed: torch.Tensor, overflowed: torch.Tensor) -> Verdict:
+        """Returns the first cause for doubt in entries of which none is wrong for certain."""
         check, numeric, error = self._check, self._numeric, self._error
         # At a kink, any slope between those of the two sides will do, but gradcheck takes none.
         is_float64 = check.dtype == torch.float64
@@ -234,9 +248,9 @@ class Judgement:
         is_off = ~self._agrees & ~((error <= allowed) & (numeric.rough <= tolerated))
         causes = (
             (~numeric.value.isfinite(), refusals.EDGE),
-            (spoiled, refusals.OVERFLOW),
+            (overflowed, refusals.OVERFLOW),
             (is_off & (numeric.rough > 0), refusals.KINK),
-            (self._blind(), refusals.FLAT if self._is_flat() else refusals.NOISE),
+            (self._too_noisy(), refusals.FLAT if self._is_flat() else refusals.NOISE),
             (is_off & (error <= limits.CERTAIN * self._uncertainty), refusals.NOISE),
             (is_off, refusals.ROUNDING),
         )
@@ -246,15 +260,15 @@ class Judgement:
                 return messages.cannot_tell(check, cause, element)
         return RIGHT
 
-    def _weakness(self) -> str:
-        """Why a zero gradient would pass too."""
+    def _why_unresolved(self) -> str:
+        """Returns the reason why a zero gradient would pass too."""
         if largest(self._numeric.rough) > self._largest * limits.MOSTLY_KINKS:
             return refusals.KINK
         return refusals.ROUNDING if self._resolves(0.0) else refusals.NOISE
 
 
 def check_every_element(check: InputCheck) -> Verdict:
-    """The default check, which steps each element in turn."""
+    """Judges one input by a step in each element, and refines the steps that leave a doubt."""
     differences = check.differences
     value, size, noise = (torch.empty_like(check.given) for _ in range(3))
     for elements, slopes in differences.of_each_element():
