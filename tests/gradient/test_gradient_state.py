@@ -121,7 +121,7 @@ def interrupted_at(call, work):
         return True
     finally:
         sys.setprofile(None)
-    return False
+    return left[0] <= 0  # Python drops an interrupt that comes while it closes a generator
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from ..._running.wider import Widened
 from ..._torch.modes import Handler
 from ..._torch.stored import values_at
 from .inputs import Input, SharedMemory, as_real, flattened, unflattened
-from .replay import Replay, require_agreement
+from .replay import BatchedReplay, require_agreement
 
 __tracebackhide__ = True
 
@@ -17,7 +17,7 @@ __tracebackhide__ = True
 Gradients = list[torch.Tensor]
 
 
-class Backward:
+class BackwardPasses:
     """Gives autograd's gradients of weighted sums of a call's outputs.
 
     The weights are a float64 matrix, with a row for each sum and a column for each real element
@@ -93,7 +93,7 @@ class Backward:
             raise RuntimeError("other operators run for each output")
         (output,) = self._outputs
         incoming = unflattened(recorded[0], output).clone()
-        replay = Replay(incoming, self._mode)
+        replay = BatchedReplay(incoming, self._mode)
         found = zip(self._one_pass([output], [incoming], replay), self._inputs, strict=True)
         results = [torch.zeros_like(entry.memory) if x is None else x for x, entry in found]
 

@@ -27,7 +27,7 @@ from ..._torch.graph import (
 )
 from ..._torch.modes import Handler
 from . import refusals
-from .backward import Backward
+from .backward import BackwardPasses
 from .inputs import (
     Input,
     SharedMemory,
@@ -38,7 +38,7 @@ from .inputs import (
     held_name,
     unflattened,
 )
-from .replay import Replay, require_agreement
+from .replay import BatchedReplay, require_agreement
 
 __tracebackhide__ = True
 
@@ -66,7 +66,7 @@ def _with_history(named: Iterable[tuple[str, Any]]) -> dict[str, torch.Tensor]:
         f"{name} after the call": x
         for name, x in named
         if isinstance(x, torch.Tensor) and x.grad_fn
-        if x.grad_fn.name() != f"{Alias.__name__}Backward"
+        if x.grad_fn.name() != f"{Alias.__name__}BackwardPasses"
     }
 
 
@@ -242,7 +242,7 @@ class Function:
         return mode
 
     def _run(
-        self, widening: Widening | None, mode: Widened | None, replay: Replay | None = None
+        self, widening: Widening | None, mode: Widened | None, replay: BatchedReplay | None = None
     ) -> SubjectCall:
         widen = mode.widen if mode and widening and widening.of_arguments else None
         return self._call(replay or mode, widen)
@@ -282,7 +282,7 @@ class Function:
         """
         mode = self._start(widening)
         memory = mode.widen(entry.memory) if mode else entry.memory
-        replay = Replay(entry.memory, mode)
+        replay = BatchedReplay(entry.memory, mode)
         results = self._results(self._run(widening, mode, replay))
         outputs = [results[name] for name in self._outputs]
 
@@ -336,13 +336,15 @@ class Function:
         memory.copy_(unflattened(self.points[entry], memory))
         return values
 
-    def _backward(self, call: SubjectCall, mode: Widened | None, keeps_graph: bool) -> Backward:
+    def _backward(
+        self, call: SubjectCall, mode: Widened | None, keeps_graph: bool
+    ) -> BackwardPasses:
         results = self._results(call)
         outputs = [results[name] for name in self._outputs]
         keeps_graph = keeps_graph or self._keeps_graph
-        return Backward(call, mode, outputs, self.checked, self._shared_memory, keeps_graph)
+        return BackwardPasses(call, mode, outputs, self.checked, self._shared_memory, keeps_graph)
 
-    def backward(self, widening: Widening | None, keeps_graph: bool = False) -> Backward:
+    def backward(self, widening: Widening | None, keeps_graph: bool = False) -> BackwardPasses:
         """Calls `fn`, and returns its backward, which makes only one pass unless `keeps_graph`."""
         mode = self._start(widening)
         return self._backward(self._run(widening, mode), mode, keeps_graph)

@@ -37,7 +37,7 @@ class _Step(NamedTuple):
     results: list[_Operand]
 
 
-class Replay:
+class BatchedReplay:
     """A handler of operators that records one pass, to repeat it for other values of one tensor.
 
     Tensors are known by their place in memory, so all aliases of one are the same operand. A
