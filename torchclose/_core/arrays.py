@@ -46,9 +46,11 @@ def is_array(value: object) -> bool:
 
 def python_scalar(value: Any) -> Any:
     """Returns a NumPy bool or number as Python's own, and any other value as it is."""
-    numpy = sys.modules.get("numpy")
-    is_numpys = numpy is not None and isinstance(value, numpy.generic)
-    return value.item() if is_numpys and value.dtype.kind in "biufc" else value
+    if type(value) in NUMBER_DTYPES or (numpy := sys.modules.get("numpy")) is None:
+        return value
+    return (
+        value.item() if isinstance(value, numpy.generic) and value.dtype.kind in "biufc" else value
+    )
 
 
 def tensor_of_numbers(numbers: Sequence[complex]) -> torch.Tensor:

@@ -177,8 +177,10 @@ class _QuickNumberPair(NumberPair):  # type: ignore[misc]
         if None in dtypes or (rtol is None) != (atol is None):
             super().__init__(actual, expected, id=id, **options)
             return
-        if rtol is None:
-            rtol, atol = map(max, pytorch_tolerances(dtypes[0]), pytorch_tolerances(dtypes[1]))
+        if rtol is None and dtypes[0] is dtypes[1]:
+            rtol, atol = pytorch_tolerances(dtypes[0])
+        elif rtol is None:
+            rtol, atol = map(max, *map(pytorch_tolerances, dtypes))
         self.actual, self.expected, self.id = a, b, id
         self.rtol, self.atol = rtol, atol
         self.equal_nan, self.check_dtype = options["equal_nan"], options["check_dtype"]

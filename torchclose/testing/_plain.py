@@ -22,6 +22,7 @@ from ._accuracy_verdicts import SliceNamer, against_baseline
 
 _TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _SCALARS = frozenset((*NUMBER_DTYPES, bool, type(None)))
+_SEQUENCES = (list, tuple)
 _NUMBERS = (float, int)
 _WIDE = (torch.float32, torch.float64)
 
@@ -47,7 +48,7 @@ def _collect(actual: Any, expected: Any, pairs: list[_Pair], numbers: _Numbers) 
         return actual.keys() == expected.keys() and all(
             _collect(actual[key], expected[key], pairs, numbers) for key in actual
         )
-    if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
+    if isinstance(actual, _SEQUENCES) and isinstance(expected, _SEQUENCES):
         return len(actual) == len(expected) and all(
             _collect(a, b, pairs, numbers) for a, b in zip(actual, expected, strict=True)
         )
