@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from torchclose._running.state import restoring
+from torchclose._torch.compiled import run_uncompiled
 
 
 def facts(model, inputs):
@@ -68,6 +69,33 @@ def test_after_an_interrupt_at_any_call(scene):
         if left[0] >= 0:
             break
     assert calls > 50
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_compiled_code_stays_compiled_after_an_interrupt():
+    compiled = torch.compile(lambda x: x + 1, backend=lambda *_: lambda x: [x + 2])
+
+    def work(state, interrupt):
+        sys.setprofile(interrupt)
+        run_uncompiled(state.on_restore)
+        sys.setprofile(None)
+        return compiled(torch.zeros(()))
+
+    for calls in itertools.count():
+        left = iter(range(calls, -1, -1))
+
+        def interrupt(*_, left=left):
+            if not next(left):
+                raise KeyboardInterrupt
+
+        eager = None
+        with contextlib.suppress(KeyboardInterrupt):
+            eager = restoring(work, interrupt)
+        assert compiled(torch.zeros(())) == 2
+        if eager is not None:
+            break
+    assert eager == 1 and calls > 5
 
 
 def test_generators_that_a_module_owns():

@@ -313,7 +313,7 @@ def test_a_child_that_is_forked_during_a_check():
 
 
 @pytest.mark.slow
-def test_compiled_code_never_falls_back_to_eager(monkeypatch):
+def test_compiled_code_never_falls_back_to_eager():
     def backend(graph, _):
         return lambda *args: [2 * y if y.dtype == torch.bfloat16 else y for y in graph(*args)]
 
@@ -321,8 +321,8 @@ def test_compiled_code_never_falls_back_to_eager(monkeypatch):
         return x * 3
 
     compiled = torch.compile(copy.copy(plain), backend=backend, dynamic=False)
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
-    check_kernel(compiled, plain, WEIGHT, skip="range")
-    assert torch.equal(compiled(WEIGHT.bfloat16()), 2 * plain(WEIGHT.bfloat16()))
-    assert "is wrong" in failure(compiled, plain, WEIGHT.bfloat16())
-    assert torch._dynamo.config.recompile_limit == 2
+    with torch._dynamo.config.patch(recompile_limit=2):
+        check_kernel(compiled, plain, WEIGHT, skip="range")
+        assert torch.equal(compiled(WEIGHT.bfloat16()), 2 * plain(WEIGHT.bfloat16()))
+        assert "is wrong" in failure(compiled, plain, WEIGHT.bfloat16())
+        assert torch._dynamo.config.recompile_limit == 2

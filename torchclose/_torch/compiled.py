@@ -36,8 +36,10 @@ def _is_in_use() -> bool:
 def run_uncompiled(on_restore: OnRestore) -> None:
     """Makes compiled functions run as written until the restore, so that their operators show."""
     if _is_in_use():
-        stance: Any = torch.compiler.set_stance("force_eager")
-        on_restore(stance.__exit__, None, None, None)
+        # The public call tells the old stance only once it is changed, too late for an interrupt.
+        frames = required("torch._dynamo.eval_frame", _FEATURE)
+        on_restore(required("torch._dynamo.eval_frame._set_stance", _FEATURE), frames._stance)
+        torch.compiler.set_stance("force_eager")
 
 
 def _compiled_versions() -> dict[CodeType, int]:
