@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
 
 import torch
 from torch import nn
