@@ -13,6 +13,8 @@ from typing import Any
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
+    """A finder that lets the others find the module, and calls back once it has been executed."""
+
     def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         self._name = name
         self._callback = callback
@@ -38,6 +40,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 
 def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
+    """Calls `callback` with the module: now if it is imported, or else when its import ends."""
     if name in sys.modules:
         callback(sys.modules[name])
     else:

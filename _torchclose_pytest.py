@@ -60,6 +60,10 @@ def _is_audit_report(file: BinaryIO) -> bool:
 
 
 def _report_destination(path: Path) -> Destination:
+    """Checks that the JSON report may be written there.
+
+    It imports neither the package nor torch.
+    """
     package: Any = importlib.util.find_spec("torchclose")
     disk = runpy.run_path(str(Path(package.origin).parent / "_core" / "disk.py"))
     try:
@@ -75,7 +79,11 @@ def _cannot_write(error: OSError) -> str:
 
 
 class _Hooks:
-    """Findings travel with the reports, which outlive a forked test or a worker that crashes."""
+    """pytest's hooks, which exist only under one of our flags, and start the `Session` late.
+
+    Findings travel with the tests' reports, which outlive a forked test or a worker that crashes.
+    The main process adds them up when the run ends.
+    """
 
     def __init__(self, config: pytest.Config, take_over: bool, audit: bool, path: Any) -> None:
         self._config, self._take_over, self._audit = config, take_over, audit
@@ -113,6 +121,7 @@ class _Hooks:
             self._session.begin(node)
 
     def _batches(self) -> dict[str, str]:
+        """Returns, by their ids, the batches of findings that no logged report has carried yet."""
         if self._session:
             self._unsent |= self._session.take_findings()
         return dict(self._unsent)
@@ -190,6 +199,7 @@ class _Hooks:
 
 
 def _register(config: pytest.Config, options: object) -> None:
+    """Registers `_Hooks` once, if the options have one of our flags."""
     flags = vars(options)
     take_over, json_path = flags["torchclose"], flags["torchclose_audit_json"]
     audit = flags["torchclose_audit"] or json_path is not None

@@ -16,7 +16,7 @@ from torchclose import explain
 from torchclose._plugin.audit import Audit
 from torchclose._plugin.findings import Findings
 from torchclose._plugin.intercept import Interceptor
-from torchclose._plugin.ledger import Ledger
+from torchclose._plugin.tracker import ComparisonTracker
 from torchclose.testing import assert_close
 
 RANKS = 4
@@ -148,9 +148,9 @@ def a_passing_state_dict_needs_one_collective(mesh):
 
 def the_plugin_adds_no_collective(mesh):
     replica = spread(ONES, mesh, Replicate())
-    ledger = Ledger(explains=True, audit=Audit(Path.cwd(), findings := Findings()))
+    tracker = ComparisonTracker(explains=True, audit=Audit(Path.cwd(), findings := Findings()))
     with ExitStack() as undo:
-        Interceptor(True, ledger, findings, undo)
+        Interceptor(True, tracker, findings, undo)
         if dist.get_rank() == 0:
             torch.testing.assert_close({"w": [replica], "b": ONES}, {"w": [replica], "b": ONES})
             torch.testing.assert_close(actual=replica, expected=replica)

@@ -20,7 +20,17 @@ from .stack import CallPlace, Stack, is_installed
 _HELPER_NAMES = re.compile("test|assert|verify|compare|close|same|match", re.IGNORECASE)
 
 
+@functools.cache
+def _real_path(file: str) -> str:
+    return os.path.realpath(file)
+
+
 class Audit:
+    """Decides which comparisons are a test's checks, and measures each as a `Site`.
+
+    It knows the test that is running, from `begin`. The caller adds each site to `findings`.
+    """
+
     def __init__(self, root: Path, findings: Findings) -> None:
         self.findings = findings
         self._root = os.path.join(root, "")
@@ -29,6 +39,7 @@ class Audit:
         self._places: dict[Stack, CallPlace] = {}
 
     def begin(self, node: pytest.Item | pytest.Collector) -> None:
+        """Notes the test, or the file that is being collected, to which the next calls belong."""
         self._test, self._file = node.nodeid, str(node.path)
         self._names, self._places = {node.name}, {}
         if isinstance(node, pytest.Function):
@@ -36,7 +47,10 @@ class Audit:
             self._names |= {node.originalname, getattr(function, "__name__", "")}
 
     def is_a_check(self, stack: Stack, passed: bool) -> bool:
-        """The code under test compares too, to take a shortcut or to check its arguments."""
+        """Tells whether a comparison that returns its verdict is one of the test's checks.
+
+        The code under test compares too, to take a shortcut or to check its arguments.
+        """
         place, flow = stack[0], flow_of(stack)
         if flow.ends_a_loop and not flow.is_asserted:  # it passes narrowly by design
             return False
@@ -51,10 +65,10 @@ class Audit:
         )
 
     def _is_test_file(self, file: str) -> bool:
-        return _real(file) == _real(self._file)
+        return _real_path(file) == _real_path(self._file)
 
     def _place_of(self, stack: Stack) -> CallPlace:
-        """The test's own line. A fixture or a thread has none, so it gives its own."""
+        """Chooses the line to report: the test's own, or else that of the fixture or the thread."""
         own = [place for place in stack if self._is_test_file(place.file)]
         local = [x for x in stack if x.file.startswith(self._root) and not is_installed(x.file)]
         named = [place for place in (*own, *stack) if place.function in self._names]
@@ -63,6 +77,10 @@ class Audit:
     def site_of_call(
         self, stack: Stack, function: str, compared: list[AssertCall] | None, passed: bool
     ) -> Site:
+        """Measures one call, as a new site whose outcome is still open.
+
+        `compared` is None for a check without operands. It raises if the call cannot be measured.
+        """
         place = self._places.get(stack) or self._places.setdefault(stack, self._place_of(stack))
         site = Site(place.file.removeprefix(self._root), place.line, calls=1, functions={function})
         measure(site, compared, passed, self._test, reference_in(stack))
@@ -71,14 +89,6 @@ class Audit:
         used = site.tolerance_used
         if not passed and (site.nonfinite_mismatches or not used):
             used = math.inf
-        site.closest = (
-            -used,
-            self._test,
-            f"{stack[0].file.removeprefix(self._root)}:{stack[0].line}",
-        )
+        compared_at = f"{stack[0].file.removeprefix(self._root)}:{stack[0].line}"
+        site.closest = -used, self._test, compared_at
         return site
-
-
-@functools.cache
-def _real(file: str) -> str:
-    return os.path.realpath(file)

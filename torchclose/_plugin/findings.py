@@ -14,18 +14,24 @@ _FORMAT_VERSION = 2
 
 @dataclass
 class Findings:
+    """The counts and the sites of one process, or of a whole run after `total`."""
+
     taken_over: int = 0
     not_measured: int = 0
     crashed_tests: list[str] = field(default_factory=list)
     by_line: dict[tuple[str, int], Site] = field(default_factory=dict)
 
     def add(self, site: Site) -> None:
+        """Merges the site into the one that is known for its line.
+
+        It may keep and change `site`.
+        """
         known = self.by_line.setdefault((site.file, site.line), site)
         if known is not site:
             known.merge(site)
 
     def take(self) -> str | None:
-        """All that was found since the last call, as text that any report can carry."""
+        """Returns all that was found since the last call as JSON text, or None, and forgets it."""
         counts, sites = (self.taken_over, self.not_measured), self.by_line.values()
         self.taken_over, self.not_measured, self.by_line = 0, 0, {}
         if not any(counts) and not sites:
@@ -34,6 +40,7 @@ class Findings:
 
     @staticmethod
     def total(batches: Iterable[str], crashed_tests: list[str]) -> "Findings":
+        """Adds up the texts that `take` returned, in any process and in any order."""
         total = Findings(crashed_tests=sorted(crashed_tests))
         for taken_over, not_measured, sites in map(json.loads, batches):
             total.taken_over += taken_over
@@ -43,7 +50,7 @@ class Findings:
         return total
 
     def sites(self) -> list[Site]:
-        """Those that zeros would pass, those with other warnings, then those closest to failing."""
+        """Sorts the sites: where zeros would pass, then other warnings, then by share used."""
         return sorted(
             self.by_line.values(),
             key=lambda s: (
@@ -57,6 +64,7 @@ class Findings:
         )
 
     def write(self, path: Path) -> None:
+        """Writes the report of --torchclose-audit-json."""
         report = {
             "format_version": _FORMAT_VERSION,
             "not_measured": self.not_measured,
@@ -67,7 +75,7 @@ class Findings:
 
 
 def _with_its_types(site: Site) -> Site:
-    """JSON has made lists of its sets and tuples."""
+    """Restores the sets and tuples of a site, of which JSON has made lists."""
     return dataclasses.replace(
         site,
         functions=set(site.functions),

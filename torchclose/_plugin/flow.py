@@ -18,7 +18,7 @@ from .stack import CallPlace, Stack
 from .value import Truth, key_in, key_of
 
 # For each function that an exception passed through, by file and name: the lines it was at.
-Trail = dict[tuple[str, str], set[int]]
+TracebackLines = dict[tuple[str, str], set[int]]
 
 COMPARISONS = ("allclose", "equal", "isclose", "compare")
 _KEEPS_TRUTH = {"bool", "all", "any", "sum", "item", "cpu", "close", "stack", "tensor", "min"}
@@ -35,11 +35,20 @@ _TRUTHY = Truth(True)
 
 
 class _Sink(NamedTuple):
+    """The lines of a statement that would fail on the verdict, at that depth of the stack."""
+
     depth: int
     lines: range
 
 
 class Flow:
+    """Where the verdict of the comparison at `stack[0]` goes, as far as the source shows.
+
+    It follows `verdict` through expressions, variables, containers, branches and returns, and runs
+    no code of the suite. `sinks` are the statements that would then raise. For `ok = allclose(a,
+    b); assert ok`, the assert is a sink of False, and True has none.
+    """
+
     def __init__(self, stack: Stack, verdict: bool = False) -> None:
         self.sinks: list[_Sink] = []
         self.is_collected = False  # with the verdicts of other calls from the same place
@@ -53,13 +62,14 @@ class Flow:
 
     @property
     def is_dropped(self) -> bool:
+        """Whether the source proves that nothing depends on the verdict."""
         return not (self.sinks or self.is_asserted or self.is_lost)
 
-    def ends_in(self, trail: Trail) -> bool:
-        """Whether an exception left one of the sinks, in the same call of its function."""
+    def ends_in(self, traceback_lines: TracebackLines) -> bool:
+        """Tells whether an exception left one of the sinks, in the same call of its function."""
 
         def lines(place: CallPlace) -> set[int]:
-            return trail.get((place.file, place.function), set())
+            return traceback_lines.get((place.file, place.function), set())
 
         return any(
             not lines(self._stack[depth]).isdisjoint(sink)
@@ -68,7 +78,7 @@ class Flow:
         )
 
     def _enter(self, depth: int, value: Truth) -> None:
-        """The call that the frame at this depth is making gives that value."""
+        """Follows `value` as the result of the call that the frame at this depth is making."""
         calls = []
         if depth < len(self._stack):
             place = self._stack[depth]
@@ -84,6 +94,10 @@ class Flow:
         self.sinks.append(_Sink(depth, range(node.lineno, (node.end_lineno or 0) + 1)))
 
     def _follow(self, node: ast.AST, depth: int, value: Truth | None) -> None:
+        """Follows `value` from the expression `node` into the syntax around it.
+
+        None ends the way.
+        """
         if value is None or (node, depth, value) in self._seen:
             return
         self._seen.add((node, depth, value))
@@ -156,12 +170,17 @@ class Flow:
                 self.is_lost = True
 
     def _assertion(self, node: ast.stmt | ast.expr, depth: int, condition: Truth | None) -> None:
+        """Notes a statement that fails unless `condition` is truthy.
+
+        None is an unknown condition.
+        """
         self.is_asserted = True
         self.is_lost |= condition is None
         if condition is not None and not condition.truth:
             self._sink(node, depth)
 
     def _call(self, call: ast.Call, node: ast.AST, depth: int, value: Truth) -> None:
+        """Follows `value` through a call, of which `node` is an argument or the function."""
         name, parent = callee(call), source_of(self._stack[depth].file).parent[call]
         if node is call.func or name in _KEEPS_ITEMS:
             self._follow(call, depth, value)
@@ -190,6 +209,7 @@ class Flow:
         self._follow(node, depth, value)
 
     def _store(self, target: ast.AST, store: ast.AST, depth: int, value: Truth) -> None:
+        """Follows `value` from an assignment to `target`, to each later read of the variable."""
         source = source_of(self._stack[depth].file)
         for variable, held in value.assigned_to(target):
             self.is_collected |= isinstance(store, ast.AugAssign) or any(reads(store, variable))
@@ -198,7 +218,7 @@ class Flow:
                 self._follow(read, depth, held)
 
     def _branch(self, choice: ast.If, depth: int, taken: bool) -> None:
-        """Follows what only happens because of the False."""
+        """Follows what happens only because the test of `choice` has the truth `taken`."""
         self._has_branched = True
         block, other = (choice.body, choice.orelse) if taken else (choice.orelse, choice.body)
         self.ends_a_loop |= any(isinstance(x, ast.Break) for x in other)
@@ -229,7 +249,7 @@ class Flow:
 
 
 def _is_idle(statement: ast.stmt) -> bool:
-    """Whether it does no more than print."""
+    """Tells whether the statement does no more than print."""
     match statement:
         case ast.Expr(value=ast.Call() as call):
             return _SHOWS.fullmatch(callee(call)) is not None
@@ -237,7 +257,10 @@ def _is_idle(statement: ast.stmt) -> bool:
 
 
 def _failures(block: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements that fail a test outright. Another error that is nested has its own cause."""
+    """Yields the statements of the block that fail a test outright, also from a `with` or an `if`.
+
+    A nested `raise` of another error than AssertionError has its own cause, and does not count.
+    """
     for statement in block:
         match statement:
             case ast.Raise() if any(reads(statement, "AssertionError")):
@@ -253,11 +276,12 @@ def _failures(block: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _first(node: ast.expr) -> ast.expr:
+    """Gives the first item of a tuple, as of `return False, message`, or else the node itself."""
     return node.elts[0] if isinstance(node, ast.Tuple) and node.elts else node
 
 
 def _flag(node: ast.expr) -> Truth | None:
-    """A bool, or a message that stands for True."""
+    """Gives the truth of a literal bool, or of a message, which stands for True. Else None."""
     constant = key_of(node)
     if isinstance(constant, bool):
         return Truth(constant)
@@ -266,6 +290,7 @@ def _flag(node: ast.expr) -> Truth | None:
 
 
 def _attribute(value: Truth, name: str) -> Truth | None:
+    """Gives what the attribute `name` of that value holds, or None if that is not the verdict."""
     if value.path[:1] == (name,):
         return value.at(name)
     if name in ("values", "items") and (item := value.at(None)):
@@ -276,7 +301,7 @@ def _attribute(value: Truth, name: str) -> Truth | None:
 
 
 def _condition(assertion: ast.Call, argument: ast.AST, value: Truth) -> Truth | None:
-    """What a call such as assertTrue or assertEqual needs to be truthy."""
+    """Gives the value that a call such as assertTrue or assertEqual needs to be truthy."""
     name, operands = callee(assertion), assertion.args[:2]
     if isinstance(argument, ast.keyword) and argument.arg == "msg":
         return None
@@ -293,20 +318,23 @@ flow_of = functools.lru_cache(maxsize=4096)(Flow)
 
 @functools.cache
 def may_call_equal(place: CallPlace) -> bool:
-    """PyTorch's kernels call it too, as on the sizes of nested tensors, and they have no frame."""
+    """Tells whether the call at this place may itself be `equal`, and not another operator.
+
+    PyTorch's kernels call `equal` too, as on the sizes of nested tensors, and they have no frame.
+    """
     source = source_of(place.file)
     names = [callee(call) for call in source.calls(place, ("equal",))]
     return not source.is_known or any(x == "equal" or not hasattr(torch.Tensor, x) for x in names)
 
 
 def is_meant_to_raise(stack: Stack) -> bool:
-    """Whether the call stands inside `pytest.raises` or its like."""
+    """Tells whether the call stands inside `pytest.raises` or its like."""
     return _stands_in(stack, _EXPECTS_ERROR)
 
 
 @functools.lru_cache(maxsize=4096)
 def is_swallowed(stack: Stack) -> bool:
-    """Whether a `try` around the call makes no more of its AssertionError than a printed line."""
+    """Tells whether a `try` around the call makes no more of its failure than a printed line."""
     for place in stack:
         source = source_of(place.file)
         for node in (x for call in source.calls(place, ()) for x in source.ancestors(call)):
@@ -326,12 +354,12 @@ def _catches_assertions(handler: ast.ExceptHandler) -> bool:
 
 
 def is_reported_late(stack: Stack) -> bool:
-    """Python 3.10 reports failed subtests only once the whole test has ended."""
+    """Tells whether the call is in a subtest of Python 3.10, which reports it after the test."""
     return sys.version_info < (3, 11) and _stands_in(stack, _SUBTEST)
 
 
 def _stands_in(stack: Stack, name: re.Pattern[str]) -> bool:
-    """Whether a call or a `with` of that name is around the call, at any depth."""
+    """Tells whether a call or a `with` of that name is around the call, at any depth."""
     around = (
         node
         for place in stack

@@ -31,7 +31,7 @@ class ReferenceSide(enum.Enum):
 
 
 def _operands(call: ast.Call) -> list[str]:
-    """The text of the first two, with a keyword as a part of it."""
+    """Gives the text of the first two operands: `["x", "other=y"]` for `f(x, other=y)`."""
     given: list[ast.AST] = [*call.args, *call.keywords]
     is_method = isinstance(call.func, ast.Attribute) and len(call.args) == 1
     if is_method and callee(call) in COMPARISONS:  # as in `x.allclose(y)`
@@ -41,10 +41,10 @@ def _operands(call: ast.Call) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def reference_in(stack: Stack) -> ReferenceSide:
-    """As in `check(ref, out)`, `check(out, expected)` or `check(residual, torch.zeros(3))`.
+    """Tells by its name which operand is the reference, as in `check(ref, out)`.
 
-    The outermost call that names one counts. A helper's parameters do not: its callers may give
-    them in either order.
+    `check(out, expected)` and `check(residual, torch.zeros(3))` name the second. The outermost call
+    that names one counts. A helper's parameters do not: its callers may give them in either order.
     """
     for place in reversed(stack):
         source = source_of(place.file)
@@ -62,10 +62,10 @@ def reference_in(stack: Stack) -> ReferenceSide:
 
 @functools.lru_cache(maxsize=4096)
 def tests_for_nan(place: CallPlace, is_in_helper: bool) -> bool:
-    """Whether it compares a variable with itself on purpose, since only a NaN differs from itself.
+    """Tells whether the call compares a variable with itself on purpose, to find a NaN.
 
-    So does `if not allclose(x, x)`, a helper's `assert equal(x, x)`, or one whose message says so.
-    Any other may be a slip.
+    That is so for `if not allclose(x, x)`, for a helper's `assert equal(x, x)`, and for a statement
+    whose message mentions NaN. Any other such call may be a slip.
     """
     source = source_of(place.file)
 
@@ -87,7 +87,7 @@ def tests_for_nan(place: CallPlace, is_in_helper: bool) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def expects_nan(stack: Stack) -> bool:
-    """Whether the second operand is written out as NaN, in the call or where it is assigned."""
+    """Tells whether the second operand is written out as NaN, in the call or where it is set."""
     for place in stack:
         source = source_of(place.file)
         for call in source.calls(place, COMPARISONS):

@@ -32,8 +32,8 @@ from .._torch.ranks import dtensors_in
 from ..testing._request import PYTORCH_KEYWORDS
 from . import operands
 from .findings import Findings
-from .ledger import Ledger
 from .operands import AssertCall
+from .tracker import ComparisonTracker
 
 __tracebackhide__ = True
 
@@ -56,12 +56,23 @@ _VERDICTS: dict[str, Callable[[Any], bool]] = {
 
 
 class Interceptor:
+    """Routes the suite's comparisons to `tracker`, from its creation until `undo` is closed.
+
+    Operators are heard at the dispatcher, and assertions are wrapped in their modules. With
+    `take_over`, our kernels give the verdicts of `torch.allclose` and `torch.testing.assert_close`,
+    and `findings` counts those calls. Without it, no call's result changes.
+    """
+
     def __init__(
-        self, take_over: bool, ledger: Ledger, findings: Findings, undo: contextlib.ExitStack
+        self,
+        take_over: bool,
+        tracker: ComparisonTracker,
+        findings: Findings,
+        undo: contextlib.ExitStack,
     ) -> None:
         self._findings = findings
         self._take_over = take_over
-        self._ledger = ledger
+        self._tracker = tracker
         self._undo = undo
         self._is_installed = True
         undo.callback(setattr, self, "_is_installed", False)
@@ -70,15 +81,14 @@ class Interceptor:
         listen(_aten.equal.default, self._equal, undo)
         for name in _VERDICTS:
             listen(getattr(_ours, name).default, functools.partial(self._operator, name), undo)
-        listen_under_vmap(ledger.unmeasured, undo)  # the kernel sees only pieces of the batch
+        listen_under_vmap(tracker.unmeasured, undo)  # the kernel sees only pieces of the batch
         judge = functools.partial(self._assert_close, torch.testing.assert_close)
         self._wrap(torch.testing, "assert_close", operands.of_assert_close, judge)
         self._wrap(testing, "assert_close", operands.of_assert_close)
         self._wrap(testing, "assert_almost_equal", operands.of_almost_equal)
         # It refines its steps where an entry fails, so no share says how near it came to failing.
         self._wrap(testing, "check_numeric_gradient", None)
-        if hasattr(testing, "check_kernel"):
-            self._wrap(testing, "check_kernel", None)
+        self._wrap(testing, "check_kernel", None)
         after_import("numpy.testing", self._wrap_numpy)
         after_import(TEST_CASE_MODULE, self._wrap_test_case)
 
@@ -91,7 +101,7 @@ class Interceptor:
                 self._findings.taken_over += 1
         if verdict is None:
             verdict = bool(below(_aten.allclose.default, a, b, *rest))
-        self._ledger.returned(
+        self._tracker.returned(
             "torch.allclose", verdict, operands.of_kernel(operands.of_operator, a, b, *rest)
         )
         return verdict
@@ -107,17 +117,17 @@ class Interceptor:
     ) -> bool:
         if devices.has_kernel(a.device):
             return bool(below(_ours.allclose.default, a, b, rtol, atol, equal_nan))
-        with self._ledger.busy, host.without_warning():
+        with self._tracker.busy, host.without_warning():
             return bool(host.allclose(a, b, Tolerance(rtol, atol, equal_nan)))
 
     def _equal(self, below: Below, a: torch.Tensor, b: torch.Tensor) -> bool:
         verdict = bool(below(_aten.equal.default, a, b))
-        self._ledger.returned("torch.equal", verdict, operands.of_kernel(operands.of_equal, a, b))
+        self._tracker.returned("torch.equal", verdict, operands.of_kernel(operands.of_equal, a, b))
         return verdict
 
     def _operator(self, name: str, below: Below, *args: Any) -> Any:
         result = below(getattr(_ours, name).default, *args)
-        self._ledger.returned(
+        self._tracker.returned(
             f"torchclose.{name}",
             lambda: _VERDICTS[name](result),
             operands.of_kernel(operands.of_operator, *args),
@@ -125,7 +135,10 @@ class Interceptor:
         return result
 
     def _assert_close(self, original: Callable[..., None], *args: Any, **options: Any) -> None:
-        """Ours gives the verdict, and PyTorch's the exception, which tests may match."""
+        """Stands in for PyTorch's assert_close, which is `original`.
+
+        Ours gives the verdict, and PyTorch's gives the exception, whose text tests may match.
+        """
         is_ours = self._take_over and not adapter.MISSING and _is_pytorchs(options)
         if not is_ours or is_watched(*args, options.get("actual"), options.get("expected")):
             return original(*args, **options)
@@ -151,9 +164,14 @@ class Interceptor:
         judge: Callable[..., Any] | None = None,
         scope: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> Callable[..., Any]:
-        ledger, explains_itself = self._ledger, name.startswith("torchclose")
+        """Wraps an assertion, so that the tracker learns of each call and of whether it raised.
+
+        `describe` turns the call's arguments into its operands, and is None for a check that has
+        none. `judge` runs in place of `original`, and each call runs inside `scope()`.
+        """
+        tracker, explains_itself = self._tracker, name.startswith("torchclose")
         # A check without operands runs a function of the suite's, which may make its own.
-        inside = ledger.busy if describe else contextlib.nullcontext()
+        inside = tracker.busy if describe else contextlib.nullcontext()
 
         @never_compiled
         def noting(*args: Any, **options: Any) -> Any:
@@ -161,7 +179,7 @@ class Interceptor:
                 return original(*args, **options)
             # PyTorch lets one rank assert on DTensors alone; we would wait for the others.
             if dtensors_in(args, options):
-                ledger.unmeasured(sys._getframe())
+                tracker.unmeasured(sys._getframe())
                 return original(*args, **options)
             compared = functools.partial(describe, *args, **options) if describe else None
             with scope():
@@ -170,9 +188,9 @@ class Interceptor:
                         result = (judge or original)(*args, **options)
                 except AssertionError as error:
                     is_explained = explains_itself or _is_from_ours(error)
-                    torchclose_miss = ledger.asserted(name, False, compared, is_explained)  # noqa: F841
+                    torchclose_failure = tracker.asserted(name, False, compared, is_explained)  # noqa: F841
                     raise
-                ledger.asserted(name, True, compared, explains_itself)
+                tracker.asserted(name, True, compared, explains_itself)
             return result
 
         return functools.wraps(original)(noting)
@@ -184,6 +202,7 @@ class Interceptor:
         describe: Callable[..., list[AssertCall]] | None,
         judge: Callable[..., Any] | None = None,
     ) -> None:
+        """Replaces the assertion `name` of the module by the wrapper that `_noting` makes."""
         wrapper = self._noting(f"{module.__name__}.{name}", getattr(module, name), describe, judge)
         wrapper.__module__ = module.__name__  # where pickle looks for it
         patch(module, name, wrapper, self._undo)
@@ -211,12 +230,16 @@ class Interceptor:
 
 
 def _is_from_ours(error: AssertionError) -> bool:
+    """Tells whether our assert_close raised the error, which then explains itself."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is _our_assert_close.__code__ for frame, _ in frames)
 
 
 def _is_pytorchs(options: dict[str, Any]) -> bool:
-    """Otherwise PyTorch raises its error: a suite must not come to need the flag."""
+    """Tells whether PyTorch's assert_close takes these options too.
+
+    If not, PyTorch must raise its error: a suite must not come to need the flag.
+    """
     atol = options.get("atol")
     is_number = isinstance(atol, numbers.Real | None) or getattr(atol, "ndim", None) == 0
     return is_number and options.keys() <= {"actual", "expected", "msg", *PYTORCH_KEYWORDS}

@@ -30,6 +30,8 @@ class Unmeasurable(Exception):
 
 
 def _is_itself(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Tells whether two tensors of one shape are the same view of the same memory."""
+
     def view(x: torch.Tensor) -> object:
         steps = [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
         return x.device, x.dtype, steps, x.is_conj(), x.is_neg()
@@ -38,7 +40,7 @@ def _is_itself(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _range(values: torch.Tensor | None, mask: torch.Tensor | None) -> torch.Tensor | None:
-    """The least and the greatest of the values that the mask selects, if they are real."""
+    """Gives the least and the greatest value that the mask selects, or None for no real values."""
     if values is None or not values.numel() or values.is_complex():
         return None
     if values.itemsize == 1 or not values.is_floating_point():
@@ -49,19 +51,26 @@ def _range(values: torch.Tensor | None, mask: torch.Tensor | None) -> torch.Tens
 
 
 def _best_constant(ends: torch.Tensor, rtol: float) -> torch.Tensor:
-    """For values with this range: the middle of what passes beside both of its ends."""
+    """Gives the constant that is likeliest to pass for all values between these two ends."""
     low, high = (ends if ends.itemsize > 2 else ends.float()).unbind()
     return (low + high + min(rtol, 1) * (low.abs() - high.abs())) / 2
 
 
 def _varies(ends: list[float] | None, dtype: torch.dtype) -> bool:
-    """By more than rounding. A constant rightly passes for the sums of a softmax's rows."""
+    """Tells whether a range is wider than rounding.
+
+    A constant rightly passes for values that are not, such as the sums of a softmax's rows.
+    """
     rtol, _ = default_tolerances(dtype, dtype)
     return ends is not None and ends[1] - ends[0] > 2 * rtol * max(map(abs, ends))
 
 
-class _Probe(Readings):
-    """A check once more, and with zeros and a constant in place of actual. It keeps no operand."""
+class _AuditedCheck(Readings):
+    """The figures of one check, and of that check with zeros and with a constant as `actual`.
+
+    It keeps no operand. Its figures stay on their device until `read` fetches them, and `fill_in`
+    then adds them to a site.
+    """
 
     def __init__(self, check: Check, passed: bool, reference: ReferenceSide) -> None:
         actual, expected, tolerance = check.actual, check.expected, check.tolerance
@@ -96,29 +105,33 @@ class _Probe(Readings):
             self.actual_range = _range(actual, tolerance.mask)
 
     def _verdict(self, name: str) -> CheckVerdict:
-        with contextlib.suppress(KeyError):
+        """Judges the measurement of that name. One that was not taken counts as a failure."""
+        if name in self.measurements:
             return _criteria.judge(self.measurements[name])
         return _criteria.ELEMENTS_FAIL
 
-    def _stand_in(self) -> tuple[str | None, bool]:
-        """The warning of what would pass as the result, and whether the result is just that."""
+    def _trivial_result(self) -> tuple[str | None, bool]:
+        """Returns the warning that zeros or a constant would pass, or None.
+
+        The second item tells whether the test's own result is just such a tensor.
+        """
         if not self.is_zero[0] and self._verdict("zeros"):
             return "zeros_would_pass", self.figures[_COSINE] == 0
         if _varies(self.expected_range, self.dtypes[1]):
             return "constant_would_pass" if self._verdict("constant") else None, False
         # Many tests give the reference first, and then the result stands in the place of expected.
-        if (
-            self.is_zero[0]
-            and self.figures[_COSINE] == 0
-            and self.reference != ReferenceSide.SECOND
-        ):
+        only_expected_is_zero = self.is_zero[0] and self.figures[_COSINE] == 0
+        if only_expected_is_zero and self.reference != ReferenceSide.SECOND:
             return "zeros_would_pass", True
         if self.reference is ReferenceSide.FIRST and _varies(self.actual_range, self.dtypes[0]):
             return "constant_would_pass", True
         return None, False
 
     def _sufficient(self, used: float) -> Tolerances:
-        """The check's own, scaled down, but no further than the dtype's: all machines round."""
+        """Scales the check's tolerances down to what it used, times the margin.
+
+        They go no lower than the defaults of the dtype, since every machine rounds.
+        """
         if self.has_atol_tensor or self.criteria != EVERY_ELEMENT or math.inf in self.given:
             return NO_ADVICE
         limits = zip(self.given, default_tolerances(*self.dtypes), strict=True)
@@ -126,7 +139,7 @@ class _Probe(Readings):
         return rtol, atol
 
     def fill_in(self, site: Site, passed: bool, test: str) -> bool:
-        """Once it has been read. Returns whether it compared any element."""
+        """Adds its figures and warnings to the site, and tells whether it compared any element."""
         rtol, atol = self.given
         if self.criteria.elementwise:
             atols = (self.atol_range or []) if self.has_atol_tensor else [atol]
@@ -142,7 +155,7 @@ class _Probe(Readings):
         site.tolerance_used = max(site.tolerance_used, used, as_a_whole)
         site.nonfinite_mismatches += int(self.counts[2])
         if passed and numel:
-            warning, has_passed = self._stand_in()
+            warning, has_passed = self._trivial_result()
             if warning:
                 site.warnings[warning] = test
             if self.is_nan[0]:
@@ -157,13 +170,13 @@ class _Probe(Readings):
         return bool(numel)
 
 
-def _probes(
+def _audited_checks(
     operands: AssertCall, passed: bool, reference: ReferenceSide
-) -> tuple[list[_Probe], bool]:
-    """Also whether the call compared anything besides them, such as two bools."""
+) -> tuple[list[_AuditedCheck], bool]:
+    """Measures each check of a call, and tells whether it compared more, such as two bools."""
     if check := operands.plain_check():
-        return [_Probe(check, passed, reference)], False
-    probes, others = [], False
+        return [_AuditedCheck(check, passed, reference)], False
+    audited, others = [], False
     with contextlib.suppress(adapter.Rejection):  # a failure without figures
         for item in operands.items():
             tensors = [x for x in (item.pair.actual, item.pair.expected) if torch.is_tensor(x)]
@@ -172,24 +185,28 @@ def _probes(
                 raise Unmeasurable
             with contextlib.suppress(adapter.Rejection):
                 checks = (check for check in prepare(item) if not check.of_indices)
-                own = [_Probe(check, passed, reference) for check in checks]
-                probes += own
+                own = [_AuditedCheck(check, passed, reference) for check in checks]
+                audited += own
                 is_none = item.pair.actual is None  # as two gradients are, if no backward ran
                 others |= not own and not is_none and not any(x.is_meta for x in tensors)
-    return probes, others
+    return audited, others
 
 
 def measure(
     site: Site, compared: list[AssertCall] | None, passed: bool, test: str, reference: ReferenceSide
 ) -> None:
-    """Fills in the figures and warnings of a new site. None is a check that has no operands."""
+    """Fills in the figures and the warnings of a new site, for one call of `test`.
+
+    `compared` is None for a check that has no operands. It raises `Unmeasurable` for values that it
+    cannot measure, such as those of a tensor subclass with its own operators.
+    """
     if compared is None:
         site.without_figures, site.sufficient = 1, NO_ADVICE
         return
-    found = [_probes(operands, passed, reference) for operands in compared]
-    probes = [probe for each, _ in found for probe in each]
-    read([*probes, *(x for probe in probes for x in probe.measurements.values())])
-    has_elements = [probe.fill_in(site, passed, test) for probe in probes]
+    found = [_audited_checks(operands, passed, reference) for operands in compared]
+    audited = [one for each, _ in found for one in each]
+    read([*audited, *(x for one in audited for x in one.measurements.values())])
+    has_elements = [one.fill_in(site, passed, test) for one in audited]
     if passed and not any(has_elements):
         if any(has_others for _, has_others in found):
             raise Unmeasurable

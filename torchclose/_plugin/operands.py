@@ -1,4 +1,7 @@
-"""What each kind of call compared, as the call to our assert_close that would compare the same."""
+"""What each kind of call compared, as the call to our assert_close that would compare the same.
+
+Each `of_` function takes the arguments of the comparison that it is named after.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -32,6 +35,8 @@ def _is_plain(value: Any) -> bool:
 
 
 class AssertCall(NamedTuple):
+    """The arguments of one call to our assert_close. `id` is its path within a larger tree."""
+
     actual: Any
     expected: Any
     keywords: dict[str, Any]
@@ -40,10 +45,11 @@ class AssertCall(NamedTuple):
     has_own_message: bool = False  # the call's exception opens with PyTorch's lines
 
     def items(self) -> list[Item]:
+        """Pairs the leaves of the two trees, as assert_close does."""
         return walk(self.actual, self.expected, Keywords(**self.keywords))
 
     def plain_check(self) -> Check | None:
-        """The commonest call, without the cost of walking a tree. None for any other."""
+        """Gives the check of two plain, alike tensors without walking a tree, or else None."""
         a, b, keywords = self.actual, self.expected, self.keywords
         if not (_is_plain(a) and _is_plain(b) and keywords.keys() <= _PLAIN_KEYWORDS):
             return None
@@ -59,7 +65,7 @@ class AssertCall(NamedTuple):
 
 
 # Nothing is worked out until it is needed.
-Compared = Callable[[], list[AssertCall]]
+LazyOperands = Callable[[], list[AssertCall]]
 
 
 def of_assert_close(
@@ -75,7 +81,7 @@ def of_equal(a: torch.Tensor, b: torch.Tensor) -> list[AssertCall]:
 def of_operator(
     a: torch.Tensor, b: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, *rest: Any
 ) -> list[AssertCall]:
-    """Ours, and torch.allclose."""
+    """Describes a call of one of our operators, or of torch.allclose."""
     tolerance = Tolerance(rtol, atol, *rest)
     keywords: dict[str, Any] = {**ONLY_VALUES, "rtol": rtol, "atol": atol}
     keywords["equal_nan"] = tolerance.equal_nan
@@ -107,6 +113,7 @@ def of_numpy(
     *_: Any,
     **__: Any,
 ) -> list[AssertCall]:
+    """Describes a call of numpy.testing.assert_allclose."""
     import numpy
 
     arrays = numpy.asanyarray(actual), numpy.asanyarray(desired)
@@ -120,7 +127,7 @@ def of_numpy(
 
 
 def of_pairs(pairs: list[Any]) -> list[AssertCall]:
-    """Those of PyTorch's TestCase.assertEqual."""
+    """Describes a call of PyTorch's TestCase.assertEqual, by the pairs that it made."""
     return [
         AssertCall(
             pair.actual,
@@ -133,12 +140,13 @@ def of_pairs(pairs: list[Any]) -> list[AssertCall]:
     ]
 
 
-def of_kernel(describe: Callable[..., list[AssertCall]], *args: Any) -> Compared:
+def of_kernel(describe: Callable[..., list[AssertCall]], *args: Any) -> LazyOperands:
+    """Defers `describe` of arguments that were heard at the dispatcher, until they are needed."""
     return lambda: describe(*as_the_kernel_saw(args))
 
 
 def message_for(compared: list[AssertCall]) -> Message | None:
-    """That of our assert_close, if it fails on them."""
+    """Returns the message that our assert_close would raise for these calls, if it fails."""
     found: list[Wording] = []
     for operands in compared:
         for wording in worded(failures(operands.items()), explained=not found):

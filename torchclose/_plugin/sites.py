@@ -17,26 +17,33 @@ WARNINGS = {
     "all_nan": "both sides are NaN everywhere",
     "shapes_broadcast": "the shapes differ, and pass only by broadcasting",
 }
-FLAKY_SHARE = 0.8
-MARGIN = 10
-
-_LOOSE_SHARE = 0.01
+# A site with any other warning has no figures from which to suggest a tolerance.
+_WARNINGS_WITH_ADVICE = {"zeros_would_pass", "constant_would_pass", "shapes_broadcast"}
+FLAKY_SHARE = 0.8  # of its tolerance: a call that uses more may fail on another machine
+MARGIN = 10  # a suggested tolerance is this many times what the calls needed
+_LOOSE_SHARE = 0.01  # of its tolerance: a site that uses less is very loose
 
 Tolerances = tuple[float, float]  # rtol and atol
 NO_ADVICE = math.inf, math.inf
 
 
-class Fate(enum.Enum):
+class Outcome(enum.Enum):
     """What became of a comparison's verdict, where that was not simply a pass."""
 
     FAILED = enum.auto()  # the test failed on it
-    MEANT = enum.auto()
-    DROPPED = enum.auto()
-    UNCLEAR = enum.auto()
+    MEANT = enum.auto()  # the test wanted it to fail
+    DROPPED = enum.auto()  # the test never checks it
+    UNCLEAR = enum.auto()  # it failed, and the source does not show whether that was meant
 
 
 @dataclass
 class Site:
+    """The counts, figures and warnings of all comparisons that one line of a test led to.
+
+    `tolerance_used` and `required_atol` are the largest of any call. `as_json` gives the site as
+    the report has it.
+    """
+
     file: str
     line: int
     calls: int = 0
@@ -56,7 +63,7 @@ class Site:
     sufficient: Tolerances = (0.0, 0.0)  # every call passes under them with the margin
 
     def merge(self, other: "Site") -> None:
-        """The order of merging does not matter."""
+        """Adds the calls of another site of the same line. The order of merging does not matter."""
         self.calls += other.calls
         self.failures += other.failures
         self.meant_to_fail += other.meant_to_fail
@@ -73,12 +80,15 @@ class Site:
         self.near_limit |= other.near_limit
         self.sufficient = loosest([self.sufficient, other.sufficient])
 
-    def settled(self, fate: Fate) -> "Site":
-        """If calls were meant to fail, their figures say nothing of the test."""
-        if fate is not Fate.MEANT:
-            self.failures = self.calls * (fate is Fate.FAILED)
-            self.unclear = self.calls * (fate is Fate.UNCLEAR)
-            if fate is Fate.DROPPED and self.closest:
+    def with_outcome(self, outcome: Outcome) -> "Site":
+        """Gives all of its calls that outcome, and returns the site to report, which may be itself.
+
+        Calls that were meant to fail lose their figures, which say nothing of the test.
+        """
+        if outcome is not Outcome.MEANT:
+            self.failures = self.calls * (outcome is Outcome.FAILED)
+            self.unclear = self.calls * (outcome is Outcome.UNCLEAR)
+            if outcome is Outcome.DROPPED and self.closest:
                 self.warnings["result_dropped"] = self.closest[1]
             return self
         return Site(
@@ -95,12 +105,8 @@ class Site:
         return self.near_limit and not self.failures
 
     def suggestion(self) -> Tolerances | None:
-        """For a very loose site whose calls show what it needs."""
-        is_vacuous = self.warnings.keys() - {
-            "zeros_would_pass",
-            "constant_would_pass",
-            "shapes_broadcast",
-        }
+        """Suggests an rtol and an atol if the site is very loose and its calls show their need."""
+        is_vacuous = self.warnings.keys() - _WARNINGS_WITH_ADVICE
         is_telling = self.closest and self.tolerances and not is_vacuous
         if not is_telling or self.failures or self.unclear or self.tolerance_used >= _LOOSE_SHARE:
             return None
@@ -138,5 +144,6 @@ class Site:
 
 
 def loosest(pairs: list[Tolerances]) -> Tolerances:
+    """Gives the largest rtol and the largest atol."""
     rtols, atols = zip(*pairs, strict=True)
     return max(rtols), max(atols)

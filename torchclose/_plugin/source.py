@@ -19,6 +19,12 @@ _Position = tuple[int, int]  # a line and a column
 
 
 class SourceFile:
+    """The syntax tree of a file, indexed so that no question searches a whole function.
+
+    A file that cannot be read or parsed counts as empty, and `is_known` is then False. A variable
+    is the text of a name or an attribute, such as `ok` or `self.ok`.
+    """
+
     def __init__(self, file: str) -> None:
         self.parent: dict[ast.AST, ast.AST] = {}
         self._calls: dict[int, list[ast.Call]] = defaultdict(list)
@@ -43,7 +49,7 @@ class SourceFile:
                     self._calls[line].append(node)
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        """The node itself first."""
+        """Yields the node, and then each node around it, up to the module."""
         while node in self.parent:
             yield node
             node = self.parent[node]
@@ -53,7 +59,7 @@ class SourceFile:
         return next(each for each in self.ancestors(node) if isinstance(each, ast.stmt))
 
     def following(self, statement: ast.stmt) -> list[ast.stmt]:
-        """Those after it in its block."""
+        """Lists the statements after this one in its block."""
         block = self._blocks[statement]
         return block[block.index(statement) + 1 :]
 
@@ -64,7 +70,7 @@ class SourceFile:
         return self._scopes[scope]
 
     def later_reads(self, statement: ast.stmt, variable: str) -> Iterator[ast.expr]:
-        """Those that see what the statement stored."""
+        """Yields the later reads of the variable that can see what the statement stored in it."""
         scope, position = self._scope_of(statement), _start(statement)
         while read := _first_after(scope.reads[variable], position):
             position = _start(read)
@@ -78,13 +84,13 @@ class SourceFile:
                 yield read
 
     def last_assigned(self, statement: ast.stmt, variable: str) -> ast.expr | None:
-        """What the variable was last given before the statement, in the same block."""
+        """Gives the expression last assigned to the variable before the statement, in its block."""
         stores = self._scope_of(statement).overwrites[self._blocks[statement][0], variable]
         at = bisect.bisect_left(stores, _start(statement), key=_start)
         return getattr(stores[at - 1], "value", None) if at else None
 
     def is_local(self, store: ast.AST, variable: str) -> bool:
-        """Whether `later_reads` finds all who can see a value that was stored there."""
+        """Tells whether `later_reads` finds every read that can see a value stored there."""
         scope = self._scope_of(store)
         # An earlier line of a loop, or of an inner function, runs later too.
         loops = [x for x in self.ancestors(store) if isinstance(x, ast.For | ast.While)]
@@ -94,7 +100,11 @@ class SourceFile:
         return variable in scope.locals and not any(x and x.lineno < line for x in rerun)
 
     def calls(self, place: CallPlace, names: tuple[str, ...]) -> list[ast.Call]:
-        """The call at that place. If its columns are lost, those on its line with these names."""
+        """Finds the call at that place, as a list of one.
+
+        If the place's columns are lost, it lists the calls on its line, and prefers those with
+        `names`.
+        """
         on_line, span = self._calls.get(place.line, []), place.span()
         exact = [
             x for x in on_line if (x.lineno, x.end_lineno, x.col_offset, x.end_col_offset) == span
@@ -104,7 +114,7 @@ class SourceFile:
 
 
 class _Scope:
-    """A function's uses of each variable, in the order of the source, so that none is searched."""
+    """The reads and overwrites of each variable in a function, sorted for a binary search."""
 
     def __init__(self, scope: ast.AST, source: SourceFile) -> None:
         self.reads: dict[str, list[ast.expr]] = defaultdict(list)
@@ -152,7 +162,7 @@ def _is_read(node: ast.AST) -> TypeGuard[ast.expr]:
 
 
 def _only_adds(read: ast.expr, source: SourceFile) -> bool:
-    """As in `oks.append(x)` or `ok = ok and x`, which leave a False where it is."""
+    """Tells whether the read leaves a False where it is, as `oks.append(x)` does."""
     match source.parent[read], source.parent.get(source.parent[read]):
         case ast.Attribute(attr=method), ast.Call():
             return method in COLLECTS
@@ -162,10 +172,12 @@ def _only_adds(read: ast.expr, source: SourceFile) -> bool:
 
 
 def reads(tree: ast.AST, variable: str) -> Iterator[ast.expr]:
+    """Yields each read of the variable within the tree."""
     return (x for x in ast.walk(tree) if _is_read(x) and ast.unparse(x) == variable)
 
 
 def _overwritten(statement: ast.stmt) -> list[str]:
+    """Lists the variables that the statement assigns to without reading their old values."""
     if not isinstance(statement, ast.Assign):
         return []
     nodes = (node for target in statement.targets for node in ast.walk(target))
@@ -174,6 +186,7 @@ def _overwritten(statement: ast.stmt) -> list[str]:
 
 
 def callee(call: ast.Call) -> str:
+    """Gives the last name of what is called: `allclose` for `torch.allclose(a, b)`."""
     return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
 
 

@@ -21,6 +21,7 @@ _RELAYS = (
     _TORCH + "_functorch/autograd_function.py",
     *(_OURS + name for name in ("_core/", "_plugin/", "_torch/listening", "_torch/context")),
 )
+_TEST_CASES = _TORCH + "testing/_internal/common"
 _RESUMED = "torch_dynamo_resume_in_"
 
 # The first and last line, and the first and last column.
@@ -28,6 +29,8 @@ Span = tuple[int | None, ...]
 
 
 class _Role(enum.Enum):
+    """Whose code a frame runs. LIBRARY is PyTorch's or ours, and RUNNER is pytest's."""
+
     SUITE = enum.auto()
     INSTALLED = enum.auto()  # any other package
     RELAY = enum.auto()  # it only passes a call on
@@ -38,7 +41,10 @@ class _Role(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class CallPlace:
-    """One call in the source. It holds no frame, which would keep the test's tensors alive."""
+    """One call in the source. It holds no frame, which would keep the test's tensors alive.
+
+    There is one object for each place, so places compare and hash by identity.
+    """
 
     file: str
     line: int
@@ -48,6 +54,7 @@ class CallPlace:
     offset: int
 
     def span(self) -> Span | None:
+        """Gives the lines and columns of the call, or None where Python does not keep them."""
         spans = _spans_of(self.code)
         return spans[max(self.offset, 0) // 2] if spans else None
 
@@ -65,6 +72,7 @@ def _spans_of(code: int) -> list[Span]:
 
 
 def is_installed(file: str) -> bool:
+    """Tells whether the file belongs to the standard library or to an installed package."""
     return file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file
 
 
@@ -78,15 +86,13 @@ def _role(frame: FrameType) -> _Role:
     if file.startswith("<eval_with_key>") or module.startswith("torch._inductor.runtime.compile_"):
         return _Role.GRAPH
     # The methods of PyTorch's TestCase are wrappers like the suite's own.
-    if file.startswith((_TORCH, _OURS)) and not file.startswith(
-        _TORCH + "testing/_internal/common"
-    ):
+    if file.startswith((_TORCH, _OURS)) and not file.startswith(_TEST_CASES):
         return _Role.LIBRARY
     return _Role.INSTALLED if is_installed(file) else _Role.SUITE
 
 
 def function_of(frame: FrameType) -> str:
-    """Its name in the source, also where torch.compile has split it."""
+    """Gives the name of the frame's function in the source, also where torch.compile split it."""
     name = frame.f_code.co_name
     return name.removeprefix(_RESUMED).rpartition("_at_")[0] if name.startswith(_RESUMED) else name
 
@@ -103,7 +109,10 @@ def _place(frame: FrameType) -> CallPlace:
 
 
 def suite_stack(frame: FrameType | None) -> Stack:
-    """Empty for a comparison that PyTorch or we make for our own ends, as in gradcheck."""
+    """Lists the suite's calls that led to `frame`, the innermost first.
+
+    It is empty for a comparison that PyTorch or we make for our own ends, as in gradcheck.
+    """
     stack, is_compiled, is_in_suite = [], False, False
     while frame is not None and (place := _place(frame)).role is not _Role.RUNNER:
         if place.role is _Role.SUITE:

@@ -37,6 +37,7 @@ def _looseness(site: Site) -> tuple[float, ...]:
 
 
 def _findings(site: Site) -> list[str]:
+    """Words what is wrong with a site, the gravest first."""
     findings = []
     if site.failures:
         # It may have failed on something else, such as a shape or a bound on the whole tensor.
@@ -63,15 +64,13 @@ def _span(values: tuple[float, ...]) -> str:
 
 
 def _site_lines(site: Site) -> list[str]:
+    """Words one site in two lines: what is wrong there, and then its figures and its test."""
     facts = counted(site.calls - site.meant_to_fail, "call")
     if site.tolerances:
         rtols, atols = map(_span, zip(*site.tolerances, strict=True))
         facts += f" with rtol={rtols}, atol={atols}"
-    has_missed = (
-        site.failures
-        or site.unclear
-        or (site.tolerance_used > 1 and "result_dropped" in site.warnings)
-    )
+    is_dropped_miss = site.tolerance_used > 1 and "result_dropped" in site.warnings
+    has_missed = site.failures or site.unclear or is_dropped_miss
     if not has_missed and (site.tolerance_used or site.tolerances - {(0, 0)}):
         facts += f", {100 * site.tolerance_used:.3g}% used"
     warned = [site.warnings[name] for name in WARNINGS if name in site.warnings]
@@ -87,6 +86,7 @@ def _site_lines(site: Site) -> list[str]:
 
 
 def _audit_lines(findings: Findings) -> list[str]:
+    """Words the totals, and then up to `_SITES_SHOWN` sites that need attention."""
     sites, not_measured = findings.sites(), findings.not_measured
     calls, meant = sum(x.calls for x in sites), sum(x.meant_to_fail for x in sites)
     totals = f"{counted(calls, 'comparison')} at {counted(len(sites), 'site')}"
@@ -115,6 +115,7 @@ def _audit_lines(findings: Findings) -> list[str]:
 
 
 def show(findings: Findings, terminal: Any, take_over: bool, audit: bool) -> None:
+    """Writes the summary of each flag that is on to pytest's terminal reporter."""
     if audit:
         terminal.section("torchclose audit")
         for line in _audit_lines(findings):

@@ -10,27 +10,38 @@ _DEEPEST = 4  # `x = [x]` would nest without end
 
 
 class Truth(NamedTuple):
+    """What is known of an expression that holds a verdict: its truth, and where in it that lies.
+
+    If a comparison `c` returns False, `not c` is `Truth(True)`, and `{"ok": [c]}` is `Truth(False,
+    ("ok", 0))`.
+    """
+
     truth: bool | None  # None if the source does not say
     # Where the verdict lies in containers, the outermost first. None stands for any key.
     path: tuple[object, ...] = ()
 
     def whole(self) -> "Truth":
+        """Gives the value that reduces the containers to the verdict, as `all` does."""
         return Truth(self.truth)
 
     def negated(self) -> "Truth":
         return Truth(None if self.truth is None else not self.truth)
 
     def under(self, key: object) -> "Truth":
+        """Gives a container that holds this value under `key`."""
         return Truth(self.truth, (key, *self.path)[:_DEEPEST])
 
     def at(self, key: object) -> "Truth | None":
-        """None if that item holds something else."""
+        """Gives the item under `key`, or None if that item does not hold the verdict."""
         if self.path and None not in (key, self.path[0]) and key != self.path[0]:
             return None
         return Truth(self.truth, self.path[1:])
 
     def compared(self, operator: ast.cmpop, other: ast.expr) -> "Truth | None":
-        """None if the result is no matter of the verdict. Against a variable, it may be."""
+        """Gives the result of comparing this value with `other`, or None if it cannot be followed.
+
+        Equality with a variable gives a value of unknown truth.
+        """
         try:
             literal = ast.literal_eval(other)
         except (ValueError, TypeError):
@@ -51,7 +62,7 @@ class Truth(NamedTuple):
         return None
 
     def assigned_to(self, target: ast.AST) -> Iterator[tuple[str, "Truth"]]:
-        """The variables that then hold it."""
+        """Yields each variable that holds the verdict after `target = value`, and its value."""
         match target:
             case ast.Tuple() | ast.List():
                 for each in target.elts:
@@ -66,10 +77,12 @@ class Truth(NamedTuple):
 
 
 def key_of(node: ast.AST | None) -> object:
+    """Gives the value of a constant, or None, which stands for any key."""
     return node.value if isinstance(node, ast.Constant) else None
 
 
 def key_in(container: ast.Tuple | ast.List | ast.Set | ast.Dict, item: ast.AST) -> object:
+    """Gives the key or the index of an item in a literal container, or None if it is not known."""
     if isinstance(container, ast.Dict):
         items = zip(container.keys, container.values, strict=True)
         return next((key_of(key) for key, value in items if value is item), None)

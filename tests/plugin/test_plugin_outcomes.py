@@ -9,7 +9,7 @@ from support.suites import SUITE, run_suite
 pytestmark = pytest.mark.slow
 
 
-def fates_of(site):
+def outcomes_of(site):
     found = {
         "dropped": "result_dropped" in site["warnings"],
         "broadcast": "shapes_broadcast" in site["warnings"],
@@ -21,13 +21,13 @@ def fates_of(site):
     return [name for name, holds in found.items() if holds]
 
 
-def test_each_comparison_gets_its_fate(tmp_path):
-    printed, _ = run_suite(tmp_path, "--torchclose-audit-json=audit.json", "fates.py")
+def test_each_comparison_gets_its_outcome(tmp_path):
+    printed, _ = run_suite(tmp_path, "--torchclose-audit-json=audit.json", "outcomes.py")
     sites = json.loads((tmp_path / "audit.json").read_text())["sites"]
-    assert {site["line"]: fates_of(site) for site in sites if fates_of(site)} == {
+    assert {site["line"]: outcomes_of(site) for site in sites if outcomes_of(site)} == {
         number: [found[1]]
-        for number, line in enumerate((SUITE / "fates.py").read_text().splitlines(), 1)
-        if (found := re.search(r"# fate: (\w+)", line))
+        for number, line in enumerate((SUITE / "outcomes.py").read_text().splitlines(), 1)
+        if (found := re.search(r"# outcome: (\w+)", line))
     }
     for finding in ("never checks", "cannot tell whether", "only by broadcasting"):
         assert finding in printed
