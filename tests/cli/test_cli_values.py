@@ -123,7 +123,7 @@ def test_gguf_against_the_config_that_it_was_made_from(diff, tmp_path, base, sta
         ),
         ({"rope_parameters": {"rope_theta": 1e4}}, {"rope_theta": 5e5}, 1, "rope_theta is 1"),
         ({"rope_parameters": {"rope_theta": 1e4}}, {"rope_theta": 1e4}, 0, "close"),
-        ("{", {}, 2, "not compared: config.json"),
+        ("{", {}, 2, "config.json: expected a configuration, but it is not JSON"),
     ],
 )
 def test_the_keys_of_a_config_are_named(diff, tmp_path, a, b, status, line):

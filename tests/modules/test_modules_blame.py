@@ -7,10 +7,10 @@ import torch
 
 from torchclose import compare
 from torchclose._core.judge.layers import Error, grade
-from torchclose._modules.check.blame import blame, doubtful_scopes, excused, own_findings
-from torchclose._modules.check.measured import Gap, Measured, Origin, Terms
+from torchclose._modules.check.blame import blame, doubtful_scopes, own_findings, wrongly_blamed
+from torchclose._modules.check.measured import CheckContext, Gap, MeasuredCall, Origin
 from torchclose._modules.pairing.plan import Link, Plan
-from torchclose._modules.trace.run import Module, Record, Run, Slot
+from torchclose._modules.trace.run import CallRecord, LeafRecord, ModuleRecord, Run
 
 NAMES = "", "block", "block.first", "block.second"
 EPS = 2.0**-23
@@ -21,19 +21,19 @@ def key(name):
     return name, 0
 
 
-def terms(unpaired=(), noise=None):
+def context(unpaired=(), noise=None):
     records = {}
     for name in NAMES:
-        module = Module(name, "Layer", {}, None, False, {})
+        module = ModuleRecord(name, "Layer", {}, None, False, {})
         parent = records[name.rpartition(".")[0]] if name else None
-        output = Slot((), "item", (4,), torch.float32, 0)
-        records[name] = Record(module, 0, len(records), parent, torch.float32, [], [output])
+        output = LeafRecord((), "item", (4,), torch.float32, 0)
+        records[name] = CallRecord(module, 0, len(records), parent, torch.float32, [], [output])
         if parent:
             parent.children.append(records[name])
     run = Run({x: record.module for x, record in records.items()}, [*records.values()], None)
     links = {key(x): Link((records[x],), "name") for x in NAMES if x not in unpaired}
     table = {(key(name), ()): Error(size, size) for name, size in (noise or {}).items()}
-    return Terms(Plan(run, run, links), 8, lambda _: table)
+    return CheckContext(Plan(run, run, links), 8, lambda _: table)
 
 
 def calls(first=0, second=0, block=0, origin=None, dtype=torch.float32):
@@ -42,7 +42,9 @@ def calls(first=0, second=0, block=0, origin=None, dtype=torch.float32):
     for name, error in ("block.first", first), ("block.second", second), ("block", block), ("", 0):
         gaps = () if error is None else (Gap(Error(error), dtype, dtype, comparison=COMPARED),)
         caller = key(name.rpartition(".")[0]) if name else None
-        found[key(name)] = Measured(key(name), caller, gaps, origin if "second" in name else None)
+        found[key(name)] = MeasuredCall(
+            key(name), caller, gaps, origin if "second" in name else None
+        )
     return found
 
 
@@ -53,25 +55,25 @@ def blamed(measured, under):
 
 def test_noise_excuses_only_the_layer_that_has_it():
     measured = calls(first=20 * EPS, second=20 * EPS)
-    assert blamed(measured, terms()) == ["block.first", "block.second"]
-    assert blamed(measured, terms(noise={"block.first": 7 * EPS})) == ["block.second"]
-    assert blamed(calls(first=24 * EPS), terms(noise={"block.first": 7 * EPS})) == ["block.first"]
+    assert blamed(measured, context()) == ["block.first", "block.second"]
+    assert blamed(measured, context(noise={"block.first": 7 * EPS})) == ["block.second"]
+    assert blamed(calls(first=24 * EPS), context(noise={"block.first": 7 * EPS})) == ["block.first"]
 
 
 def test_wrong_input_counts_where_it_can_have_arisen():
     origin = Origin(1e6, key("block"), key("block.second"))
-    assert blamed(calls(second=1, origin=origin), terms()) == ["block.second"]
-    unpaired = terms(unpaired=["block.first"])
+    assert blamed(calls(second=1, origin=origin), context()) == ["block.second"]
+    unpaired = context(unpaired=["block.first"])
     assert blamed(calls(None, 1, origin=origin), unpaired) == ["block"]
     made = origin._replace(maker=key("block.first"))
     assert blamed(calls(None, 1, origin=made), unpaired) == ["block.first"]
 
 
 def excuses(replaced, kept):
-    under = terms()
+    under = context()
     before, after = own_findings(replaced, under), own_findings(kept, under)
     scopes = doubtful_scopes(replaced, before, under.plan, ())
-    return [name for name, _ in excused(replaced, before, after, scopes, under.plan)]
+    return [name for name, _ in wrongly_blamed(replaced, before, after, scopes, under.plan)]
 
 
 def test_output_is_excused_only_if_keeping_it_mends_a_later_one():

@@ -112,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _write(text: str) -> None:
+    """Prints the report. A closed pipe is no error, and any other failure raises OSError."""
     try:
         print(text, flush=True)
     except OSError as error:
@@ -127,6 +128,7 @@ def _complain(text: str) -> None:
 
 
 def _diff(options: argparse.Namespace) -> int:
+    """Runs `torchclose diff`, and returns its exit status."""
     from .._weights.keys import Rule
     from .match.checkpoints import Naming, diff
     from .match.flags import Flags
@@ -170,6 +172,10 @@ def _diff(options: argparse.Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status: 0 for close, 1 for different, 2 for trouble.
+
+    An error becomes one line on standard error. Only argparse exits by itself.
+    """
     options = _parser().parse_args(arguments)
     try:
         if options.command == "diff":

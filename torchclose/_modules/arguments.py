@@ -15,6 +15,7 @@ from .trace.inputs import Inputs
 
 
 def check_model(name: str, model: object, wanted: str = "an nn.Module") -> None:
+    """Raises unless the argument `name` is a module whose weights all have values."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"torchclose: expected `{name}` to be {wanted}, but got {type(model).__name__}"
@@ -34,6 +35,7 @@ def checked_path(path: Any) -> Path:
 
 
 def checked_inputs(args: object, kwargs: object) -> Inputs:
+    """Returns `args` as a tuple and `kwargs` as a dict. One tensor stands for a tuple of one."""
     # A named tuple, such as a PackedSequence, is one argument.
     if isinstance(args, torch.Tensor) or hasattr(args, "_fields"):
         args = (args,)
@@ -60,6 +62,7 @@ def checked_limit(limit: object) -> float:
 
 
 def checked_mask(mask: object) -> torch.Tensor | None:
+    """Returns the mask as bools. It needs a dimension, and at least one True."""
     if mask is None:
         return None
     wanted = "torchclose: expected `mask` to be a tensor of bools, or of the integers 0 and 1"

@@ -13,7 +13,7 @@ from .._torch.compiled import is_compiled
 from .arguments import check_model, checked_inputs, checked_limit, checked_mask, checked_path
 from .check.backward import check_backward
 from .check.layers import judge_layers
-from .check.measured import Terms
+from .check.measured import CheckContext
 from .check.output import FinalResults, check_output
 from .check.positions import Positions
 from .check.sequences import foreign_outputs
@@ -28,7 +28,7 @@ from .report import Report
 from .result import Layer, ModuleComparison
 from .trace.inputs import Inputs
 from .trace.progress import shown_progress
-from .trace.recorder import Surveyor
+from .trace.recorder import ShapeRecorder
 from .trace.run import ROOT
 from .trace.runner import OwnResults, Runner
 
@@ -36,21 +36,26 @@ from .trace.runner import OwnResults, Runner
 def _started(
     state: State, actual: nn.Module, expected: Any, inputs: Inputs
 ) -> tuple[Runner, OwnResults, Runner | None, ReferenceRun]:
-    """Each model's runner and its run on its own, which settles the values that both get."""
+    """Runs each model on its own, which settles the values of the inputs that both get.
+
+    Returns the port's runner and results, and the reference's runner and run. That runner is None
+    for a recording.
+    """
     progress = shown_progress(state, "compare_modules")
     port = Runner(state, actual, inputs, progress)
     if not isinstance(expected, nn.Module):
         reference = open_recording(state, expected, inputs)
         return port, port.alone("running the port"), None, reference
     live, own = Runner(state, expected, inputs, progress), port.alone("running the port")
-    live.feeder.round_like(port.feeder)
+    live.copier.round_like(port.copier)
     reference = run_reference(live, live.alone("running the reference"))
-    if port.feeder.round_like(live.feeder):
+    if port.copier.round_like(live.copier):
         own = port.alone("running the port")
     return port, own, live, reference
 
 
 def _check_paired(plan: Plan, models: list[nn.Module]) -> None:
+    """Raises ValueError if the models call modules, but only the models themselves were paired."""
     runs = plan.port, plan.reference
     is_exported = any(isinstance(model, torch.fx.GraphModule) for model in models)
     if len(plan.taken) == 1 and sum(len(run.records) for run in runs) > 2 and not is_exported:
@@ -66,6 +71,7 @@ def _check_paired(plan: Plan, models: list[nn.Module]) -> None:
 
 
 def _positions(mask: torch.Tensor | None, port: Runner, plan: Plan) -> Positions:
+    """Prepares the mask for both models. It raises ValueError if the mask fits no output."""
     if mask is None:
         return Positions(rotary=plan.rotary)
     positions = Positions(mask, int(mask.sum()), plan.rotary)
@@ -89,17 +95,18 @@ def _compare(
     mask: torch.Tensor | None,
     backward: bool,
 ) -> ModuleComparison:
+    """Does the work of `compare_modules` for checked arguments. The caller restores `state`."""
     port, own, live, reference = _started(state, actual, expected, inputs)
     check_output("actual", own.returned)
     check_output("expected", reference.returned)
-    port.trace(survey := Surveyor(port), "surveying the port")
-    plan = pair(survey.run, reference.run, rename)
+    port.trace(shapes := ShapeRecorder(port), "surveying the port")
+    plan = pair(shapes.run, reference.run, rename)
     _check_paired(plan, [actual, expected] if live else [actual])
-    terms = Terms(plan, limit, reference.noise, _positions(mask, port, plan))
-    forward, findings, notes, wide = judge_layers(port, live, reference, terms, rename)
+    context = CheckContext(plan, limit, reference.noise, _positions(mask, port, plan))
+    forward, findings, notes, wide = judge_layers(port, live, reference, context, rename)
 
-    plan, choice = forward.terms.plan, forward.calls[ROOT].choice
-    final = FinalResults(own, reference, forward.terms, choice.reading if choice else None)
+    plan, choice = forward.context.plan, forward.calls[ROOT].choice
+    final = FinalResults(own, reference, forward.context, choice.mapping if choice else None)
     gaps, more = judge_weights(weights := PairedWeights(plan), findings, limit, reference.written)
     findings |= more
     if not any(x.is_wrong for x in findings.values()) and (finding := final.failure(forward, wide)):
@@ -186,11 +193,8 @@ def compare_modules(
         )
     else:
         expected = checked_path(expected)
-    limit, inputs, mask = (
-        checked_limit(max_roundings),
-        checked_inputs(args, kwargs),
-        checked_mask(mask),
-    )
+    limit, inputs = checked_limit(max_roundings), checked_inputs(args, kwargs)
+    mask = checked_mask(mask)
     return restoring(
         _compare, actual, expected, inputs, renamer(rename, actual), limit, mask, backward
     )

@@ -14,7 +14,7 @@ _MAX_LISTED = 8
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Under every name that they have, and without the wrappers of torch.compile."""
+    """Lists the modules under every name that they have, without the wrappers of torch.compile."""
     return {
         ".".join(part for part in name.split(".") if part != WRAPPED): module
         for name, module in model.named_modules(remove_duplicate=False)
@@ -22,6 +22,10 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _from_mapping(mapping: Mapping[str, str | None], names: Mapping[str, object]) -> Rename:
+    """Turns a mapping that was given as `rename` into a function. `names` are the port's modules.
+
+    `{"attn": "self_attn"}` takes `h.0.attn.q` to `h.0.self_attn.q`. The longest key that fits wins.
+    """
     if not all(isinstance(k, str) and isinstance(v, str | None) for k, v in mapping.items()):
         raise TypeError(f"torchclose: expected `rename` to map names to names, but got {mapping}")
     rules = {old.strip("."): new and new.strip(".") for old, new in mapping.items()}
@@ -58,6 +62,7 @@ def _from_mapping(mapping: Mapping[str, str | None], names: Mapping[str, object]
 
 
 def renamer(rename: Mapping[str, str | None] | Rename | None, port: nn.Module) -> Rename:
+    """Checks `rename`, and returns a function from the port's names to the reference's or None."""
     if rename is None or isinstance(rename, Mapping):
         return _from_mapping(rename or {}, named_modules(port))
     if not callable(rename):
@@ -78,18 +83,18 @@ def renamer(rename: Mapping[str, str | None] | Rename | None, port: nn.Module) -
 
 
 def family(name: str) -> str:
-    """Modules whose names differ only in their numbers have the same one."""
+    """`h.3.fc1` gives `h.*.fc1`, which is the same in every layer."""
     return NUMBER.sub("*", name)
 
 
 def numbered_like(name: str, other: str) -> str:
-    """`h.3.fc` for `h.0.fc` and `layers.3.up`."""
+    """Gives `name` the numbers of `other`: `h.0.fc` and `layers.3.up` give `h.3.fc`."""
     numbers = iter(NUMBER.findall(other))
     return NUMBER.sub(lambda _: next(numbers, ""), name)
 
 
 def nearest_among(name: str, names: Container[str]) -> str:
-    """The module itself, or the innermost of `names` around it, or the model."""
+    """Gives the innermost of `names` that is this module or holds it, or else "", the model."""
     while name and name not in names:
         name = name.rpartition(".")[0]
     return name
@@ -100,7 +105,7 @@ def shown(name: str) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    """A few, where those that differ only in their numbers count as one, with a star for each."""
+    """Joins a few of the names. Three or more of one family count as one, as in `h.*.fc (12)`."""
     families: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         families.setdefault(family(name), []).append(shown(name))

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from .._core.precision import precision_of
 from .._core.text import counted, printable, table
 from .check.blame import miscounted
-from .check.investigation import OTHER_COUNT, Replayed
 from .check.measured import CallFinding
+from .check.retries import OTHER_COUNT, ReplayResult
 from .check.weights import WeightGap
 from .names import family, listed, nearest_among, shown
 from .pairing.weights import PairedWeights, WeightPair
@@ -23,7 +23,7 @@ def _number(value: float) -> str:
 
 
 def _share(run: Run, called: set[str], judged: set[str]) -> tuple[str, list[str]]:
-    """The share that was compared, and the modules whose parameters the run never used."""
+    """Words how much of a model was compared, and lists the modules with unused parameters."""
     working = {x for x in called if x in judged or not run.modules[x].is_idle}
     compared, total, unused = 0, 0, []
     for module in dict.fromkeys(run.modules.values()):
@@ -38,6 +38,7 @@ def _share(run: Run, called: set[str], judged: set[str]) -> tuple[str, list[str]
 
 
 def _difference(weight: WeightPair, gap: WeightGap, is_diagnosed: bool) -> str:
+    """Words how a pair of weights differs. With `is_diagnosed` it adds the likeliest cause."""
     if not (gap.tolerance and gap.found is not None):
         shapes = weight.mine.shape, weight.theirs[0].shape
         if shapes[0] == shapes[1]:
@@ -52,19 +53,18 @@ def _difference(weight: WeightPair, gap: WeightGap, is_diagnosed: bool) -> str:
 
 
 class Report:
+    """Words the findings of a comparison. It decides nothing, and runs no model."""
+
     def __init__(
         self,
-        forward: Replayed,
+        forward: ReplayResult,
         findings: list[CallFinding],
         weights: PairedWeights,
         gaps: Mapping[WeightPair, WeightGap],
     ) -> None:
-        self._calls, self._plan, self._limit = (
-            forward.calls,
-            forward.terms.plan,
-            forward.terms.limit,
-        )
-        self._positions = forward.terms.positions
+        self._calls = forward.calls
+        self._plan, self._limit = forward.context.plan, forward.context.limit
+        self._positions = forward.context.positions
         self._findings, self._lone, self._gaps = findings, weights.lone, gaps
         self._wrong = [x for x in findings if x.is_wrong]
         self._told = {key[0] for x in self._wrong for key in (x.key, x.arose_in) if key}
@@ -76,6 +76,7 @@ class Report:
             self._weights[nearest_among(weight.module, self._layers)].append(weight)
 
     def text(self, last_notes: list[str]) -> str:
+        """Returns the headline, the table of wrong layers, and then the notes."""
         notes = *self._allowances(), *self._left_out(), *self._coverage(), *last_notes
         lines = self._headline(), *self._table(), *notes
         return "\n".join(map(printable, lines))
@@ -95,7 +96,7 @@ class Report:
         )
 
     def _parameters(self, name: str, is_diagnosed: bool = True) -> tuple[str, list[str]]:
-        """For the table's column, and the lines below it."""
+        """Returns a layer's entry in the column "parameters", and the lines below its row."""
         if (link := self._plan.link((name, 0))) and link.folded:
             return "folded", []
         weights = self._weights[name]
@@ -105,9 +106,8 @@ class Report:
             for x in different[:_MOST_LINES]
         ]
         lines += [f"{len(different) - _MOST_LINES} more differ."] if different[_MOST_LINES:] else []
-        for weight in (
-            [] if different else [x for x in weights if not x.mine.is_parameter][:_MOST_LINES]
-        ):
+        buffers = [] if different else [x for x in weights if not x.mine.is_parameter]
+        for weight in buffers[:_MOST_LINES]:
             mine, theirs = precision_of(weight.mine.dtype), precision_of(weight.theirs[0].dtype)
             if mine.eps > theirs.eps > 0:
                 lines.append(
@@ -122,7 +122,7 @@ class Report:
         return "alike" if any(x.is_sampled for x in weights) else "equal", lines
 
     def _settings(self, name: str) -> list[str]:
-        """Those that differ between two modules of one class."""
+        """Words each attribute that differs from the counterpart's, if both are of one class."""
         mine, link = self._plan.port.modules[name], self._plan.links.get((name, 0))
         theirs = link.records[0].module if link and link.is_plain else mine
         names = [x for x in mine.settings if x in theirs.settings and mine.kind == theirs.kind]
@@ -130,7 +130,7 @@ class Report:
         return [f"{x} is {a}, and {b} in the reference" for x, a, b in values if a != b]
 
     def _groups(self) -> list[list[CallFinding]]:
-        """Findings that differ only in their numbers."""
+        """Groups the wrong findings that differ only in their numbers. Each group gets one row."""
         groups = defaultdict[object, list[CallFinding]](list)
         for x in self._wrong:
             state, lines = self._parameters(x.name, is_diagnosed=False)
@@ -157,6 +157,7 @@ class Report:
             yield f"And {len(rest)} more: {listed(rest)}."
 
     def _pairing(self, finding: CallFinding) -> Iterator[str]:
+        """Words how a wrong layer was paired, and how it is set up unlike its counterpart."""
         if not (link := self._plan.link(finding.key)) or finding.name not in self._compared:
             return
         if link.names != (finding.name,):
@@ -172,6 +173,7 @@ class Report:
         yield from (f"Its {x}." for x in self._settings(finding.name)[:_MOST_LINES])
 
     def _details(self, finding: CallFinding) -> Iterator[str]:
+        """Words where a layer's error arose, and what it looks like."""
         gap, (verdict, _, unit, _) = finding.gap, finding.grade
         if finding.origin and finding.arose_in:
             name, size = finding.arose_in[0], finding.origin.roundings
@@ -184,22 +186,26 @@ class Report:
             yield from (f"There, {x}." for x in self._settings(name)[:_MOST_LINES])
             state, lines = self._parameters(name)
             yield from lines if state == "differ" else ()
-        yield from [f"{verdict.reason}."] if verdict.reason else ()
+        if verdict.reason:
+            yield f"{verdict.reason}."
         yield from finding.lines
-        yield from [f"In {gap.subject}:"] if gap.subject else ()
+        if gap.subject:
+            yield f"In {gap.subject}:"
         if gap.pair and gap.comparison is not None and not gap.comparison:
             tolerance = gap.pair.tolerance(gap.error, self._limit * unit.whole)
             yield from gap.pair.diagnosis(tolerance, gap.comparison).pattern
         elif gap.comparison is not None:
             yield f"Its relative L2 error is {gap.comparison.relative_l2:.3g}."
-        yield from [gap.remark] if gap.remark else ()
+        if gap.remark:
+            yield gap.remark
 
     def _allowances(self) -> Iterator[str]:
+        """Words what was allowed for: noise, permutations, the mask, and settings that differ."""
         plan, positions = self._plan, self._positions
         if amplifying := [x.name for x in self._findings if x.grade.is_amplified]:
             yield f"Allowed more, since they amplify rounding: {listed(amplifying)}."
-        if turned := [key[0] for key, link in plan.links.items() if link.turns]:
-            yield f"Each is compared with {plan.rotary}: {listed(turned)}."
+        if permuted := [key[0] for key, link in plan.links.items() if link.rotary_spans]:
+            yield f"Each is compared with {plan.rotary}: {listed(permuted)}."
         if positions.mask is not None:
             total = positions.mask.numel()
             yield f"The mask leaves out {total - positions.count} of {total} positions."
@@ -213,6 +219,7 @@ class Report:
             yield f"In {listed(names)}, {text}."
 
     def _left_out(self) -> Iterator[str]:
+        """Lists what was not compared, with one line for each reason."""
         plan, calls, groups = self._plan, self._calls, defaultdict[str, list[str]](list)
         taken = {name for key in calls if key in plan.links for name in plan.links[key].names}
         mine = [plan.port.modules[name] for name, _ in calls if (name, 0) not in plan.links]
@@ -232,6 +239,7 @@ class Report:
         yield from (f"Not compared, {why}: {listed(x)}." for why, x in groups.items() if x)
 
     def _coverage(self) -> Iterator[str]:
+        """Words which modules never ran, and how much of each model was compared."""
         plan, calls = self._plan, self._calls
         judged = {
             name for key, x in calls.items() if x.is_compared for name in plan.links[key].names

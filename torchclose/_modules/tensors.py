@@ -16,17 +16,18 @@ from .._torch.context import isolated
 
 
 def is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Tells whether the two tensors have the same shape, device and bits."""
     return a.shape == b.shape and a.device == b.device and same_bits(a, b)
 
 
-def computes(tensor: torch.Tensor) -> bool:
-    """Whether it has real values in a dtype with arithmetic. float8 only stores."""
+def has_floats(tensor: torch.Tensor) -> bool:
+    """Tells whether the tensor has elements, of a real dtype with arithmetic. float8 has none."""
     return tensor.is_floating_point() and not is_float8(tensor.dtype) and tensor.numel() > 0
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Finite values stay finite, so that a mask of the dtype's lowest value remains one."""
-    if dtype.is_floating_point and computes(tensor):
+    """Casts so that finite values stay finite, and a mask of the lowest value remains one."""
+    if dtype.is_floating_point and has_floats(tensor):
         top = torch.finfo(dtype).max
         if top < torch.finfo(tensor.dtype).max:
             wide = tensor.to(wide_dtype(tensor.dtype, dtype))
@@ -35,19 +36,21 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def onto(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """Moves the tensor to the device, in single precision if the device lacks float64."""
     if tensor.dtype in (torch.float64, torch.complex128) and not has_float64(device):
         tensor = cast(tensor, torch.complex64 if tensor.is_complex() else torch.float32)
     return tensor.to(device)
 
 
 class Comparands(NamedTuple):
-    """Two tensors of one shape on one device, and the elements that count."""
+    """Two tensors of one shape on one device, and a mask of the elements that count."""
 
     actual: torch.Tensor
     expected: torch.Tensor
     mask: torch.Tensor | None
 
     def error(self) -> Error:
+        """Measures the relative error of `actual`. For integers it is the share that differ."""
         actual, expected, mask = self
         if is_same(actual, expected):
             return Error()
@@ -58,7 +61,7 @@ class Comparands(NamedTuple):
             return error_of(accuracy_of(actual, expected, mask=mask))
 
     def tolerance(self, error: Error, allowed: float) -> Tolerance:
-        """Under which an error above the allowed one has mismatches to explain."""
+        """Gives a tolerance under which an error above `allowed` has mismatches to explain."""
         rtol = 0.0 if both_integer(self.actual, self.expected) else allowed / 2
         return Tolerance(rtol, rtol * error.typical_size, True, False, self.mask)
 
@@ -74,9 +77,13 @@ class Comparands(NamedTuple):
 def operands(
     actual: torch.Tensor, expected: torch.Tensor, mask: torch.Tensor | None = None
 ) -> Comparands:
-    """Leaves out where each side fills an attention mask with its own dtype's lowest value."""
+    """Pairs two tensors on the device of `actual`.
+
+    The mask also leaves out where each side fills an attention mask with its own dtype's lowest
+    value.
+    """
     actual, expected = actual.detach(), onto(actual.device, expected.detach())
-    if actual.dtype != expected.dtype and computes(actual) and computes(expected):
+    if actual.dtype != expected.dtype and has_floats(actual) and has_floats(expected):
         fill_a, fill_e = (torch.finfo(x.dtype).min / 2 for x in (actual, expected))
         if not expected.min() > fill_e:
             unfilled = ~((actual < fill_a) & (expected < fill_e))

@@ -12,10 +12,13 @@ LONGEST_NAME = 300  # aligning two names takes time that grows with the square o
 
 
 def labelled(label: str, name: str) -> str:
+    """`("unet", "conv.weight")` gives `unet/conv.weight`. An empty string is left out."""
     return "/".join(filter(None, (label, name)))
 
 
 class Key(NamedTuple):
+    """The name of a tensor, within one part of a checkpoint, such as its model or its optimizer."""
+
     part: int  # tensors meet only within one part
     label: str  # shown before the name; the search does not read it
     name: str
@@ -25,16 +28,17 @@ class Key(NamedTuple):
 
     @property
     def indices(self) -> tuple[int, ...]:
+        """The numbers of its layer and its expert: (3, 7) for `h.3.experts.7.fc1`."""
         return tuple(map(int, INDEX.findall(self.name)))
 
     @property
     def family(self) -> "Key":
-        """The same for every layer: `h.*.fc1` for `h.3.fc1`."""
+        """The key with a star for each index, and so the same in every layer: `h.*.fc1`."""
         return self._replace(name=INDEX.sub("*", self.name))
 
 
 class Rule(NamedTuple):
-    """The arguments of `re.sub`."""
+    """A renaming of keys, as the arguments of `re.sub`."""
 
     pattern: str
     replacement: str
@@ -44,6 +48,7 @@ class Rule(NamedTuple):
 
 
 def stripped(name: str, prefixes: Sequence[str]) -> str:
+    """Removes each of the prefixes in turn, where the name starts with it."""
     for prefix in prefixes:
         name = name.removeprefix(prefix)
     return name
@@ -51,6 +56,7 @@ def stripped(name: str, prefixes: Sequence[str]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def likeness(a: Key, b: Key) -> float:
+    """Rates how alike the two names are, from 0 to 1."""
     return SequenceMatcher(
         None, a.name[-LONGEST_NAME:], b.name[-LONGEST_NAME:], autojunk=False
     ).ratio()

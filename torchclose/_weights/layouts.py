@@ -14,8 +14,8 @@ from .sketches import (
     INTEGERS,
     LARGEST_HEAD,
     SAMPLES,
-    Excerpt,
     Shape,
+    TensorSample,
     dimension_orders,
     picked,
     places,
@@ -27,7 +27,10 @@ _CLEARLY_NEARER = 0.5  # of the distance that the samples have as they are
 
 
 class Rotary(NamedTuple):
-    """RoPE's pairs are either neighbours or half a head apart. This goes from one to the other."""
+    """A permutation of rows, from one convention of RoPE to the other.
+
+    The two features that RoPE rotates together are either neighbours or half a head apart.
+    """
 
     head: int  # rows
     span: int  # the first rows of each head, which are the ones that move
@@ -38,12 +41,13 @@ class Rotary(NamedTuple):
         return self._replace(interleaves=not self.interleaves)
 
     def sources(self, rows: torch.Tensor) -> torch.Tensor:
-        """The row that each of these comes from."""
+        """Gives, for each of these rows of the result, the row of the input that it comes from."""
         within, width = rows % self.head, 2 if self.interleaves else self.span // 2
         moved = within % width * (self.span // width) + within // width
         return rows.where(within >= self.span, rows - within + moved)
 
     def apply(self, tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
+        """Returns a copy of the tensor that is permuted along `dim`."""
         rows = self.sources(torch.arange(tensor.shape[dim], device=tensor.device))
         if tensor.is_floating_point():  # not every dtype can be indexed
             bits = tensor.detach().resolve_neg().view(INTEGERS[tensor.element_size()])
@@ -56,8 +60,11 @@ class Rotary(NamedTuple):
         return f"its rows permuted for RoPE ({part}each head of {self.head} {how})"
 
 
-class Arrangement(NamedTuple):
-    """How one tensor is made from another: `rotary` along `dim`, and then `permute(order)`."""
+class Layout(NamedTuple):
+    """How one tensor is made from another: by `rotary` along `dim`, and then `permute(order)`.
+
+    It is falsy if it moves nothing.
+    """
 
     order: tuple[int, ...] = ()  # empty unless it is transposed
     rotary: Rotary | None = None
@@ -86,6 +93,7 @@ def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _rotaries(size: int) -> Iterator[Rotary]:
+    """Yields every permutation for RoPE whose heads divide `size` rows."""
     for share, head in itertools.product(_ROTATED_SHARES, _HEAD_SIZES):
         if size % head == 0 and head % (2 * share) == 0 and head // share in _HEAD_SIZES:
             yield from (Rotary(head, head // share, interleaves) for interleaves in (True, False))
@@ -93,16 +101,23 @@ def _rotaries(size: int) -> Iterator[Rotary]:
 
 @functools.lru_cache(maxsize=256)
 def _moved_places(shape: Shape, dim: int) -> tuple[list[Rotary | None], tuple[torch.Tensor, ...]]:
-    """Where each rotary puts the elements of a sample. The first leaves them in place."""
+    """Lists the rotaries of a shape, and an index that takes one sample for each of them.
+
+    The first is None, which leaves the elements in place.
+    """
     rotaries, index = list(_rotaries(shape[dim])), list(places(shape, SAMPLES))
     index[dim] = torch.stack([index[dim], *(x.inverse.sources(index[dim]) for x in rotaries)])
     return [None, *rotaries], tuple(index)
 
 
 def nearest_rotary(
-    tensor: torch.Tensor, sample: Excerpt, dim: int = 0
+    tensor: torch.Tensor, sample: TensorSample, dim: int = 0
 ) -> tuple[float, Rotary | None]:
-    """What makes `tensor` from the one that was sampled, and how far apart they then are."""
+    """Finds the permutation along `dim` that makes `tensor` from the one that was sampled.
+
+    Returns the distance that remains between the samples, and the permutation. That is None unless
+    it brings them clearly nearer than they are.
+    """
     rotaries, index = _moved_places(tuple(tensor.shape), dim)
     distances = torch.linalg.vector_norm(picked(tensor, index) - sample.values, dim=1)
     least, at = float(distances.min()), int(distances.argmin())
@@ -111,31 +126,28 @@ def nearest_rotary(
     return float(distances[0]), None
 
 
-def layout_between(a: torch.Tensor, b: torch.Tensor, may_permute: bool = True) -> Arrangement:
-    """What makes `a` from `b`. It is empty if they are alike as they are, or in no layout.
+def layout_between(a: torch.Tensor, b: torch.Tensor, may_permute: bool = True) -> Layout:
+    """Finds the layout that makes `a` from `b`, as far as their samples tell.
 
-    The rows that RoPE permutes are the first dimension of a vector or a matrix, on either side.
+    The result is falsy if they are alike as they are, and also if no layout makes them alike. With
+    `may_permute`, RoPE's permutations are tried for a vector or a matrix, along what is the first
+    dimension on either side.
     """
     if a.dim() != b.dim() or b.dim() == 0 or b.numel() == 0:
-        return Arrangement()
-    orders = [
-        x for x in ((), *dimension_orders(b.dim())) if Arrangement(x).undo(a).shape == b.shape
-    ]
+        return Layout()
+    orders = [x for x in ((), *dimension_orders(b.dim())) if Layout(x).undo(a).shape == b.shape]
     if not (may_permute or any(orders)):  # there is no choice, and each sample costs a wait
-        return Arrangement()
+        return Layout()
     index = places(tuple(b.shape), SAMPLES)
-    sample, distances = Excerpt(tuple(b.shape), picked(b, index)), dict[Arrangement, float]()
+    sample, distances = TensorSample(tuple(b.shape), picked(b, index)), dict[Layout, float]()
     for order in orders:
-        turned = Arrangement(order).undo(a)
-        distances[Arrangement(order)] = float(picked(turned, index).dist(sample.values))
+        turned = Layout(order).undo(a)
+        distances[Layout(order)] = float(picked(turned, index).dist(sample.values))
         for dim in range(len(order) or 1) if may_permute and b.dim() <= 2 else ():
             distance, rotary = nearest_rotary(turned, sample, dim)
             if rotary:
-                distances[Arrangement(order, rotary, dim)] = distance
-    best = min(distances, key=distances.__getitem__, default=Arrangement())
-    limit = _CLEARLY_NEARER * distances.get(Arrangement(), torch.inf)
-    return (
-        best
-        if best and distances[best] < limit and distances[best] <= sample.reach()
-        else Arrangement()
-    )
+                distances[Layout(order, rotary, dim)] = distance
+    best = min(distances, key=distances.__getitem__, default=Layout())
+    limit = _CLEARLY_NEARER * distances.get(Layout(), torch.inf)
+    is_found = best and distances[best] < limit and distances[best] <= sample.copy_radius()
+    return best if is_found else Layout()

@@ -22,13 +22,18 @@ _CONTEXTS = ((0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (0, 2), (2, 2))  # words be
 
 
 class _Edit(NamedTuple):
+    """The replacement of `name[start:end]` by `new`."""
+
     start: int
     end: int
     new: str
 
 
-class _Kind(NamedTuple):
-    """Keys that differ only in numbers which their counterparts keep."""
+class _KeyGroup(NamedTuple):
+    """Keys that differ only in numbers which their counterparts keep.
+
+    `name` and `target` are one such key and its counterpart, and `weight` counts the keys.
+    """
 
     name: str
     target: str
@@ -36,13 +41,17 @@ class _Kind(NamedTuple):
 
 
 def _separators(a: str, b: str) -> int:
-    """How many both start with."""
+    """Counts the separators, such as dots, that both texts start with."""
     ends = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y or _WORD.match(x))
     return next(ends, min(len(a), len(b)))
 
 
 @functools.lru_cache(maxsize=4 * _MAX_KINDS)
 def _edits(name: str, target: str) -> list[_Edit]:
+    """Lists the changes of words that turn `name` into `target`, from left to right.
+
+    `h.0.attn.w` and `h.0.self_attn.w` give `[_Edit(4, 8, "self_attn")]`.
+    """
     a, b = list(_WORD.finditer(name)), list(_WORD.finditer(target))
     matcher = SequenceMatcher(None, [x[0] for x in a], [y[0] for y in b], autojunk=False)
     kept = [
@@ -62,11 +71,15 @@ def _edits(name: str, target: str) -> list[_Edit]:
 
 
 def _distance(name: str, target: str) -> int:
+    """Counts the characters that the edits remove and insert."""
     return sum(edit.end - edit.start + len(edit.new) for edit in _edits(name, target))
 
 
 def _rule(name: str, start: int, end: int, new: str, numbers: Collection[str]) -> Rule:
-    """Replaces name[start:end]. These `numbers` may be any, and are carried over."""
+    """Makes a rule that replaces `name[start:end]` by `new`.
+
+    Each of `numbers` in that text stands for any number, which the replacement carries over.
+    """
     groups: list[str] = []
 
     def capture(number: re.Match[str]) -> str:
@@ -93,8 +106,8 @@ def _rule(name: str, start: int, end: int, new: str, numbers: Collection[str]) -
     )
 
 
-def _candidates(kind: _Kind, edit: _Edit) -> Iterator[Rule]:
-    """From the most general to one for this key alone."""
+def _candidates(kind: _KeyGroup, edit: _Edit) -> Iterator[Rule]:
+    """Yields rules that make the edit, from the most general to one for this key alone."""
     name, words = kind.name, list(_WORD.finditer(kind.name))
     starts = [edit.start, *(x.start() for x in reversed(words) if x.end() <= edit.start), 0, 0]
     ends = [edit.end, *(x.end() for x in words if x.start() >= edit.end), len(name), len(name)]
@@ -110,11 +123,17 @@ def _candidates(kind: _Kind, edit: _Edit) -> Iterator[Rule]:
 
 
 def _pattern_of(name: str, target: str) -> tuple[str, ...]:
+    """`("h.3.fc1", "layers.3.up")` gives `("h.#.fc1", "layers.#.up")`."""
     kept = set(NUMBER.findall(name)) & set(NUMBER.findall(target))
     return tuple(NUMBER.sub(lambda x: "#" if x[0] in kept else x[0], y) for y in (name, target))
 
 
 class _RuleSearch:
+    """A's keys as the rules so far have left them. The arguments are those of `find_rules`.
+
+    `arrived` maps the keys that have reached one of B's to that key. `moving` has the others.
+    """
+
     def __init__(
         self,
         targets: Mapping[Key, Key],
@@ -127,7 +146,8 @@ class _RuleSearch:
         self._targets, self._goals, self._settled = targets, goals, set(shared)
         self._pattern_of = functools.cache(_pattern_of)
 
-    def kinds(self) -> list[_Kind]:
+    def kinds(self) -> list[_KeyGroup]:
+        """Groups the keys yet to reach their known counterparts, largest group first."""
         groups: dict[tuple[str, ...], list[tuple[str, str]]] = {}
         for key, target in self._targets.items():
             is_short = max(len(key.name), len(target.name)) <= LONGEST_NAME
@@ -136,13 +156,13 @@ class _RuleSearch:
                 groups.setdefault(self._pattern_of(*names), []).append(names)
         # The last, because the low numbers of the first may be mistaken for those in `fc1`.
         kinds = [
-            _Kind(*max(pairs, key=lambda x: (len(x[0]), x)), len(pairs))
+            _KeyGroup(*max(pairs, key=lambda x: (len(x[0]), x)), len(pairs))
             for pairs in groups.values()
         ]
         return sorted(kinds, key=lambda kind: -kind.weight)[:_MAX_KINDS]
 
     def _renumbers_wrongly(self, moved: dict[Key, Key]) -> bool:
-        """Whether most keys would reach the right name in the wrong layer."""
+        """Tells whether most keys that arrive would have the right name in the wrong layer."""
         wrong = Counter(
             now != target and NUMBER.split(now.name) == NUMBER.split(target.name)
             for key, now in moved.items()
@@ -150,8 +170,12 @@ class _RuleSearch:
         )
         return wrong[True] > wrong[False]
 
-    def apply(self, rule: Rule, kinds: list[_Kind]) -> set[Key]:
-        """Returns the keys that it changed: none, unless it helps and harms no others."""
+    def apply(self, rule: Rule, kinds: list[_KeyGroup]) -> set[Key]:
+        """Applies the rule if it helps, and returns the keys that it changed.
+
+        It changes none if it takes too many keys away from their counterparts, matches a key that
+        is settled, or gives two keys one name.
+        """
         gains = Counter[bool]()
         for name, target, weight in kinds:
             if (changed := rule(name)) != name:
@@ -165,9 +189,7 @@ class _RuleSearch:
             if matches(now.name)
         }
         after = {*{**self.moving, **moved}.values(), *self._settled}
-        if len(after) < len(self.moving) + len(self._settled):
-            return set()
-        if self._renumbers_wrongly(moved):
+        if len(after) < len(self.moving) + len(self._settled) or self._renumbers_wrongly(moved):
             return set()
         self.moving.update(moved)
         for key, now in moved.items():
@@ -183,15 +205,16 @@ def find_rules(
     goals: Collection[Key],
     shared: Collection[Key],
 ) -> tuple[list[Rule], dict[Key, Key]]:
-    """Returns rules, and which of A's `lone` keys they turn into which `goals`.
+    """Returns rules to apply in order, and which of A's `lone` keys they turn into which `goals`.
 
-    `targets` are the counterparts that are known, and `shared` are the keys that must stay.
+    `goals` are the keys that only B has. `targets` are the pairs that are known already, from which
+    the rules are guessed, and `shared` are the keys that must stay as they are.
     """
     search, tried = _RuleSearch(targets, lone, goals, shared), set()
     found: list[tuple[Rule, set[Key]]] = []
     for _ in range(2 * _MAX_RULES):
         kinds, needs = search.kinds(), Counter[tuple[str, str]]()
-        examples: dict[tuple[str, str], tuple[_Kind, _Edit]] = {}
+        examples: dict[tuple[str, str], tuple[_KeyGroup, _Edit]] = {}
         for kind in kinds:
             for edit in _edits(kind.name, kind.target):
                 change = kind.name[edit.start : edit.end], edit.new
@@ -201,9 +224,8 @@ def find_rules(
         if not needs or len(found) == _MAX_RULES:
             break
         [(change, need)] = needs.most_common(1)
-        if need < 3 and len(kinds) > max(
-            _MAX_SINGLE_RULES, (_MAX_RULES // 2) * bool(search.arrived)
-        ):
+        most_kinds = _MAX_RULES // 2 if search.arrived else _MAX_SINGLE_RULES
+        if need < 3 and len(kinds) > most_kinds:
             break
         tried.add((change, examples[change][0]))
         for rule in dict.fromkeys(_candidates(*examples[change])):
@@ -217,6 +239,7 @@ def find_rules(
 
 
 def _collide(rules: list[Rule], keys: list[Key]) -> bool:
+    """Tells whether the rules, applied in order, give two of the keys one name."""
     for rule in rules:
         keys = [key._replace(name=rule(key.name)) for key in keys]
         if len(set(keys)) < len(keys):

@@ -22,7 +22,9 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Shape = tuple[int, ...]
 
 
-class Excerpt(NamedTuple):
+class TensorSample(NamedTuple):
+    """Some elements of a tensor, as a finite float32 vector on the host."""
+
     shape: Shape  # only samples of one shape can be compared
     values: torch.Tensor
 
@@ -30,65 +32,77 @@ class Excerpt(NamedTuple):
     def is_constant(self) -> bool:
         return bool((self.values == self.values[0]).all())
 
-    def reach(self) -> float:
-        """How far a copy may be. An unrelated tensor is 1.4 times its spread away."""
+    def copy_radius(self) -> float:
+        """The distance up to which another sample may be that of a rounded or quantized copy.
+
+        That is about 0.4 times the spread of the values. An unrelated tensor is 1.4 times it away.
+        """
         trust = min(1.0, len(self.values) / 16)
         spread = (self.values - self.values.mean()).norm()
         return float(0.4 * trust * spread + 0.008 * self.values.norm())
 
-    def distance(self, other: "Excerpt") -> float:
+    def distance(self, other: "TensorSample") -> float:
+        """The Euclidean distance, which is infinite between samples of different shapes."""
         return float(self.values.dist(other.values)) if self.shape == other.shape else math.inf
 
 
 class Sketch(NamedTuple):
-    """Enough to recognize a whole tensor."""
+    """The samples that recognize a whole tensor, as it is stored and in other layouts."""
 
     shape: Shape
-    stored: Excerpt
-    reordered: Excerpt | None  # with the rows in another order, which a counterpart may have
-    rearranged: tuple[Excerpt, ...]  # transposed; or for a vector, permuted as one head of RoPE
+    stored: TensorSample
+    reordered: TensorSample | None  # with the rows in another order, which a counterpart may have
+    rearranged: tuple[
+        TensorSample, ...
+    ]  # transposed; or for a vector, permuted as one head of RoPE
 
-    def mark(self) -> tuple[object, ...]:
-        """The same for equal tensors."""
+    def equality_key(self) -> tuple[object, ...]:
+        """A hashable value that is the same for equal tensors."""
         return self.shape, *self.stored.values.tolist()
 
 
-class Outline(NamedTuple):
-    """Enough to recognize any slice of a tensor too: a few whole lines along each dimension.
+class SampledLines(NamedTuple):
+    """A few whole lines along each dimension of a tensor, which recognize any run of its slices.
 
-    `lines[dim]` is a float32 matrix on the host, with one row for each index along `dim`.
+    `lines[dim]` is a float32 matrix on the host, with one row for each index along `dim` and up to
+    8 columns. So it holds all of a vector, and all of a matrix that has a side of 8 or less.
     """
 
     shape: Shape
     lines: tuple[torch.Tensor, ...]
 
-    def cut(self, dim: int, start: int, length: int) -> Excerpt:
+    def cut(self, dim: int, start: int, length: int) -> TensorSample:
+        """Samples what `narrow(dim, start, length)` selects of the tensor."""
         values = sample_of(self.lines[dim][start : start + length]).values
-        return Excerpt((length, *across(self.shape, dim)), values)
+        return TensorSample((length, *across(self.shape, dim)), values)
 
-    def ends(self, dim: int, start: int, length: int) -> Excerpt:
-        """The first and the last slice of a cut, which no permutation for RoPE moves."""
+    def ends(self, dim: int, start: int, length: int) -> TensorSample:
+        """Samples the first and the last slice of a cut, which no permutation for RoPE moves."""
         values = self.lines[dim][[start, start + length - 1]].flatten()
-        return Excerpt((length, *across(self.shape, dim)), values)
+        return TensorSample((length, *across(self.shape, dim)), values)
 
 
 def squeezed(shape: Shape) -> Shape:
+    """Drops the dimensions of size 1, but leaves (1,) rather than none."""
     return tuple(size for size in shape if size != 1) or (1,)
 
 
 def across(shape: Shape, dim: int) -> Shape:
-    """The shape of one slice along `dim`."""
+    """Gives the squeezed shape of one slice along `dim`."""
     return squeezed(shape[:dim] + shape[dim + 1 :])
 
 
 def dimension_orders(count: int) -> list[tuple[int, ...]]:
-    """All but the present one."""
+    """Lists the permutations of `count` dimensions but for the identity, if they are few enough."""
     return list(itertools.permutations(range(count)))[1:] if count <= _MOST_TRANSPOSED else []
 
 
 @functools.lru_cache(maxsize=256)
 def places(shape: Shape, count: int) -> tuple[torch.Tensor, ...]:
-    """Saved outlines rely on these places, so no library's generator chooses them."""
+    """Gives the index of `count` scattered elements, or of all if the shape has no more.
+
+    Recordings rely on these places, so no library's generator chooses them.
+    """
     numel = math.prod(shape)
     flat = list(range(min(numel, count)))
     if numel > count:
@@ -101,20 +115,22 @@ def places(shape: Shape, count: int) -> tuple[torch.Tensor, ...]:
 
 
 def picked(tensor: torch.Tensor, index: tuple[torch.Tensor | slice, ...]) -> torch.Tensor:
+    """Reads the real parts of `tensor[index]` as float32 on the host. NaN and infinity become 0."""
     real = tensor.detach().real.resolve_neg()
     bits = real.view(INTEGERS[real.element_size()])  # not every dtype can be indexed
     return bits[index].to(HOST).view(real.dtype).float().nan_to_num(0, 0, 0).clamp(-1e18, 1e18)
 
 
-def sample_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Excerpt:
-    """`rows` is an order in which to take the first dimension."""
+def sample_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> TensorSample:
+    """Samples a tensor that is not empty. With `rows`, it samples `tensor.squeeze()[rows]`."""
     shape = squeezed(tuple(tensor.shape))
     first, *others = places(shape, SAMPLES)
     index = first if rows is None else rows[first], *others
-    return Excerpt(shape, picked(tensor.view(shape), index))
+    return TensorSample(shape, picked(tensor.view(shape), index))
 
 
 def sketch_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Sketch:
+    """Sketches a tensor that is not empty. `rows` is the order of the rows in `reordered`."""
     plain = tensor.squeeze()
     others = [sample_of(plain.permute(order)) for order in dimension_orders(plain.dim())]
     # The gains of a head's norm are so alike that, as they are, they would pair with any other.
@@ -125,11 +141,11 @@ def sketch_of(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> Sketch:
     return Sketch(tuple(tensor.shape), sample_of(tensor), reordered, tuple(others))
 
 
-def outline_of(tensor: torch.Tensor) -> Outline:
-    """For a dense tensor on any device. One with no elements or no dimensions has no lines."""
+def sampled_lines_of(tensor: torch.Tensor) -> SampledLines:
+    """Samples a dense tensor on any device. One with no elements or no dimensions has no lines."""
     shape, lines = tuple(tensor.shape), []
     for dim in range(tensor.dim() if tensor.numel() else 0):
         slices = tensor.movedim(dim, 0).view(shape[dim], *across(shape, dim))
         index = places(across(shape, dim), _LINES)
         lines.append(picked(slices, (slice(None), *index)).contiguous())
-    return Outline(shape, tuple(lines))
+    return SampledLines(shape, tuple(lines))

@@ -9,19 +9,19 @@ from ..read.checkpoint import CheckpointPart, read_checkpoint
 from ..read.configs import model_config
 from ..read.entries import Entry, Trouble, Unreadable
 from .comparing import Skipped
-from .files import Match, match_parts
+from .files import PartMatch, match_parts
 from .flags import Flags
 from .naming import Side, apply_rules, is_ignored
 from .other_files import compare_other_files, have_the_same_bytes, values_to_compare
 from .result import Missing, Result
 from .tensors import compare_sides
-from .values import Value, differing_values
+from .values import DifferentValue, differing_values
 
 _EXTRA = "a tensor outside state_dict()"
 
 
 class Naming(NamedTuple):
-    """The flags about keys."""
+    """The values of --strip-prefix, --rename and --ignore."""
 
     prefixes: Sequence[str]
     rules: Sequence[Rule]
@@ -29,12 +29,14 @@ class Naming(NamedTuple):
 
 
 def _have_the_same_bytes(a: CheckpointPart, b: CheckpointPart) -> bool:
+    """Tells whether two parts in formats that are not read consist of identical files."""
     if not all(isinstance(part.trouble, Unreadable) for part in (a, b)):
         return False
     return len(a.files) == len(b.files) and all(map(have_the_same_bytes, a.files, b.files))
 
 
-def _add_unread(result: Result, match: Match, unread: CheckpointPart) -> None:
+def _add_unread(result: Result, match: PartMatch, unread: CheckpointPart) -> None:
+    """Reports a part that could not be read: as identical to its partner, or as not compared."""
     if match.a and match.b and _have_the_same_bytes(match.a, match.b):
         result.identical_files.append(str(unread.name))
     else:
@@ -44,7 +46,10 @@ def _add_unread(result: Result, match: Match, unread: CheckpointPart) -> None:
 def _add_lone_parts(
     result: Result, only: Missing, own: list[CheckpointPart], other: list[CheckpointPart]
 ) -> None:
-    """For the parts of each side that found no partner."""
+    """Reports one side's parts that found no partner. `other` are those of the other side.
+
+    A part is not called missing if an unread file in the same folder may be its counterpart.
+    """
     unread = {part.name.parent: part.name for part in other if part.trouble}
     for part in own:
         if part.entries and part.name.parent in unread:
@@ -60,7 +65,7 @@ def _named_like(own: dict[str, Entry], other: dict[str, Entry]) -> dict[str, Ent
 
 
 def _uncounted(own: dict[str, Entry], other: dict[str, Entry]) -> set[str]:
-    """What a pickled module holds outside its state_dict(), if the other side has only that."""
+    """Names a pickled module's tensors outside its state_dict(), if only that is compared."""
     has_modules = any(entry.module is not None for entry in other.values())
     plain = {x.module for name, x in own.items() if name in other and other[name].module is None}
     extras = {name: x for name, x in own.items() if x.is_extra and name not in other}
@@ -68,8 +73,9 @@ def _uncounted(own: dict[str, Entry], other: dict[str, Entry]) -> set[str]:
 
 
 def _add_keys(
-    result: Result, sides: tuple[Side, Side], at: int, match: Match, globs: Sequence[str]
+    result: Result, sides: tuple[Side, Side], at: int, match: PartMatch, globs: Sequence[str]
 ) -> None:
+    """Adds the entries of two matched parts to `sides`, but for those that do not count."""
     assert match.a and match.b
     a = _named_like(match.a.entries, match.b.entries)
     b = _named_like(match.b.entries, match.a.entries)
@@ -87,12 +93,13 @@ def _add_keys(
                 continue
             if name in uncounted:
                 texts = (_EXTRA, None) if own is a else (None, _EXTRA)
-                result.values.append(Value(labelled(match.label, name), *texts))
+                result.values.append(DifferentValue(labelled(match.label, name), *texts))
             else:
                 side[Key(at, match.label, name)] = entry
 
 
 def _read(result: Result, path: Path, naming: Naming, dequantize: bool) -> list[CheckpointPart]:
+    """Reads the parts of one side, without the files that --ignore names."""
     parts = []
     for part in read_checkpoint(path, naming.prefixes, dequantize):
         if path.is_dir() and is_ignored([str(part.name)], naming.ignored):
@@ -105,6 +112,11 @@ def _read(result: Result, path: Path, naming: Naming, dequantize: bool) -> list[
 
 
 def diff(a: Path, b: Path, naming: Naming, flags: Flags) -> Result:
+    """Compares the file or folder `a` with the reference `b`.
+
+    A tensor or a part that cannot be read is listed in the result's `not_compared`. It raises
+    `Trouble` if a whole side cannot be read, or if no tensor is left to compare.
+    """
     result, lone = Result(flags.by_content), []
     in_a, in_b = (_read(result, path, naming, flags.dequantize) for path in (a, b))
     apply_rules(in_a, in_b, naming.rules)

@@ -16,7 +16,7 @@ from ..._core.operators import allclose
 from ..._core.text import counted
 from ..._core.tolerance import Tolerance
 from ..._explain.diagnosis import diagnose, swap_line
-from ..._weights.layouts import Arrangement, layout_between
+from ..._weights.layouts import Layout, layout_between
 from ..read.entries import (
     Array,
     Dequantized,
@@ -42,6 +42,11 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Pair:
+    """The verdict on one tensor of A against one of B. It holds none of their elements.
+
+    `key` is B's. `shapes` and `dtypes` are A's and then B's. `entries` can read the two again.
+    """
+
     key: str
     entries: tuple[Entry, Entry]  # both in B's layout
     shapes: tuple[tuple[int, ...], tuple[int, ...]]
@@ -51,20 +56,20 @@ class Pair:
     comparison: Comparison | None = None  # only where the values differ
     diagnosis: tuple[str, ...] = ()
     near_miss: NearMiss | None = None
-    layout: Arrangement = field(default_factory=Arrangement)  # what makes A from B
+    layout: Layout = field(default_factory=Layout)  # what makes A from B
     by_bytes: bool = False
     is_dequantized: bool = False
     key_in_a: str | None = None  # where `key` is only B's
 
     @property
     def is_as_stored(self) -> bool:
-        """Whether it is quantized, and was compared without --dequantize."""
+        """Whether a side is quantized in a known scheme, and was compared without --dequantize."""
         return not self.is_dequantized and any(
             x.dequantize and not x.unknown_scheme for x in self.entries
         )
 
     def rank(self) -> tuple[bool, bool, int, float]:
-        """Least for the worst: shapes, then NaN and infinity, then the relative error."""
+        """Sorts the worst first: by shapes, then NaN and infinity, then the relative error."""
         if self.comparison is None:
             return self.close, self.shapes[0] == self.shapes[1], 0, 0
         return False, True, -self.comparison.nonfinite_mismatches, -self.comparison.relative_l2
@@ -72,15 +77,20 @@ class Pair:
 
 @dataclass(frozen=True)
 class Skipped:
+    """A tensor or a file that could not be compared, and why. It never counts as close."""
+
     key: str
     cause: str
 
 
 class _NeedsDequantizing(Exception):
+    """The two sides are stored so differently that only their dequantized values compare."""
+
     pass
 
 
 def with_progress(items: Collection[_T], task: str) -> Iterable[_T]:
+    """Iterates with a progress bar, if standard error is a terminal."""
     # Its own lock is a semaphore, of which Python 3.14 warns after a Ctrl-C.
     tqdm.set_lock(threading.RLock())
     shown: Iterable[_T] = tqdm(
@@ -90,7 +100,10 @@ def with_progress(items: Collection[_T], task: str) -> Iterable[_T]:
 
 
 def operands_of(a: Array, b: Array) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two sparse tensors give the elements that either stores. Against a dense one, all."""
+    """Gives two arrays of numbers as dense tensors.
+
+    Of two sparse ones it gives only the elements that either of them stores.
+    """
     if isinstance(a, Sparse) and isinstance(b, Sparse):
         places = stored_places(a, b)
         return a.at(places), b.at(places)
@@ -100,26 +113,26 @@ def operands_of(a: Array, b: Array) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _check_for_codes(a: Array, b: Array) -> None:
-    """Integers that are not the other side's numbers are codes, whose scales were not found."""
+    """Raises ValueError for a matrix of integers that differs from one of real numbers.
+
+    Those integers are codes, whose scales were not found.
+    """
     for codes, other in (a, b), (b, a):
         is_real = isinstance(other, Dequantized) or dtype_of(other).startswith(("float", "bfloat"))
-        if (
-            isinstance(codes, torch.Tensor)
-            and codes.dim() > 1
-            and dtype_of(codes) in _CODES
-            and is_real
-        ):
+        is_matrix = isinstance(codes, torch.Tensor) and codes.dim() > 1
+        if is_matrix and dtype_of(codes) in _CODES and is_real:
             raise ValueError(f"it is {dtype_of(codes)}, with no scales that diff knows")
 
 
 def _without_tensors(tolerance: Tolerance) -> Tolerance:
+    """Replaces an atol for each element by its largest, so that a `Pair` keeps no tensor."""
     if (each := tolerance.atol_tensor) is None:
         return tolerance
     return tolerance._replace(atol=float(each.max()) if each.numel() else 0.0, atol_tensor=None)
 
 
 def _among_all(pair: Pair, found: Comparison, places: torch.Tensor) -> Pair:
-    """Takes the figures of the elements that two sparse tensors store."""
+    """Restates the comparison of two sparse tensors' stored elements for their whole shape."""
     shape, lines = pair.shapes[1], [f"They store {counted(len(places), 'element')} between them."]
     if (worst := found.worst_index) is not None:
         worst = unravel(int(places[worst]), shape)
@@ -129,6 +142,7 @@ def _among_all(pair: Pair, found: Comparison, places: torch.Tensor) -> Pair:
 
 
 def _by_values(pair: Pair, a: Array, b: Array, flags: Flags) -> Pair:
+    """Completes the pair by comparing the numbers as they lie."""
     if a.shape != b.shape and (isinstance(a, Sparse) or isinstance(b, Sparse)):
         return pair
     x, y = operands_of(a, b)
@@ -151,6 +165,7 @@ def _by_values(pair: Pair, a: Array, b: Array, flags: Flags) -> Pair:
 
 
 def _in_any_layout(pair: Pair, a: Array, b: Array, flags: Flags) -> Pair:
+    """Completes the pair like `_by_values`, but undoes a transposition or permutation of A."""
     x, y, (in_a, in_b) = values_of(a), values_of(b), pair.entries
     if x is None or y is None:
         return _by_values(pair, a, b, flags)
@@ -164,6 +179,7 @@ def _in_any_layout(pair: Pair, a: Array, b: Array, flags: Flags) -> Pair:
 
 
 def _by_bytes(pair: Pair, a: torch.Tensor, b: torch.Tensor, caveat: str) -> Pair:
+    """Completes the pair by comparing bytes. With a `caveat`, other bytes raise ValueError."""
     if len(a) != len(b):
         finding = f"A has {len(a)} bytes and B has {len(b)}"
     elif allclose(a, b, 0, 0):
@@ -176,6 +192,10 @@ def _by_bytes(pair: Pair, a: torch.Tensor, b: torch.Tensor, caveat: str) -> Pair
 
 
 def _compared(pair: Pair, a: Array, b: Array, flags: Flags) -> Pair:
+    """Completes the pair by values or by bytes, whichever the two arrays allow.
+
+    It raises ValueError or `_NeedsDequantizing` if neither gives a verdict.
+    """
     entries, is_one_dtype = pair.entries, pair.dtypes[0] == pair.dtypes[1]
     is_one_shape, is_dtype_wrong = a.shape == b.shape, flags.check_dtype and not is_one_dtype
     is_packed = [x.is_packed and not (flags.dequantize and x.dequantize) for x in entries]
@@ -206,7 +226,10 @@ def _compared(pair: Pair, a: Array, b: Array, flags: Flags) -> Pair:
 
 
 def compare_pair(x: str, in_a: Entry, y: str, in_b: Entry, flags: Flags) -> Pair | Skipped:
-    """`x` and `y` are the keys of the two entries."""
+    """Reads and compares the entries `in_a` and `in_b`, whose keys are `x` and `y`.
+
+    Whatever keeps the two from being read or judged gives a `Skipped`, with the cause.
+    """
     if flags.dequantize:
         in_a, in_b = in_a.dequantized(), in_b.dequantized()
     try:
@@ -230,8 +253,8 @@ def compare_pair(x: str, in_a: Entry, y: str, in_b: Entry, flags: Flags) -> Pair
     return replace(pair, close=False, near_miss=None) if is_dtype_wrong else pair
 
 
-def compare_again(pair: Pair, flags: Flags, layout: Arrangement | None = None) -> Pair | Skipped:
-    """With a `layout`, as if A were made from B in that way too."""
+def compare_again(pair: Pair, flags: Flags, layout: Layout | None = None) -> Pair | Skipped:
+    """Reads and compares a pair once more. With a `layout`, that is undone on A first."""
     in_a, in_b = pair.entries
     in_a = in_a.rearranged(layout.undo) if layout else in_a
     flags = replace(flags, by_content=False, dequantize=pair.is_dequantized)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ..._weights.catalog import Catalog
 from ..._weights.keys import Key
+from ..._weights.nearest import SampleIndex
 from ..._weights.sketches import Shape, squeezed
 from .comparing import Pair, with_progress
 from .fused import Compare
@@ -18,6 +18,7 @@ _PROBES = 16  # of many that are far off. If none of them is a copy, the two mod
 
 
 def _mostly_wrong(compared: dict[tuple[Key, Key], Pair]) -> list[Key]:
+    """Lists A's keys whose tensors are so unlike their partners that they may be other tensors."""
     errors = {}
     for (x, _), pair in compared.items():
         found = pair.comparison
@@ -35,17 +36,18 @@ def _copies(
     partners: dict[Key, Key],
     sketches: Sketches,
 ) -> dict[Key, Key]:
-    """The tensor of the other side that each may be, other than its partner."""
+    """Proposes, for each of `seekers`, a tensor of the other side that is not its own partner.
+
+    Only the keys in `shapes` are candidates, and only samples are read.
+    """
     wanted = {key: x for key, x in sketches.of(seekers).items() if not x.stored.is_constant}
     sought = {sketch.stored.shape for sketch in wanted.values()}
     fitting = {key: other[key] for key, shape in shapes.items() if squeezed(shape) in sought}
-    catalog = Catalog({key: (x.stored, x.reordered) for key, x in sketches.of(fitting).items()})
+    index = SampleIndex({key: (x.stored, x.reordered) for key, x in sketches.of(fitting).items()})
     return {
         key: near.key
         for key, sketch in wanted.items()
-        if (
-            near := catalog.nearest(key, sketch.stored, sketch.reordered, taken={partners.get(key)})
-        )
+        if (near := index.nearest(key, sketch.stored, sketch.reordered, taken={partners.get(key)}))
     }
 
 
@@ -56,7 +58,11 @@ def find_copies(
     sketches: Sketches,
     compare: Compare,
 ) -> Iterator[Relation]:
-    """For the tensors without a counterpart, and for those that are nothing like theirs."""
+    """Yields the tied, swapped and moved tensors, each confirmed by a full comparison.
+
+    It looks for the `lone` tensors, which have no counterpart, and for those in `compared` that are
+    nothing like theirs.
+    """
     a, b = sides
     partners = dict(iter(compared))
     close = [keys for keys, pair in compared.items() if pair.close]

@@ -9,7 +9,9 @@ from ..read.checkpoint import CheckpointPart
 from ..read.formats.distributed_files import is_distributed
 
 
-class Match(NamedTuple):
+class PartMatch(NamedTuple):
+    """A part of A and the part of B to compare it with. One is None if there is no partner."""
+
     label: str  # goes before the keys in the report
     a: CheckpointPart | None
     b: CheckpointPart | None
@@ -18,7 +20,7 @@ class Match(NamedTuple):
 def _by_name(
     own: list[CheckpointPart], other: list[CheckpointPart]
 ) -> Iterator[tuple[CheckpointPart, CheckpointPart]]:
-    """The same name, or else the same but for the suffix."""
+    """Pairs parts whose files have the same name, or else the same but for the suffix."""
     names = {part.name.name: part for part in other}
     stems = {part.name.stem: part for part in reversed(other) if part.trouble is None}
     for part in own:
@@ -31,8 +33,11 @@ def _format(part: CheckpointPart) -> tuple[object, ...]:
     return any(map(is_distributed, part.files)), *part.name.suffixes[-2:]
 
 
-def _home(part: CheckpointPart) -> PurePath:
-    """HuggingFaceStorageWriter leaves the ranks' files in `sharded`, below the model it makes."""
+def _model_folder(part: CheckpointPart) -> PurePath:
+    """Gives the folder whose model the part belongs to, which is mostly its own.
+
+    HuggingFaceStorageWriter leaves the ranks' files in `sharded`, below the model that it makes.
+    """
     is_below = part.name.parent.name == "sharded" and any(map(is_distributed, part.files))
     return part.name.parents[is_below]
 
@@ -42,7 +47,7 @@ def _copies(
     model: CheckpointPart,
     pairs: list[tuple[CheckpointPart, CheckpointPart]],
 ) -> Iterator[CheckpointPart]:
-    """The parts left over that hold the other side's model, one for each format."""
+    """Yields the parts left over that hold the other side's `model`, one for each format."""
     taken = {part for part, _ in pairs}
     formats = {_format(part) for part, partner in pairs if partner is model}
     for part in own:
@@ -56,7 +61,7 @@ def _copies(
 def _pair_up(
     a: list[CheckpointPart], b: list[CheckpointPart]
 ) -> list[tuple[CheckpointPart, CheckpointPart]]:
-    """For the parts of one folder. The first of each side is its model."""
+    """Pairs the parts of one folder. The first of each side is its model, and may pair often."""
     pairs = [*_by_name(a, b), *((x, y) for y, x in _by_name(b, a))]
     if a and b:
         is_free = not any(x is a[0] or y is b[0] for x, y in pairs)
@@ -69,26 +74,28 @@ def _pair_up(
 
 
 def _is_plainly_the_model(part: CheckpointPart, parts: list[CheckpointPart]) -> bool:
+    """Tells whether the part ranks above all others, so that its keys need no file name."""
     return part is parts[0] and (len(parts) == 1 or parts[1].rank != part.rank)
 
 
 def match_parts(
     a: list[CheckpointPart], b: list[CheckpointPart], a_is_file: bool, b_is_file: bool
-) -> Iterator[Match]:
+) -> Iterator[PartMatch]:
+    """Yields the pairs of parts, folder by folder, and each part that has no partner."""
     folders: dict[PurePath, tuple[list[CheckpointPart], list[CheckpointPart]]] = defaultdict(
         lambda: ([], [])
     )
     for side, (own, other, is_file) in enumerate(((a, b, a_is_file), (b, a, b_is_file))):
         # A file that was named stands beside the other side's model, wherever that is.
-        home = _home(next(part for part in other if part.entries))
+        model_folder = _model_folder(next(part for part in other if part.entries))
         for part in own:
-            folders[home if is_file else _home(part)][side].append(part)
+            folders[model_folder if is_file else _model_folder(part)][side].append(part)
     for folder, (in_a, in_b) in folders.items():
         pairs = _pair_up(in_a, in_b)
         for x, y in pairs:
             sides = (x, in_a), (y, in_b)
             names = [part.name for part, parts in sides if not _is_plainly_the_model(part, parts)]
-            yield Match("/".join((names[0] if names else folder).parts), x, y)
+            yield PartMatch("/".join((names[0] if names else folder).parts), x, y)
         taken = {part for pair in pairs for part in pair}
-        yield from (Match(str(part.name), part, None) for part in in_a if part not in taken)
-        yield from (Match(str(part.name), None, part) for part in in_b if part not in taken)
+        yield from (PartMatch(str(part.name), part, None) for part in in_a if part not in taken)
+        yield from (PartMatch(str(part.name), None, part) for part in in_b if part not in taken)

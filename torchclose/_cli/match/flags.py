@@ -7,6 +7,8 @@ import torch
 
 @dataclass(frozen=True)
 class Flags:
+    """The options that decide a pair's verdict. A tolerance of None means the pair's default."""
+
     rtol: float | None
     atol: float | None
     equal_nan: bool

@@ -17,17 +17,20 @@ _HALVES_APART = re.compile(r"\b[qk]_proj\b")
 
 
 def must_have_other_orders(a: Entry, b: Entry) -> bool:
+    """Tells whether GGUF's interleaved rows meet a name that stands for the halves apart."""
     plain = b if a.interleaved_heads else a
     return may_have_other_orders(a, b) and _HALVES_APART.search(plain.key) is not None
 
 
 def may_have_other_orders(a: Entry, b: Entry) -> bool:
+    """Tells whether GGUF's interleaved rows meet a name that does not stand for that order."""
     plain = b if a.interleaved_heads else a
     is_on_one_side = bool(a.interleaved_heads) != bool(b.interleaved_heads)
     return is_on_one_side and not META_QUERY_OR_KEY.fullmatch(plain.key)
 
 
 def have_other_orders(pairs: list[tuple[Entry, Entry]], sketches: Sketches) -> bool:
+    """Lets the samples of the first few pairs vote on whether undoing the interleaving helps."""
     votes = 0
     voters = [(a, b) for a, b in pairs if may_have_other_orders(a, b)]
     for a, b in voters[:_VOTERS]:
@@ -40,6 +43,7 @@ def have_other_orders(pairs: list[tuple[Entry, Entry]], sketches: Sketches) -> b
 
 
 def deinterleaved(entry: Entry) -> Entry:
+    """Returns the entry with the halves of each head apart, if GGUF has interleaved them."""
     if not (heads := entry.interleaved_heads):
         return entry
     undone = entry.rearranged(lambda x: interleaving_of(len(x), heads).inverse.apply(x))

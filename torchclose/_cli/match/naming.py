@@ -23,7 +23,11 @@ def _rename(part: CheckpointPart, rule: Rule) -> None:
 
 
 def apply_rules(a: list[CheckpointPart], b: list[CheckpointPart], rules: Sequence[Rule]) -> None:
-    """To one side only: `attn` to `self_attn` would otherwise change the keys that it aims at."""
+    """Renames the entries in place, with each rule on A's side, or on B's if no key of A matches.
+
+    On both sides, `attn` to `self_attn` would also change the keys that it aims at. It raises
+    `Trouble` if two keys become one.
+    """
     for rule in rules:
         is_for_a = any(re.search(rule.pattern, name) for part in a for name in part.entries)
         for part in a if is_for_a else b:

@@ -35,6 +35,11 @@ def _compare_file(
 def compare_other_files(
     result: Result, a: Path, b: Path, globs: Sequence[str], dequantize: bool
 ) -> None:
+    """Adds to the result how the files without weights differ between two folders.
+
+    A known configuration is compared value by value. Any other file that differs, or is on one side
+    only, is just named as passed over.
+    """
     in_a, in_b = files_without_weights(a), files_without_weights(b)
     for name in sorted({*in_a, *in_b}):
         if is_ignored([name], globs):
@@ -49,7 +54,10 @@ def compare_other_files(
 
 
 def _configured(root: Path, part: CheckpointPart, other: CheckpointPart) -> Config:
-    """The values of `part`. Against GGUF, also the hyperparameters in its folder that differ."""
+    """Gives the values of `part`.
+
+    Against GGUF, it adds its folder's hyperparameters that differ.
+    """
     if ARCHITECTURE in other.values.keys() - part.values.keys():
         return part.values | under_gguf_names(model_config(root / part.name.parent), other.values)
     return part.values
@@ -58,5 +66,6 @@ def _configured(root: Path, part: CheckpointPart, other: CheckpointPart) -> Conf
 def values_to_compare(
     a: Path, in_a: CheckpointPart, b: Path, in_b: CheckpointPart
 ) -> tuple[Config, Config]:
+    """Gives the values other than tensors of two parts, which lie under the paths `a` and `b`."""
     x, y = _configured(a, in_a, in_b), _configured(b, in_b, in_a)
     return with_defaults(x, y, [ARCHITECTURE in side for side in (x, y)])

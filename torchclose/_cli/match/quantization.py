@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from ..._core.precision import WORST_ERROR, precision_of
+from ..._core.judge.conversion import worst_rounding
 from ..read.entries import Array, Dequantized, dtype_of
 
 _ARITHMETIC = 1e-6  # the relative error of quantizing and dequantizing in float32
@@ -14,11 +14,6 @@ _LEAST_FACTOR = 0.01  # less may come from two roundings of the original
 _MOST_TIES = 0.2  # the share of codes that may have been rounded the other way, with equal scales
 
 
-def worst_rounding(dtype: torch.dtype) -> float:
-    """The largest relative error of rounding to it."""
-    return WORST_ERROR * precision_of(dtype).eps
-
-
 def _have_the_same_codes(a: Dequantized, b: Dequantized) -> bool:
     if a.codes is None or b.codes is None or a.dtype != b.dtype:
         return False
@@ -26,7 +21,7 @@ def _have_the_same_codes(a: Dequantized, b: Dequantized) -> bool:
 
 
 def _ratios(a: Dequantized, b: Dequantized) -> torch.Tensor:
-    """Of a sample of the elements, without those that are zero on both sides."""
+    """Samples the ratios of A's values to B's, without the elements that are zero on both sides."""
     count = min(_SAMPLES, a.values.numel())
     places = torch.arange(count, device=a.values.device) * a.values.numel() // max(count, 1)
     ratios = a.values.take(places) / b.values.take(places)
@@ -34,17 +29,13 @@ def _ratios(a: Dequantized, b: Dequantized) -> torch.Tensor:
 
 
 def _should_be_equal(a: Dequantized, b: Dequantized) -> bool:
-    """Whether they are one quantization, in which either the scales or the codes were changed."""
+    """Tells whether both are one quantization, in which either the scales or the codes changed."""
     if _have_the_same_codes(a, b):
         return True
     if len(ratios := _ratios(a, b)) < _FEWEST_SAMPLES:
         return False
-    if (
-        a.dtype == b.dtype
-        and a.scales is not None
-        and b.scales is not None
-        and a.scales.equal(b.scales)
-    ):
+    has_equal_scales = a.scales is not None and b.scales is not None and a.scales.equal(b.scales)
+    if a.dtype == b.dtype and has_equal_scales:
         return bool((ratios != 1).float().mean() > _MOST_TIES)
     # This tells also where two formats pack the same codes differently.
     factor = ratios.median()
@@ -57,8 +48,13 @@ def _are_mostly_equal(a: Dequantized, b: Dequantized) -> bool:
     return len(ratios) >= _FEWEST_SAMPLES and bool((ratios == 1).float().mean() >= _SHARE)
 
 
-def explained(a: Array, b: Array) -> tuple[float, torch.Tensor | float | None]:
-    """An rtol and an atol. The atol is None where no bound is known."""
+def quantization_tolerances(a: Array, b: Array) -> tuple[float, torch.Tensor | float | None]:
+    """Gives the rtol and the atol that quantization explains, where a side is dequantized.
+
+    The atol may be a tensor that broadcasts to the values, and is None where no bound is known. If
+    both sides hold the same quantization, their codes must be equal. Only the scales may then
+    differ, by rounding.
+    """
     sides = [side for side in (a, b) if isinstance(side, Dequantized)]
     if len(sides) == 2 and a.shape == b.shape and _should_be_equal(*sides):
         return _ARITHMETIC + sum(side.scale_rtol for side in sides), 0.0

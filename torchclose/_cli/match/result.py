@@ -7,10 +7,15 @@ from typing import NamedTuple
 from ..._weights.keys import Key, Rule
 from .comparing import Pair, Skipped
 from .tolerance import flags_that_pass
-from .values import Value
+from .values import DifferentValue
 
 
 class Relation(NamedTuple):
+    """Keys of A and of B that hold the same values under other names.
+
+    A "fused" one has one key in `a` and its pieces in `b`, and a "split" one has the reverse.
+    """
+
     kind: str  # renamed, fused, split, tied, swapped or moved
     a: tuple[Key, ...]
     b: tuple[Key, ...]
@@ -24,7 +29,7 @@ class Relation(NamedTuple):
 
 
 class KeyedPair(NamedTuple):
-    """A pair with its keys. That of a fused weight stands for each of its pieces."""
+    """A pair with its keys. The key of a fused weight stands in the pair of each of its pieces."""
 
     a: Key
     b: Key
@@ -32,17 +37,19 @@ class KeyedPair(NamedTuple):
 
     @property
     def name(self) -> str:
-        """In A, with the slice if it is a piece."""
+        """The tensor's name in A, with the slice if it is a piece."""
         return self.pair.key_in_a or self.pair.key
 
 
-class Oddity(NamedTuple):
+class Anomaly(NamedTuple):
+    """A tensor that was paired, but whose name, place or layout contradicts the others."""
+
     key: str
     finding: str
 
 
 class PassedOver(NamedTuple):
-    """A file without weights that differs."""
+    """A file without weights that differs, or is only in "A" or "B". It decides nothing."""
 
     file: str
     only_in: str | None
@@ -50,7 +57,7 @@ class PassedOver(NamedTuple):
 
 @dataclass(frozen=True)
 class Missing:
-    """Keys, and files of a folder, that the other side lacks."""
+    """The keys, and the files of a folder, that only one side has."""
 
     every: list[str] = field(default_factory=list)
     unpaired: list[str] = field(default_factory=list)  # those of them that no content matches
@@ -63,6 +70,11 @@ class Missing:
 
 @dataclass(frozen=True)
 class Result:
+    """All that a diff found, from which the text and the JSON are made.
+
+    It is `different`, or `close`, or neither if nothing differs but something was not compared.
+    """
+
     by_content: bool  # whether a tensor may pass under another key
     pairs: list[Pair] = field(default_factory=list)  # worst first; also those under two keys
     only_in_a: Missing = field(default_factory=Missing)
@@ -70,12 +82,12 @@ class Result:
     not_compared: list[Skipped] = field(default_factory=list)
     identical_files: list[str] = field(default_factory=list)  # in formats that are not read
     passed_over: list[PassedOver] = field(default_factory=list)
-    values: list[Value] = field(default_factory=list)
+    values: list[DifferentValue] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     deinterleaved: list[str] = field(default_factory=list)
     not_interleaved: list[str] = field(default_factory=list)  # though GGUF needs them to be
-    oddities: list[Oddity] = field(default_factory=list)
-    doubts: list[Oddity] = field(default_factory=list)  # these are no differences
+    anomalies: list[Anomaly] = field(default_factory=list)
+    doubts: list[Anomaly] = field(default_factory=list)  # these are no differences
     relations: list[Relation] = field(default_factory=list)
     prefixes: list[str] = field(default_factory=list)  # stripping these would match up keys
     rules: list[Rule] = field(default_factory=list)  # and so would these
@@ -87,20 +99,20 @@ class Result:
         is_missing = any(side.unpaired if self.by_content else side.every for side in sides)
         return (
             is_missing
-            or bool(self.oddities)
+            or bool(self.anomalies)
             or any(value.counts for value in self.values)
             or not all(pair.close for pair in self.pairs)
         )
 
     @property
     def rows(self) -> list[Pair]:
-        """The pairs with mismatches. Of swapped ones, their own line says all there is to say."""
+        """The pairs with mismatches, but for swapped ones, of which their own line says all."""
         swapped = {str(key) for x in self.relations if x.kind == "swapped" for key in x.b}
         return [x for x in self.pairs if x.comparison is not None and x.key not in swapped]
 
     @property
     def tolerance_flags(self) -> list[str]:
-        """They would pass the near misses."""
+        """The arguments, such as `["--rtol", "0.002"]`, under which the near misses would pass."""
         misses = [pair.near_miss for pair in self.pairs if pair.near_miss]
         return flags_that_pass(misses, [pair.tolerance for pair in self.pairs])
 

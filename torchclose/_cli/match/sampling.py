@@ -18,13 +18,15 @@ _T = TypeVar("_T")
 
 
 def interleaving_of(rows: int, heads: int) -> Rotary:
+    """Gives the permutation that GGUF's converter applies to a weight with so many heads."""
     return Rotary(rows // heads, rows // heads, True)
 
 
 def taken_from(entry: Entry, take: Callable[[torch.Tensor], _T]) -> _T | None:
-    """None for an entry with no values. It gets no counterpart, which is a difference already.
+    """Reads an entry's dequantized values, and returns `take` of them, or None if it has none.
 
-    A large sparse tensor is known by the values that it stores.
+    An entry without values gets no counterpart, which is a difference already. A large sparse
+    tensor is known by the values that it stores.
     """
     try:
         with loaded(entry.dequantized(), HOST) as array:
@@ -35,6 +37,8 @@ def taken_from(entry: Entry, take: Callable[[torch.Tensor], _T]) -> _T | None:
 
 
 class Sketches(dict[Entry, Sketch | None]):
+    """A cache that sketches an entry when it is first looked up. One without values gives None."""
+
     def __missing__(self, entry: Entry) -> Sketch | None:
         def take(tensor: torch.Tensor) -> Sketch:
             if not entry.interleaved_heads:
@@ -46,13 +50,14 @@ class Sketches(dict[Entry, Sketch | None]):
         return self[entry]
 
     def alike(self, side: Mapping[Key, Entry]) -> set[Key]:
-        """Those that content cannot tell from others, of the entries that were sketched."""
+        """Returns the keys that content cannot tell from others, among those sketched so far."""
         keys = defaultdict(list)
         for key, entry in side.items():
             if sketch := self.get(entry):
-                keys[None if sketch.stored.is_constant else sketch.mark()].append(key)
+                keys[None if sketch.stored.is_constant else sketch.equality_key()].append(key)
         return {key for mark, group in keys.items() for key in group if not mark or len(group) > 1}
 
     def of(self, side: Mapping[Key, Entry]) -> dict[Key, Sketch]:
+        """Sketches the entries of a side, but for scales and for those without values."""
         keys = with_progress([key for key, entry in side.items() if not entry.is_scale], "matching")
         return {key: sketch for key in keys if (sketch := self[side[key]])}

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..._weights.keys import Key
-from ..._weights.layouts import Arrangement
+from ..._weights.layouts import Layout
 from ..._weights.renames import find_renames
 from ..read.configs import Config
 from ..read.entries import Entry
 from .checks.exchanges import find_exchanges, find_misordered
-from .checks.layouts import find_disagreements, find_unturned
+from .checks.layouts import find_disagreements, find_untransposed
 from .checks.llama import find_wrong_rows
-from .checks.order import find_oddities
+from .checks.order import find_irregular_order
 from .comparing import NEEDS_DEQUANTIZING, Pair, Skipped, compare_again, compare_pair, with_progress
 from .copies import find_copies
 from .flags import Flags
@@ -34,6 +34,7 @@ def _without(side: Side, keys: set[Key]) -> Side:
 
 
 def _pair_keys(result: Result, a: Side, b: Side, sketches: Sketches) -> dict[Key, Key]:
+    """Maps A's keys to their partners in B, and notes in the result what is missing or renamed."""
     shared = {key: key for key in a if key in b}
     lone_in_a, lone_in_b = _without(a, set(shared)), _without(b, set(shared))
     result.only_in_a.every.extend(map(str, sorted(lone_in_a)))
@@ -52,7 +53,10 @@ def _pair_keys(result: Result, a: Side, b: Side, sketches: Sketches) -> dict[Key
 def _undo_interleaving(
     result: Result, a: Side, b: Side, partners: dict[Key, Key], sketches: Sketches
 ) -> dict[Key, tuple[Entry, Entry]]:
-    """Returns, as they were stored, the pairs whose names say that they must differ in order."""
+    """Replaces GGUF's interleaved entries in `a` and `b`, if the other side has the halves apart.
+
+    It returns, as they were stored, the pairs whose names say that they must differ in order.
+    """
     pairs = {(x, y): (a[x], b[y]) for x, y in partners.items() if may_have_other_orders(a[x], b[y])}
     certain = {y: pair for (_, y), pair in pairs.items() if must_have_other_orders(*pair)}
     if certain or have_other_orders(list(pairs.values()), sketches):
@@ -70,6 +74,7 @@ def _compare_partners(
     sketches: Sketches,
     flags: Flags,
 ) -> dict[tuple[Key, Key], Pair]:
+    """Compares each pair of partners. Those that get no verdict go to the result instead."""
     as_stored, compared = _undo_interleaving(result, a, b, partners, sketches), {}
     for x, y in with_progress(partners.items(), "comparing"):
         found = compare_pair(str(x), a[x], str(y), b[y], flags)
@@ -94,6 +99,7 @@ def _by_values(flags: Flags, x: str, in_a: Entry, y: str, in_b: Entry) -> Pair |
 def _compare_pieces(
     result: Result, lone: tuple[Side, Side], sketches: Sketches, flags: Flags
 ) -> Iterator[KeyedPair]:
+    """Finds the fused tensors among the `lone` ones, and yields a pair for each piece."""
     compare = functools.partial(_by_values, replace(flags, by_content=True))
     for relation, links in find_fused(*lone, sketches, compare):
         result.relations.append(relation)
@@ -107,7 +113,10 @@ def _compare_pieces(
 def _compare_interleaved_pieces(
     result: Result, lone: tuple[Side, Side], sketches: Sketches, flags: Flags
 ) -> Iterator[KeyedPair]:
-    """GGUF may hold the queries and keys of a fused weight as separate tensors."""
+    """Runs `_compare_pieces` again, with GGUF's queries and keys de-interleaved.
+
+    GGUF may hold the queries and keys of a fused weight as separate tensors.
+    """
     if any(META_QUERY_OR_KEY.fullmatch(x.key) for side in lone for x in side.values()):
         return
     undone = [(side, key, x) for side in lone for key, x in side.items() if x.interleaved_heads]
@@ -123,35 +132,42 @@ def _compare_interleaved_pieces(
 
 
 def _check_names(result: Result, a: Side, b: Side, sketches: Sketches) -> None:
-    """Tensors that are alike, such as biases of zero, were paired in any order."""
+    """Adds the anomalies that the names of renamed and fused tensors show.
+
+    Tensors that are alike, such as biases of zero, were paired in any order, so their order is not
+    checked.
+    """
     relations = [Relation("renamed", (x,), (y,)) for x, y in result.renamed] + result.relations
     in_a, in_b = sketches.alike(a), sketches.alike(b)
-    told = [x for x in relations if in_a.isdisjoint(x.a) and in_b.isdisjoint(x.b)]
+    unambiguous = [x for x in relations if in_a.isdisjoint(x.a) and in_b.isdisjoint(x.b)]
     # A stack of experts is named as each of them is.
     edges = (x.edges[0] for x in relations if len({key.family for key in x.a + x.b}) <= 2)
     renamed = {(x, y): sketch for x, y in edges if (sketch := sketches.get(a[x]))}
-    result.oddities.extend([*find_oddities(told), *find_exchanges(told, renamed)])
-    found = {oddity.key for oddity in result.oddities}
-    result.oddities.extend(x for x in find_misordered(told) if x.key not in found)
+    result.anomalies.extend(find_irregular_order(unambiguous))
+    result.anomalies.extend(find_exchanges(unambiguous, renamed))
+    found = {x.key for x in result.anomalies}
+    result.anomalies.extend(x for x in find_misordered(unambiguous) if x.key not in found)
 
 
 def _check_layouts(
     result: Result, links: list[KeyedPair], flags: Flags, configs: tuple[Config, Config]
 ) -> None:
-    def fits(pair: Pair, layout: Arrangement) -> bool:
+    """Adds the anomalies and the doubts about which tensors are transposed or permuted."""
+
+    def fits(pair: Pair, layout: Layout) -> bool:
         if layout.rotary and pair.shapes[1][layout.dim] % layout.rotary.head:
             return False
         found = compare_again(pair, flags, layout)
         return isinstance(found, Pair) and found.close
 
-    result.oddities.extend(find_disagreements(links, fits))
+    result.anomalies.extend(find_disagreements(links, fits))
     if flags.by_content:
-        for found, is_certain in *find_unturned(links, fits), *find_wrong_rows(links, configs):
-            (result.oddities if is_certain else result.doubts).append(found)
+        for found, is_certain in *find_untransposed(links, fits), *find_wrong_rows(links, configs):
+            (result.anomalies if is_certain else result.doubts).append(found)
 
 
 def _diagnose_rows(result: Result, flags: Flags) -> None:
-    """For a report that shows only the worst, which are known only at the end."""
+    """Diagnoses the rows that --top shows, which are known only once all pairs are ranked."""
     shown = {id(pair) for pair in result.rows[: flags.rows]}
     for at, pair in enumerate(result.pairs):
         if id(pair) in shown and isinstance(again := compare_again(pair, flags), Pair):
@@ -161,6 +177,11 @@ def _diagnose_rows(result: Result, flags: Flags) -> None:
 def compare_sides(
     result: Result, a: Side, b: Side, flags: Flags, configs: tuple[Config, Config]
 ) -> None:
+    """Compares the tensors of A and B, and adds the pairs and all findings to the result.
+
+    Keys pair by name, then by content, and then as the pieces of fused weights. `configs` are the
+    two models' config.json, which tell the checks of layouts what the architecture is.
+    """
     sketches, quiet = Sketches(), replace(flags, diagnoses=False)
     first = flags if flags.rows is None else quiet
     partners = _pair_keys(result, a, b, sketches)

@@ -12,14 +12,14 @@ from ..._core.operators import allclose
 from ..._core.tolerance import Tolerance, tolerance_for
 from ..read.entries import Array, Dequantized, Entry, Opaque, dtype_of
 from .flags import Flags
-from .quantization import explained
+from .quantization import quantization_tolerances
 
 EXACT = Tolerance(0.0, 0.0)
 _MARGIN = 1 + 1e-6  # the operators round a tolerance, and its product, to float32
 
 
 class NearMiss(NamedTuple):
-    """One of the two would pass the pair. The other is 0."""
+    """The rtol or the atol under which a pair would pass. The other of the two is 0."""
 
     rtol: float
     atol: float
@@ -34,8 +34,11 @@ def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_zeros(())
 
 
-def _is_lost(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """Whether a side is all zeros. A cast that leaves nothing of a tensor is no copy of it."""
+def _has_zero_side(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Tells whether a side is all zeros.
+
+    A cast that leaves nothing of a tensor is no copy of it.
+    """
     # The first elements spare nearly every tensor a pass.
     firsts = (side[(0,) * side.dim()].item() if side.numel() else 0 for side in (x, y))
     return any(
@@ -45,16 +48,21 @@ def _is_lost(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 
 def tolerance_of(a: Array, b: Array, entries: tuple[Entry, Entry], flags: Flags) -> Tolerance:
+    """Gives a pair's tolerance: that of the flags, or what its cast or quantization explains.
+
+    A scale takes no --atol, since only its relative error matters. It raises ValueError if a
+    quantization has no known bound and --atol is not given.
+    """
     x, y, rtol = _stored(a), _stored(b), flags.rtol
     atol: torch.Tensor | float | None = flags.atol
     if isinstance(a, Dequantized) or isinstance(b, Dequantized):
-        own_rtol, own_atol = explained(a, b)
+        own_rtol, own_atol = quantization_tolerances(a, b)
         if atol is None and own_atol is None:
             dtypes = f"{dtype_of(a)} against {dtype_of(b)}"
             raise ValueError(f"no bound is known for the error of {dtypes}; give --atol")
     else:
         own_rtol, own_atol = cast_tolerances(x.dtype, y.dtype)
-        if own_atol and _is_lost(x, y):
+        if own_atol and _has_zero_side(x, y):
             own_atol = 0.0
         if any(entry.is_factor for entry in entries):
             rtol, atol = rtol if x.is_floating_point() else 0.0, None  # an integer is an exponent
@@ -65,7 +73,11 @@ def tolerance_of(a: Array, b: Array, entries: tuple[Entry, Entry], flags: Flags)
 def near_miss(
     a: Array, b: Array, found: Comparison, entries: tuple[Entry, Entry]
 ) -> NearMiss | None:
-    """Where every error is small beside its own value, or else beside the largest value."""
+    """Gives the tolerance that would pass a failed pair, if precision could explain its errors.
+
+    Every error must be small beside its own value, or else beside the largest value. Integers and
+    quantized tensors are never a near miss.
+    """
     if found.nonfinite_mismatches or not found.relative_l2 <= NEAR_MISS:
         return None
     if any(isinstance(side, Dequantized) or is_integer(_stored(side).dtype) for side in (a, b)):
@@ -80,7 +92,10 @@ def near_miss(
 
 
 def flags_that_pass(misses: Sequence[NearMiss], in_use: Sequence[Tolerance]) -> list[str]:
-    """A flag applies to every pair, so it is no tighter than any tolerance `in_use`."""
+    """Gives the arguments for --rtol and --atol under which all the misses would pass.
+
+    A flag applies to every pair, so it is no tighter than any tolerance `in_use`.
+    """
     flags = []
     for name in NearMiss._fields:
         if any(getattr(miss, name) for miss in misses):

@@ -11,7 +11,7 @@ from ..._core.devices import HOST
 from ..._weights.keys import labelled
 from ..read.checkpoint import are_equal
 from ..read.configs import Config, head_size, is_llama
-from ..read.entries import LongList, Remark
+from ..read.entries import LongList, UncountedValue
 from ..read.formats.pickles import SET, is_node
 from .naming import is_ignored
 
@@ -44,8 +44,8 @@ _SETTING = re.compile(
 )
 
 
-class Value(NamedTuple):
-    """Something other than a tensor that differs, as text. None where a side lacks it."""
+class DifferentValue(NamedTuple):
+    """Something other than a tensor that differs, as text. It is None where a side lacks it."""
 
     key: str
     a: str | None
@@ -54,7 +54,7 @@ class Value(NamedTuple):
 
 
 def _numbers(value: Any) -> list[object]:
-    """Binary data is numbers too."""
+    """Lists the numbers in a value. Binary data counts as one number, and text has none."""
     if is_node(value, SET):
         return sorted(_numbers(value.elements), key=repr)
     if isinstance(value, bytes | bytearray):
@@ -69,13 +69,13 @@ def _as_float32(number: object) -> object:
 
 
 def _is_a_copy(x: object, y: object) -> bool:
-    """GGUF and NumPy may hold a Python float as float32."""
+    """Tells whether two numbers are equal, or one is the other in float32, as GGUF may hold it."""
     return are_equal(x, y) or (0 not in (x, y) and (x == _as_float32(y) or _as_float32(x) == y))
 
 
 def _counts(key: str, x: object, y: object) -> bool:
-    """For values that are not equal."""
-    if any(value is _ABSENT or isinstance(value, Remark) for value in (x, y)):
+    """Tells whether two unequal values count as a difference, as numbers and settings do."""
+    if any(value is _ABSENT or isinstance(value, UncountedValue) for value in (x, y)):
         return False
     in_a, in_b = _numbers(x), _numbers(y)
     if not in_a and not in_b:
@@ -85,15 +85,18 @@ def _counts(key: str, x: object, y: object) -> bool:
 
 def differing_values(
     label: str, a: Mapping[str, object], b: Mapping[str, object], globs: Sequence[str]
-) -> Iterator[Value]:
+) -> Iterator[DifferentValue]:
+    """Yields each value that differs or is on one side only, unless one of `globs` ignores it."""
     for key in {**a, **b}:
         x, y = a.get(key, _ABSENT), b.get(key, _ABSENT)
         if not are_equal(x, y) and not is_ignored((key, labelled(label, key)), globs):
             in_a, in_b = (None if value is _ABSENT else _SHORT.repr(value) for value in (x, y))
-            yield Value(labelled(label, key), in_a, in_b, _counts(key, x, y))
+            yield DifferentValue(labelled(label, key), in_a, in_b, _counts(key, x, y))
 
 
 class _Default(float):
+    """A number that a side lacks, and that a loader would assume. It says so when printed."""
+
     def __repr__(self) -> str:
         return f"{float(self)} (by default)"
 
@@ -105,7 +108,7 @@ def _default(key: str) -> object:
 def with_defaults(
     a: Config, b: Config, take_defaults: Sequence[bool] = (True, True)
 ) -> tuple[Config, Config]:
-    """Gives a side the default of a key that only the other has."""
+    """Gives each side the default of a key that only the other has, if it takes defaults."""
     in_a, in_b = (
         {key: _default(key) for key in other if takes and _default(key) is not _ABSENT} | {**own}
         for own, other, takes in zip((a, b), (b, a), take_defaults, strict=True)
@@ -114,7 +117,7 @@ def with_defaults(
 
 
 def under_gguf_names(config: Config, gguf: Config) -> dict[str, object]:
-    """The numbers of a config.json that the metadata of a GGUF file has too, but otherwise."""
+    """Gives the numbers of a config.json that differ from a GGUF file's, under GGUF's keys."""
     copied, architecture = _COPIED_TO_GGUF, gguf[ARCHITECTURE]
     if is_llama(config):
         copied, config = copied | _COPIED_FOR_LLAMA, {**config, "head_dim": head_size(config)}

@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 from ..._weights.keys import stripped
 from .entries import Entry, Trouble, Unreadable
-from .folders import Source, sources_of
+from .folders import FileSet, file_sets_of
 from .formats import read_files
 from .formats.distributed_files import METADATA
 from .quantized.schemes import attach_scales
@@ -14,6 +14,11 @@ from .quantized.schemes import attach_scales
 
 @dataclass(frozen=True, eq=False)
 class CheckpointPart:
+    """One set of tensors and values, from one file or from all of its shards.
+
+    If it could not be read, it is empty and `trouble` says why.
+    """
+
     name: PurePath  # within the folder
     files: list[Path]
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -26,7 +31,7 @@ class CheckpointPart:
 
     @property
     def rank(self) -> tuple[bool, ...]:
-        """Least for what a loader would take from the folder."""
+        """The key that sorts first what a loader would take from the folder."""
         name = self.name.name.lower()
         return (
             not self.may_hold_tensors,
@@ -38,11 +43,15 @@ class CheckpointPart:
 
 
 def are_equal(a: object, b: object) -> bool:
-    """For values other than tensors. Their text tells for NaN, and for pickled objects."""
+    """Compares values other than tensors. NaNs and pickled objects are equal if their text is."""
     return a is b or a == b or repr(a) == repr(b)
 
 
-def _fill(part: CheckpointPart, source: Source, prefixes: Sequence[str]) -> None:
+def _fill(part: CheckpointPart, source: FileSet, prefixes: Sequence[str]) -> None:
+    """Adds the contents of the files to the part.
+
+    It raises `Trouble` if two tensors have one key, or if a shard lacks a key that the index lists.
+    """
     found = set()
     for path, contents in read_files(source.files):
         for entry in contents.entries:
@@ -62,7 +71,7 @@ def _fill(part: CheckpointPart, source: Source, prefixes: Sequence[str]) -> None
 
 
 def _read(
-    name: PurePath, source: Source, prefixes: Sequence[str], dequantize: bool
+    name: PurePath, source: FileSet, prefixes: Sequence[str], dequantize: bool
 ) -> CheckpointPart:
     part = CheckpointPart(name, source.files, trouble=source.trouble)
     try:
@@ -75,11 +84,14 @@ def _read(
 
 
 def read_checkpoint(path: Path, prefixes: Sequence[str], dequantize: bool) -> list[CheckpointPart]:
-    """The likeliest to be the model comes first."""
+    """Lists the parts of a file or a folder, the likeliest to be the model first.
+
+    `prefixes` are stripped from the keys. It raises `Trouble` if no part has a tensor.
+    """
     root = path if path.is_dir() else path.parent
     parts = [
         _read(source.path.relative_to(root), source, prefixes, dequantize)
-        for source in sources_of(path)
+        for source in file_sets_of(path)
     ]
     parts.sort(key=lambda part: (len(part.name.parts), part.rank, len(part.name.name), part.name))
     if not any(part.entries for part in parts):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..._weights.sketches import LARGEST_HEAD
-from .entries import Remark, blamed_on
+from .entries import UncountedValue, blamed_on
 
 MODEL_CONFIG = "config.json"
 CONFIGS = (MODEL_CONFIG, "adapter_config.json", "params.json", "scheduler_config.json")
@@ -18,6 +18,7 @@ _OF_ROPE = re.compile(r"\brope_(?:parameters|scaling)\.(?:(rope_theta)|(?:rope_)
 
 
 def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
+    """Yields each value within nested JSON, with its path. A list of plain values is one value."""
     if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, dict) and value:
@@ -28,22 +29,36 @@ def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
 
 
 def _usual_name(names: tuple[str, ...]) -> str:
-    """Versions of transformers keep RoPE's settings under different keys."""
+    """Joins a path with dots, and gives RoPE's settings one key in any version of transformers."""
     return _OF_ROPE.sub(lambda x: x[1] or f"rope_scaling.{x[2] or ''}", ".".join(names))
 
 
+def read_json(path: Path, what: str) -> object:
+    """Reads a JSON file, or raises a `Trouble` which says that `what` was expected."""
+    with blamed_on(path):
+        try:
+            return json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"expected {what}, but it is not JSON ({error})") from None
+
+
 def read_config(path: Path, dequantize: bool = True) -> dict[str, object]:
-    """Nested keys are joined with dots. Codes that are compared as stored need one scheme."""
-    remarks = _OF_USE | _OF_STORAGE if dequantize else _OF_USE
+    """Reads a JSON configuration as a flat dict, whose nested keys are joined with dots.
+
+    Settings of use, such as `use_cache`, become an `UncountedValue`. With `dequantize`, those of
+    quantization do too: only codes that are compared as stored need the same scheme. It raises
+    `Trouble` if the file cannot be read as JSON.
+    """
+    uncounted = _OF_USE | _OF_STORAGE if dequantize else _OF_USE
     with blamed_on(path):
         return {
-            _usual_name(names): Remark(value) if remarks & {*names} else value
-            for names, value in _leaves(json.loads(path.read_bytes()), ())
+            _usual_name(names): UncountedValue(value) if uncounted & {*names} else value
+            for names, value in _leaves(read_json(path, "a configuration"), ())
         }
 
 
 def model_config(folder: Path) -> Config:
-    """Empty if there is none."""
+    """Reads the folder's config.json. The result is empty if there is none."""
     path = folder / MODEL_CONFIG
     return read_config(path) if path.is_file() else {}
 
@@ -53,6 +68,7 @@ def is_llama(config: Config) -> bool:
 
 
 def head_size(config: Config) -> int | None:
+    """Gives the number of features in an attention head, or None if RoPE could not use it."""
     size, width, heads = map(config.get, ("head_dim", "hidden_size", "num_attention_heads"))
     if size is None and isinstance(width, int) and isinstance(heads, int) and heads > 0:
         size = width // heads

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from ..._core.devices import HOST
+from ..._core.memory import span
 from ..._core.operators import allclose
 from ..._core.text import printable
 from ..._torch.private import MissingInTorch
@@ -26,6 +27,8 @@ _MOST_MADE_DENSE = 2**18  # elements of a sparse tensor, which then gets a full 
 
 
 class Trouble(Exception):
+    """A file cannot be used. The message is one line that starts with its path."""
+
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(f"{path}: {one_line(cause)}")
 
@@ -35,11 +38,12 @@ class Unreadable(Trouble):
 
 
 class Refused(ValueError):
-    """What is past a limit, or of a kind that is not read, need not be damaged."""
+    """The content is past a limit, or of a kind that is not read. It need not be damaged."""
 
 
 @contextmanager
 def blamed_on(path: Path) -> Iterator[None]:
+    """Turns an error inside it into a `Trouble` of that file, unless a package is missing."""
     try:
         yield
     except (Trouble, ModuleNotFoundError):
@@ -50,6 +54,7 @@ def blamed_on(path: Path) -> Iterator[None]:
 
 @contextmanager
 def called_damaged(what: str) -> Iterator[None]:
+    """Rewords an error inside it as "a truncated or damaged `what`", unless it is a refusal."""
     try:
         yield
     except (Refused, MissingInTorch):
@@ -63,7 +68,7 @@ def called_damaged(what: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Opaque:
-    """An array that the operators cannot read."""
+    """An array that the operators cannot read, and that is therefore compared by its bytes."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -88,7 +93,7 @@ class Dequantized:
         return self.values.shape
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Dequantized":
-        """`change` moves or selects elements."""
+        """Applies `change`, which moves or selects elements, to the values and to their bounds."""
         atol = None if self.atol is None else change(self.atol.expand_as(self.values))
         return replace(self, values=change(self.values), atol=atol, codes=None, scales=None)
 
@@ -98,6 +103,12 @@ Array = torch.Tensor | Opaque | Dequantized | Sparse
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One tensor of a file, as a way to read it. Use `loaded` to get its elements.
+
+    `read` gives it as it is stored. `dequantize` gives the values that it stands for, and is None
+    unless it is quantized.
+    """
+
     key: str  # "" for a file's only, nameless tensor
     path: Path
     read: Callable[[], Array]
@@ -113,11 +124,13 @@ class Entry:
     interleaved_heads: int = 0  # if its rows may be in the order of GGUF's queries and keys
 
     def dequantized(self) -> "Entry":
+        """Returns the entry that reads the dequantized values, or itself if it is not quantized."""
         if self.dequantize is None:
             return self
         return replace(self, read=self.dequantize, is_mapped=False)
 
     def rearranged(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Entry":
+        """Returns an entry that applies `change`, which moves elements, to whatever it reads."""
         return replace(
             self,
             read=lambda: rearranged(_comparable(self.read(), HOST), change),
@@ -127,8 +140,8 @@ class Entry:
 
 
 @dataclass(frozen=True, repr=False)
-class Remark:
-    """A value that tells how a model was stored or last used, so its numbers may differ."""
+class UncountedValue:
+    """A value that tells how a model was stored or last used. If it differs, it is only named."""
 
     value: object
 
@@ -138,7 +151,7 @@ class Remark:
 
 @dataclass(frozen=True, repr=False)
 class LongList:
-    """Too many numbers to keep."""
+    """A list with too many numbers to keep, which is compared by its digest."""
 
     digest: str
 
@@ -148,18 +161,24 @@ class LongList:
 
 @dataclass(frozen=True)
 class Contents:
+    """The tensors and the other values that one reader found in a file."""
+
     entries: list[Entry]
     values: list[tuple[str, object]] = field(default_factory=list)  # a step, a learning rate
     end: int | None = None  # in the file, where more may have been appended
 
 
 def one_line(cause: object) -> str:
+    """Words an error or any other cause as one line of bounded length."""
     text = cause.strerror if isinstance(cause, OSError) and cause.strerror else str(cause)
     return shortened(" ".join(text.split()) or type(cause).__name__)
 
 
 def shortened(text: str) -> str:
-    """A damaged file can put any amount of itself into a key or an error."""
+    """Cuts the middle out of a long text.
+
+    A damaged file can put any amount into a key or an error.
+    """
     half = _LONGEST_CAUSE // 2
     return text if len(text) <= _LONGEST_CAUSE else f"{text[:half]} ... {text[-half:]}"
 
@@ -169,18 +188,19 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_of(array: Array) -> str:
+    """Names the dtype in which an array is stored, such as "bfloat16" or "Q4_K"."""
     array = array.values if isinstance(array, Sparse) else array
     return dtype_name(array.dtype) if isinstance(array, torch.Tensor) else array.dtype
 
 
 def check_expansion(nbytes: int) -> None:
-    """For what takes more room in memory than in its file."""
+    """Raises `Refused` if what a file expands to would take over half of the machine's memory."""
     if nbytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
         raise Refused(f"it expands to {nbytes / 2**30:.0f} GiB, over half of the memory")
 
 
 def mapped(path: Path, start: int, nbytes: int) -> torch.Tensor:
-    """Part of a file, as bytes that leave memory with the tensor."""
+    """Maps part of a file as a tensor of bytes, which leave memory with the tensor."""
     import numpy
 
     if nbytes == 0:
@@ -189,14 +209,14 @@ def mapped(path: Path, start: int, nbytes: int) -> torch.Tensor:
 
 
 def values_of(array: Array) -> torch.Tensor | None:
-    """None unless it has dense numbers."""
+    """Gives the numbers of an array, or None if it is opaque or sparse."""
     if isinstance(array, Opaque | Sparse):
         return None
     return array.values if isinstance(array, Dequantized) else array
 
 
 def bytes_of(array: Array) -> torch.Tensor:
-    """In row-major order."""
+    """Gives the bytes of a plain or an opaque array, in row-major order."""
     if isinstance(array, Opaque):
         return array.data
     assert isinstance(array, torch.Tensor)
@@ -204,6 +224,7 @@ def bytes_of(array: Array) -> torch.Tensor:
 
 
 def rearranged(array: Array, change: Callable[[torch.Tensor], torch.Tensor]) -> Array:
+    """Applies `change`, which moves elements. An opaque or a sparse array stays as it is."""
     if isinstance(array, Opaque | Sparse):
         return array
     return array.map(change) if isinstance(array, Dequantized) else change(array)
@@ -220,6 +241,7 @@ def _operators_read(dtype: torch.dtype) -> bool:
 
 
 def _comparable(stored: Array, device: torch.device) -> Array:
+    """Makes an array ready for the operators on `device`, or opaque if they lack its dtype."""
     if isinstance(stored, Opaque | Sparse):
         return stored
     if isinstance(stored, Dequantized):
@@ -240,7 +262,7 @@ def _comparable(stored: Array, device: torch.device) -> Array:
 
 def _drop_pages(tensor: torch.Tensor) -> None:
     """Takes a mapped tensor out of this process's memory. The page cache keeps it."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = span(tensor.shape, tensor.stride()) - 1
     storage = tensor.untyped_storage()  # four-bit elements end sooner than their strides say
     end = min(
         tensor.data_ptr() + last * tensor.element_size(), storage.data_ptr() + storage.nbytes()
@@ -254,7 +276,10 @@ def _drop_pages(tensor: torch.Tensor) -> None:
 
 
 class _Heap:
-    """glibc keeps freed blocks of up to 32 MiB, and the next tensor may fit none of them."""
+    """Returns freed memory to the system.
+
+    glibc keeps freed blocks of up to 32 MiB, and the next tensor may fit none of them.
+    """
 
     used = 0  # elements since the last trimming, which takes too long to do for every small tensor
 
@@ -267,6 +292,10 @@ class _Heap:
 
 @contextmanager
 def loaded(entry: Entry, device: torch.device) -> Iterator[Array]:
+    """Reads an entry for the operators on `device`, and afterwards frees the pages that it mapped.
+
+    A failure to read it raises `Trouble`.
+    """
     if not entry.is_mapped:
         _Heap.trim()
     with blamed_on(entry.path):

@@ -1,12 +1,12 @@
 """Finds every file that may hold weights, and puts shards together."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .configs import read_json
 from .entries import Trouble, blamed_on
 from .formats.distributed_files import (
     RANK_OF_SAFETENSORS,
@@ -32,8 +32,8 @@ _NO_WEIGHTS = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
-    """One file, or the shards of one set of weights."""
+class FileSet:
+    """One file, or the shards of one set of weights. `trouble` is set if shards are missing."""
 
     path: Path  # of the file or of the index; without an index, the shards' name less its numbers
     files: list[Path]
@@ -41,25 +41,21 @@ class Source:
     trouble: Trouble | None = None
 
 
-def _indexed(path: Path) -> Source:
+def _indexed(path: Path) -> FileSet:
+    """Reads an index such as model.safetensors.index.json, or raises `Trouble` if it is none."""
     head_of(path)
-    try:
-        with blamed_on(path):
-            text = path.read_bytes()
-        index = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise Trouble(path, f"expected an index of shards, but it is not JSON ({error})") from None
+    index = read_json(path, "an index of shards")
     names = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise Trouble(path, "expected an index of shards, but it has no weight_map of file names")
     paths = {name: path.parent / name for name in set(names.values())}
-    return Source(
+    return FileSet(
         path, sorted(set(paths.values())), {key: paths[name] for key, name in names.items()}
     )
 
 
 def _may_hold_weights(path: Path) -> bool:
-    """Any binary file may, unless its name says what else it is."""
+    """Tells whether a file may hold weights. Any binary one may, unless its name says otherwise."""
     if _WEIGHTS.search(path.name):
         return True
     if not path.is_file():
@@ -77,7 +73,10 @@ def _may_hold_weights(path: Path) -> bool:
 
 
 def _files_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Follows links, of which a download cache is made, but not in a circle."""
+    """Yields the files below a folder.
+
+    It follows links, as of a download cache, but in no circle.
+    """
     if (real := folder.resolve()) in ancestors:
         return
     with blamed_on(folder):
@@ -87,21 +86,22 @@ def _files_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
 
 
 def _family(path: Path) -> Path:
-    """The name that the shards of one model share, with * for the number of each."""
+    """Gives the name that a model's shards share, as `model-*-of-00002.safetensors`."""
     if _RANK.fullmatch(path.name):
         return path.with_name("__*.metadata")
     name = RANK_OF_SAFETENSORS.sub("shard-*", path.name)
     return path.with_name(_NUMBERED.sub(r"-*-of-\1", name))
 
 
-def _together(family: Path, files: list[Path]) -> Source:
+def _together(family: Path, files: list[Path]) -> FileSet:
+    """Makes one set of shards that have no index, and checks that none of them is missing."""
     files = sorted(files, key=lambda path: (len(path.name), path.name))
     expected = int(found[1]) if (found := _NUMBERED.search(files[0].name)) else 1
     present = len({RANK_OF_SAFETENSORS.sub("", path.name) for path in files})
     if present >= expected:
-        return Source(family, files, {})
+        return FileSet(family, files, {})
     cause = f"one of {expected} shards, of which the folder has {present}"
-    return Source(family, files, {}, Trouble(files[0], cause))
+    return FileSet(family, files, {}, Trouble(files[0], cause))
 
 
 def _distributed_shards(metadata: Path, files: list[Path]) -> list[Path]:
@@ -111,7 +111,8 @@ def _distributed_shards(metadata: Path, files: list[Path]) -> list[Path]:
         return [path for path in files if path.parent == metadata.parent and path.suffix == SHARD]
 
 
-def _in_folder(folder: Path) -> Iterator[Source]:
+def _in_folder(folder: Path) -> Iterator[FileSet]:
+    """Yields a set for each index, and then for each file or family of shards that none lists."""
     files = list(_files_under(folder))
     indexes = [_indexed(path) for path in files if _INDEX.search(path.name)]
     yield from indexes
@@ -127,12 +128,13 @@ def _in_folder(folder: Path) -> Iterator[Source]:
 
 
 def files_without_weights(folder: Path) -> dict[str, Path]:
-    """By their names within the folder."""
+    """Gives the other files below a folder, but for indexes, by their paths within it."""
     files = (path for path in _files_under(folder) if not _INDEX.search(path.name))
     return {str(path.relative_to(folder)): path for path in files if not _may_hold_weights(path)}
 
 
-def sources_of(path: Path) -> list[Source]:
+def file_sets_of(path: Path) -> list[FileSet]:
+    """Lists the sets of files at a path: one for a file, and any number for a folder."""
     if path.is_dir():
         return list(_in_folder(path))
     head, family = head_of(path), _family(path)
@@ -141,4 +143,4 @@ def sources_of(path: Path) -> list[Source]:
         with blamed_on(path.parent):
             return [_together(family, [x for x in path.parent.iterdir() if _family(x) == family])]
     is_json = path.suffix.lower() == ".json" or starts_as(head, rb'(\xef\xbb\xbf)?\s*\{\s*"')
-    return [_indexed(path) if is_json and not is_read(head) else Source(path, [path], {})]
+    return [_indexed(path) if is_json and not is_read(head) else FileSet(path, [path], {})]

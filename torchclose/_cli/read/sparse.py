@@ -8,14 +8,14 @@ import torch
 
 @dataclass(frozen=True)
 class Sparse:
-    """The same for every layout, and whatever zeros or duplicates were stored."""
+    """The nonzero elements of a tensor, in one form for every layout, with duplicates added up."""
 
     shape: tuple[int, ...]
     places: torch.Tensor  # in the flattened tensor, ascending
     values: torch.Tensor
 
     def at(self, places: torch.Tensor) -> torch.Tensor:
-        """`places` are ascending, and include its own."""
+        """Gives its elements at `places`, which are ascending and include its own."""
         values = self.values.new_zeros(len(places))
         return values.index_put_((torch.searchsorted(places, self.places),), self.values)
 
@@ -36,6 +36,6 @@ def as_sparse(tensor: torch.Tensor, device: torch.device) -> Sparse:
 
 
 def stored_places(a: Sparse, b: Sparse) -> torch.Tensor:
-    """Those of either. Everywhere else both are zero."""
+    """Gives the places that either stores, ascending. Everywhere else both are zero."""
     places: torch.Tensor = torch.cat([a.places, b.places]).unique()
     return places

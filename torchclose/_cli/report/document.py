@@ -26,6 +26,7 @@ def _tensor(pair: Pair) -> dict[str, Any]:
 
 
 def as_document(result: Result) -> dict[str, Any]:
+    """Gives the report of --json, as data for `strict_json`."""
     by_key = [pair for pair in result.pairs if pair.key_in_a is None]
     return {
         "format_version": _FORMAT_VERSION,
@@ -42,7 +43,7 @@ def as_document(result: Result) -> dict[str, Any]:
         "ignored": result.ignored,
         "deinterleaved": result.deinterleaved,
         "not_interleaved": result.not_interleaved,
-        "out_of_order": [oddity._asdict() for oddity in result.oddities],
+        "out_of_order": [x._asdict() for x in result.anomalies],
         "doubts": [doubt._asdict() for doubt in result.doubts],
         "suggested_tolerances": result.tolerance_flags,
         "suggested_prefixes": result.prefixes,

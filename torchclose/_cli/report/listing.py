@@ -17,26 +17,30 @@ def shown(key: str) -> str:
 
 
 def some(keys: Sequence[str], noun: str) -> str:
+    """Names the keys if they are few, and counts them otherwise, as "12 tensors"."""
     return ", ".join(map(shown, keys)) if len(keys) <= _KEYS_NAMED else counted(len(keys), noun)
 
 
 def _glob(keys: Sequence[str], number: re.Pattern[str]) -> tuple[str, tuple[tuple[str, ...], ...]]:
-    """Also the numbers that each * stands for."""
+    """`h.0.w` and `h.1.w` give `h.*.w`, and for each star the numbers that it stands for."""
     columns = list(zip(*(re.split(f"({number.pattern})", key) for key in keys), strict=True))
     glob = "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
     return glob, tuple(column for column in columns if len(set(column)) > 1)
 
 
 def literal(text: str) -> str:
+    """Escapes braces, so that the text can be part of a format."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
 def collapsed(
     statements: Iterable[tuple[str, Sequence[str]]], by_family: bool = False
 ) -> list[str]:
-    """Fills keys into formats. What holds for every layer is said once, with * for its number.
+    """Fills keys into formats, and says once what holds for many layers, with * for the number.
 
-    `by_family` does so however few the layers are, and keeps `w1` apart from `w3`.
+    Each statement is a format and its keys. `("only in A: {}", ["h.0.w"])` and the same for 11 more
+    layers give `only in A: h.*.w (12 times)`. `by_family` does so however few the layers are, and
+    keeps `w1` apart from `w3`.
     """
     number, most_named = (INDEX, 1) if by_family else (NUMBER, _KEYS_NAMED)
     groups = defaultdict(list)
@@ -57,6 +61,7 @@ def collapsed(
 
 
 def limited(lines: list[str], top: int | None) -> list[str]:
+    """Keeps the first `top` lines, and counts the rest in one more."""
     if top is None or len(lines) <= top:
         return lines
     return [*lines[:top], f"and {len(lines) - top} more"]
@@ -69,7 +74,7 @@ def _quoted(word: str) -> str:
 
 
 def flag_lines(flags: Iterable[Sequence[str]]) -> list[str]:
-    """To be pasted into a shell."""
+    """Quotes and wraps the flags, so that they can be pasted into a shell."""
     lines: list[str] = []
     for text in (" ".join(map(_quoted, flag)) for flag in flags):
         if lines and len(lines[-1]) + len(text) < _WIDTH - 2:

@@ -24,7 +24,7 @@ def _format_of(path: Path) -> str:
 
 
 def _marking(format: str) -> dict[str, Any]:
-    """The arguments of `savefig` that store the mark, where the format has a place for it."""
+    """Gives the arguments of `savefig` that store the mark, where the format has a place for it."""
     from PIL.Image import Exif
 
     if format in ("png", "pdf", "svg", "svgz", "ps", "eps"):
@@ -37,6 +37,7 @@ def _marking(format: str) -> dict[str, Any]:
 
 
 def picture_destination(path: Path) -> Destination:
+    """Checks the path of --plot, which may replace only an earlier picture, or raises `Trouble`."""
     from matplotlib.backend_bases import FigureCanvasBase
 
     def is_marked(file: BinaryIO) -> bool:
@@ -52,6 +53,7 @@ def picture_destination(path: Path) -> Destination:
 
 
 def save_picture(pair: Pair, flags: Flags, destination: Destination) -> None:
+    """Reads the pair again, and saves the plot of its errors. Any failure raises `Trouble`."""
     device, format = flags.device, _format_of(destination.path)
     try:
         with loaded(pair.entries[0], device) as a, loaded(pair.entries[1], device) as b:

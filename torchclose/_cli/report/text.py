@@ -7,7 +7,7 @@ from ..._core.comparison import round_up
 from ..._core.text import counted, printable, table
 from ..match.comparing import NEEDS_DEQUANTIZING, Pair
 from ..match.result import Relation, Result
-from ..match.values import Value
+from ..match.values import DifferentValue
 from ..read.configs import CONFIGS
 from .listing import collapsed, flag_lines, limited, literal, shown, some
 
@@ -86,7 +86,7 @@ def _dtype_lines(pairs: list[Pair]) -> list[str]:
     ]
 
 
-def _value_lines(values: list[Value], top: int) -> list[str]:
+def _value_lines(values: list[DifferentValue], top: int) -> list[str]:
     both = [value for value in values if value.a is not None and value.b is not None]
     both.sort(key=lambda value: not value.counts)
     lines = [
@@ -130,6 +130,7 @@ def _order_lines(result: Result) -> list[str]:
 
 
 def _statement(relation: Relation) -> tuple[str, list[str]]:
+    """Gives the format and the keys that word a relation, for `collapsed`."""
     kind, a, b, dim, is_transposed, alternates = relation
     if kind == "swapped":
         return "swapped: A has {} and {} in each other's place", list(map(str, b[::-1]))
@@ -153,7 +154,7 @@ def _layout_statement(pair: Pair) -> tuple[str, list[str]]:
 
 
 def _pairing_lines(result: Result, top: int | None) -> list[str]:
-    """With --by-content, every pair of names that was assumed."""
+    """Words the relations and the layouts, and with --by-content every pair of names assumed."""
     renamed = result.renamed if result.by_content else []
     relations = [*(Relation("renamed", (x,), (y,)) for x, y in renamed), *result.relations]
     layouts = (_layout_statement(pair) for pair in result.pairs if pair.layout)
@@ -164,6 +165,7 @@ def _pairing_lines(result: Result, top: int | None) -> list[str]:
 
 
 def _key_lines(result: Result, top: int | None) -> Iterator[str]:
+    """Words the keys that are missing, moved or not compared, and the flags that match them."""
     for side, missing in (("A", result.only_in_a), ("B", result.only_in_b)):
         scales = set(missing.scales)
         keys = [key for key in missing.unpaired if key not in scales]
@@ -171,7 +173,7 @@ def _key_lines(result: Result, top: int | None) -> Iterator[str]:
         if scales:
             yield f"only in {side}: {some(missing.scales, 'scale')}, which --dequantize applies"
     yield from _pairing_lines(result, top)
-    for label, findings in ("out of order", result.oddities), ("check", result.doubts):
+    for label, findings in ("out of order", result.anomalies), ("check", result.doubts):
         found = ((f"{label}: {{}} {literal(printable(text))}", [key]) for key, text in findings)
         yield from limited(collapsed(found, by_family=True), top)
     others = [skipped for skipped in result.not_compared if skipped.cause != NEEDS_DEQUANTIZING]
@@ -204,7 +206,7 @@ def _summary(result: Result) -> str:
     pieces = (x for x in result.relations if x.kind in ("renamed", "fused", "split"))
     counts = {
         "under another key": len(result.renamed) + sum(max(len(x.a), len(x.b)) for x in pieces),
-        "out of order": len(result.oddities),
+        "out of order": len(result.anomalies),
         "only in A": len(result.only_in_a.unpaired),
         "only in B": len(result.only_in_b.unpaired),
         "not compared": len(result.not_compared),
@@ -214,7 +216,7 @@ def _summary(result: Result) -> str:
 
 
 def as_lines(result: Result, top: int | None) -> list[str]:
-    """`top` limits each list."""
+    """Gives the report for a terminal, whose last line is the verdict. `top` limits each list."""
     sections = (
         _table_lines(result.rows, top),
         _near_miss_lines(result),

@@ -61,13 +61,21 @@ CHANGED_BY_TOKENS = 0.02
 
 
 class Error(NamedTuple):
-    """Relative errors. For integers, the share of the elements that differ."""
+    """The relative error of a tensor: as a whole, and in its worst part.
+
+    For integers, `whole` is the share of the elements that differ. The same type holds the unit in
+    which errors are counted, and the noise from which a unit is made.
+    """
 
     whole: float = 0.0
     part: float = 0.0  # of the worst slice or element, divided by its room
     typical_size: float = 0.0  # of the reference's values
 
     def roundings(self, unit: "Error") -> float:
+        """Counts the error in `unit`, by the larger of its two figures.
+
+        In a unit of 0, any error is infinite.
+        """
         pairs = (self.whole, unit.whole), (self.part, unit.part)
         return max(size / step if step else math.inf if size else 0.0 for size, step in pairs)
 
@@ -76,6 +84,10 @@ class Error(NamedTuple):
 
 
 def error_of(accuracy: Accuracy) -> Error:
+    """Reduces the figures of the accuracy fold.
+
+    A NaN or infinity that differs makes it infinite.
+    """
     peak = max(accuracy.slice_largest.ratio, accuracy.band.ratio)
     return Error(
         math.inf if accuracy.nonfinite else max(accuracy.l2.ratio, accuracy.evened),
@@ -85,10 +97,12 @@ def error_of(accuracy: Accuracy) -> Error:
 
 
 def largest(errors: Iterable[Error]) -> Error:
+    """Takes the maximum of each field, which is 0 for no errors."""
     return Error(*map(max, zip(Error(), *errors, strict=True)))
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    """Gives the real dtype with the largest epsilon. It is an integer one only if all are."""
     return precision_of(*dtypes).dtype
 
 
@@ -97,31 +111,36 @@ def is_16_bit(dtype: torch.dtype) -> bool:
 
 
 def one_rounding(dtype: torch.dtype) -> Error:
-    """0 for integers."""
+    """Gives the unit of a dtype's errors before any noise is known. It is 0 for integers."""
     step = precision_of(dtype).eps * (_FLOAT8_SHARE if is_float8(dtype) else 1)
     return Error(step, step)
 
 
 def allowance_of_layer(noise: Error) -> Error:
-    """One rounding, for a layer with that noise."""
+    """Gives the unit for a layer whose output has that noise."""
     return Error(min(_NOISE_SHARE * noise.whole, _MOST_UNIT), _NOISE_SHARE * noise.part)
 
 
 def allowance_of_output(drift: Error, precision: torch.dtype) -> Error:
+    """Gives the unit for a model's result, which the roundings of all layers move by `drift`."""
     return allowance_of_layer(drift.times(_DRIFT_SHARE[precision.itemsize] / _NOISE_SHARE))
 
 
 def allowance_of_gradient(noise: Error) -> Error:
+    """Gives the unit for a gradient with that noise."""
     return noise.times(_ALL_NOISE_SHARE) if noise.whole > _ALL_NOISE else allowance_of_layer(noise)
 
 
-def least_limit(dtype: torch.dtype, limit: float, is_tight: bool = True) -> float:
-    """The roundings up to which a result is right whatever its noise."""
+def least_limit(dtype: torch.dtype, limit: float, is_tight: bool) -> float:
+    """Gives the number of roundings up to which a result is right, whatever its noise."""
     return limit * _TIGHT_SHARE if is_tight and is_16_bit(dtype) else limit
 
 
 class Grade(NamedTuple):
-    """A result is wrong exactly if `roundings` is above the limit."""
+    """The verdict on an error, and its size.
+
+    It is wrong exactly if `roundings` is above the limit.
+    """
 
     verdict: Verdict
     roundings: float
@@ -136,7 +155,13 @@ def grade(
     allowances: Iterable[Callable[[], Error]] = (),
     is_tight: bool = False,
 ) -> Grade:
-    """`allowances` measure one rounding. They cost runs, so are called only at need."""
+    """Judges an error against `limit` roundings of `dtype`, or of a wider unit that was measured.
+
+    Each of `allowances` returns such a unit. They cost runs of the model, so they are called in
+    turn, and only while the error is above the limit. With `is_tight`, the unit of a 16-bit dtype
+    starts at a quarter of a rounding. The grade counts in plain roundings unless the unit changed
+    the verdict.
+    """
     plain = one_rounding(dtype)
     unit = plain.times(least_limit(dtype, 1.0, is_tight))
     for allowance in allowances:
@@ -156,7 +181,10 @@ def grade(
 
 
 def weight_tolerance(dtype: torch.dtype, roundings: float, limit: float, size: float) -> Tolerance:
-    """For a weight with values of that usual size. What the user adds to the limit counts too."""
+    """Gives the tolerance of `roundings` for a weight whose values are about `size`.
+
+    A `limit` above the usual one widens it too.
+    """
     precision = precision_of(dtype)
     step = min(precision.eps, _MOST_UNIT)
     more = step * _ELEMENT_ROOM * max(limit - USUAL_LIMIT, 0)  # as quantized weights need

@@ -18,15 +18,16 @@ from ..trace.run import ROOT, Run
 from ..trace.runner import Runner
 from ..trace.tracer import Tracer
 from .blame import ByCall
-from .investigation import Replayed
+from .gradients import NoisyGradients, ReferenceGradients
 from .layers import WideRuns
 from .measured import failure, judged
-from .port_taps import Doubt, PortTaps
+from .port_gradients import PortGradients, SuspectGradient
 from .replay import Replay
-from .taps import NoisyTaps, ReferenceTaps
+from .retries import ReplayResult
 
 
 def _owners(run: Run) -> dict[int, list[str]]:
+    """Maps the id of each weight to the names of the modules that hold it."""
     owners = defaultdict[int, list[str]](list)
     for name, module in run.modules.items():
         for weight in module.weights.values():
@@ -34,29 +35,34 @@ def _owners(run: Run) -> dict[int, list[str]]:
     return owners
 
 
-def _gradient(weight: WeightPair, taps: ReferenceTaps) -> torch.Tensor:
-    return weight.arrangement[0]([taps.gradient_of(x.source) for x in weight.theirs])  # type: ignore[arg-type, index]
+def _gradient(weight: WeightPair, hooks: ReferenceGradients) -> torch.Tensor:
+    """Joins the reference's gradients for a weight, in the layout of the port's."""
+    return weight.arrangement[0]([hooks.gradient_of(x.source) for x in weight.theirs])  # type: ignore[arg-type, index]
 
 
 def _measure_parameters(
-    taps: PortTaps, forward: Replayed, equal: Collection[WeightPair]
+    hooks: PortGradients, forward: ReplayResult, equal: Collection[WeightPair]
 ) -> list[str]:
-    """Returns the names of those that could not be compared, as a scaled or a folded one."""
-    plan, tapped = forward.terms.plan, {name for name, number in taps.precisions if number == 0}
+    """Measures the gradient of each parameter that equals the reference's.
+
+    Returns the names of the parameters that it could not compare, such as scaled or folded ones.
+    """
+    plan, hooked = forward.context.plan, {name for name, number in hooks.precisions if number == 0}
     owners, done = (_owners(plan.port), _owners(plan.reference)), set[int]()
     for weight in equal:
         own, *others = tensors = [x.source for x in (weight.mine, *weight.theirs)]
         learns = {isinstance(x, torch.Tensor) and x.requires_grad for x in tensors}
-        sharing, key = owners[0][id(own)], (nearest_among(weight.module, tapped), 0)
+        sharing, key = owners[0][id(own)], (nearest_among(weight.module, hooked), 0)
         is_alike = len(learns) == 1 and all(len(owners[1][id(x)]) == len(sharing) for x in others)
-        if is_alike and id(own) not in done and key in taps.precisions and key not in taps.restated:
+        is_comparable = is_alike and key in hooks.precisions and key not in hooks.restated
+        if is_comparable and id(own) not in done:
             done.add(id(own))
             if isinstance(own, torch.Tensor) and own.requires_grad:
                 source = functools.partial(_gradient, weight)
-                keys = [key, *((x, 0) for x in sharing if x in tapped)]
+                keys = [key, *((x, 0) for x in sharing if x in hooked)]
                 subject = f"the gradient of its {weight.name.removeprefix(key[0]).lstrip('.')}"
-                taps.measure(
-                    keys, subject, operands(taps.gradient_of(own), source(taps.reference)), source
+                hooks.measure(
+                    keys, subject, operands(hooks.gradient_of(own), source(hooks.reference)), source
                 )
     return [
         f"{name}.{attribute}".lstrip(".")
@@ -66,14 +72,18 @@ def _measure_parameters(
     ]
 
 
-def _other_gradient(at: int, taps: ReferenceTaps) -> torch.Tensor:
-    return taps.others[at][1]
+def _other_gradient(at: int, hooks: ReferenceGradients) -> torch.Tensor:
+    return hooks.others[at][1]
 
 
-def _measure_others(taps: PortTaps) -> Verdict:
-    """Tensors that are neither parameters nor inputs pair by their shapes and values."""
-    free = list(taps.others)
-    for at, (values, gradient) in enumerate(taps.reference.others):
+def _measure_others(hooks: PortGradients) -> Verdict:
+    """Measures the gradients of tensors that are neither parameters nor inputs.
+
+    They pair by their shapes and values. If only the reference has one, the verdict is "cannot
+    tell".
+    """
+    free = list(hooks.others)
+    for at, (values, gradient) in enumerate(hooks.reference.others):
         name = f"a tensor of shape {tuple(values.shape)} from outside the model"
         errors = {
             number: operands(x, values).error()
@@ -83,7 +93,7 @@ def _measure_others(taps: PortTaps) -> Verdict:
         if errors:
             _, own = free.pop(min(errors, key=errors.__getitem__))
             source = functools.partial(_other_gradient, at)
-            taps.measure([ROOT], f"the gradient of {name}", operands(own, gradient), source)
+            hooks.measure([ROOT], f"the gradient of {name}", operands(own, gradient), source)
         elif gradient.any():
             return cannot_tell(f"Only the reference gives a gradient to {name}")
     return RIGHT
@@ -92,58 +102,70 @@ def _measure_others(taps: PortTaps) -> Verdict:
 def _one_pass(
     port: Runner,
     reference: Runner,
-    forward: Replayed,
+    forward: ReplayResult,
     blamed: ByCall,
     equal: Collection[WeightPair],
 ) -> tuple[ByCall, list[str]]:
-    terms, run = forward.terms, forward.terms.plan.reference
+    """Runs and compares the backward passes in one precision.
+
+    It returns as `check_backward` does.
+    """
+    context, run = forward.context, forward.context.plan.reference
     outputs = {path for x in forward.calls[ROOT].matches for path in x.theirs}
     if not outputs:
         return {}, ["The backward pass was not compared, since no outputs of the models pair."]
-    first = ReferenceTaps(outputs, terms.positions)
+    first = ReferenceGradients(outputs, context.positions)
     reference.trace(Tracer(), "differentiating the reference", len(run.records), first)
     if not any((ROOT, "output", path) in first.gradients for path in outputs):
         raise ValueError(
             "torchclose: expected an output of `expected` to require grad for `backward=True`, but "
             "none does" + " under inference mode" * torch.is_inference_mode_enabled()
         )
-    replay = Replay(port.model, terms)
-    taps = PortTaps(forward, replay, first)
-    port.trace(replay, "differentiating the port", len(terms.plan.port.records), taps)
-    skipped, verdict = _measure_parameters(taps, forward, equal), _measure_others(taps)
+    replay = Replay(port.model, context)
+    hooks = PortGradients(forward, replay, first)
+    port.trace(replay, "differentiating the port", len(context.plan.port.records), hooks)
+    skipped, verdict = _measure_parameters(hooks, forward, equal), _measure_others(hooks)
 
     @functools.cache
-    def noisy(dtype: torch.dtype, seed: int) -> ReferenceTaps:
-        again = NoisyTaps(first, (tracer := NoisyRun(reference, run, dtype, seed=seed)).moved)
+    def noisy(dtype: torch.dtype, seed: int) -> ReferenceGradients:
+        again = NoisyGradients(first, (tracer := NoisyRun(reference, run, dtype, seed=seed)).moved)
         reference.trace(tracer, "rounding the reference's gradients", len(run.records), again)
         return again
 
-    def allowance(doubt: Doubt, seed: int) -> Error:
-        noise = noise_between(doubt.source(noisy(doubt.gap.precision, seed)), doubt.source(first))
+    def allowance(suspect: SuspectGradient, seed: int) -> Error:
+        noise = noise_between(
+            suspect.source(noisy(suspect.gap.precision, seed)), suspect.source(first)
+        )
         return allowance_of_gradient(noise.times(RIGHT_SHARE_OF_RUN))
 
     wrong, known = ByCall(), {key for key, x in blamed.items() if x.is_wrong}
-    for doubt in taps.doubts:
-        if not any(key in known or key in wrong for key in doubt.keys):
+    for suspect in hooks.suspects:
+        if not any(key in known or key in wrong for key in suspect.keys):
             # A gradient follows the choices of a maximum or a ReLU, of which few are near ties.
-            allowances = [functools.partial(allowance, doubt, x) for x in range(RUNS_FOR_FEW)]
-            finding = judged(doubt.keys[0], doubt.gap, terms, allowances)
+            allowances = [functools.partial(allowance, suspect, x) for x in range(RUNS_FOR_FEW)]
+            finding = judged(suspect.keys[0], suspect.gap, context, allowances)
             wrong |= {finding.key: finding} if finding.is_wrong else {}
     if not (verdict or known or wrong):
         wrong[ROOT] = failure(ROOT, verdict)
     notes = [f"Not compared, the gradients of: {listed(skipped)}."] if skipped else []
-    return wrong, [*notes, f"Backward: {counted(taps.count, 'gradient')} compared."]
+    return wrong, [*notes, f"Backward: {counted(hooks.count, 'gradient')} compared."]
 
 
 def check_backward(
     port: Runner,
     reference: Runner,
-    forward: Replayed,
+    forward: ReplayResult,
     wide: WideRuns | None,
     blamed: ByCall,
     equal: Collection[WeightPair],
 ) -> tuple[ByCall, list[str]]:
-    """The calls whose backward alone is wrong, and notes for the report."""
+    """Returns the calls whose backward alone is wrong, and notes for the report.
+
+    `blamed` has the findings of the forward pass, whose wrong calls are not blamed again. `equal`
+    are the weights whose gradients can be compared. With `wide` runs of a live reference, the
+    passes are compared in float32 too. It raises ValueError if no output of the reference requires
+    grad.
+    """
     fine, lines = ByCall(), []
     if wide and wide.live:
         try:
@@ -151,6 +173,6 @@ def check_backward(
         except Exception as error:  # a model may refuse float32 in any way
             reason = error_line(error)
             lines = [f"Gradients judged by their noise, for want of a pass in float32: {reason}."]
-            forward = forward._replace(terms=replace(forward.terms, is_tight=True))
+            forward = forward._replace(context=replace(forward.context, is_tight=True))
     wrong, notes = _one_pass(port, reference, forward, blamed, equal)
     return {key: x.in_float32() for key, x in fine.items()} | wrong, notes + lines

@@ -1,32 +1,38 @@
 """From the measurements of a replay to the calls that answer for each error. It runs no model."""
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from ..._core.judge.layers import CLEARLY_NEARER, GROSS_ERROR, is_16_bit
 from ..pairing.plan import Plan
 from ..trace.run import Key
-from .measured import CallFinding, Measured, Origin, Terms, judged
-from .readings import Reading
+from .matches import OutputMapping
+from .measured import CallFinding, CheckContext, MeasuredCall, Origin, judged
 
-Calls = Mapping[Key, Measured]  # in the order in which they returned
+Calls = Mapping[Key, MeasuredCall]  # in the order in which they returned
 ByCall = dict[Key, CallFinding]
 
 
 def callers_of(key: Key, calls: Calls) -> Iterator[Key]:
-    """The innermost first. A call that raised is not among `calls`."""
+    """Yields the calls around this one, the innermost first.
+
+    It ends at a call that raised, since that one is not among `calls`.
+    """
     while key in calls and (caller := calls[key].caller):
         yield (key := caller)
 
 
-def own_findings(calls: Calls, terms: Terms) -> ByCall:
-    """Each compared call by its worst output, whatever it was given."""
+def own_findings(calls: Calls, context: CheckContext) -> ByCall:
+    """Judges each compared call by its worst output, whether or not its inputs were right.
+
+    A cache among the outputs does not count against a call that has a wrong call inside it.
+    """
     findings, around_wrong = ByCall(), set[Key]()
     for key, call in calls.items():
         found = [
-            judged(key, x, terms, [functools.partial(terms.allowance, key, x.path, x.precision)])
+            judged(key, x, context, [partial(context.allowance, key, x.path, x.precision)])
             for x in call.gaps
             if not (x.is_extra and key in around_wrong)
         ]
@@ -36,8 +42,12 @@ def own_findings(calls: Calls, terms: Terms) -> ByCall:
     return findings
 
 
-def _heir(origin: Origin, calls: Calls, plan: Plan) -> Key | None:
-    """Who answers for a wrong input, if calls that were not compared may have made it."""
+def _blamed_instead(origin: Origin, calls: Calls, plan: Plan) -> Key | None:
+    """Returns the call that answers for a wrong input, or None to leave the blame where it is.
+
+    The blame moves only if a call that was not compared may have made the input: to that call if it
+    is known, or else to the innermost paired call around it.
+    """
     if not (origin.caller and origin.receiver):
         return None
     is_known = plan.link(origin.caller) is not None
@@ -61,15 +71,15 @@ def _heir(origin: Origin, calls: Calls, plan: Plan) -> Key | None:
 
 
 def blame(calls: Calls, own: ByCall, plan: Plan) -> ByCall:
-    """`own`, with each error that an unpaired call may have made moved to it or its caller."""
+    """Moves each error in `own` that an unpaired call may have made to it, or to its caller."""
     findings, handed_on = dict(own), ByCall()
     for key, finding in own.items():
-        if finding.origin and (heir := _heir(finding.origin, calls, plan)):
+        if finding.origin and (culprit := _blamed_instead(finding.origin, calls, plan)):
             line = f"It shows first at {finding.name}, after modules with no counterpart."
-            if heir == finding.origin.maker:
+            if culprit == finding.origin.maker:
                 line = f"It took right inputs, and its output is the wrong input of {finding.name}."
             handed_on.setdefault(
-                heir, replace(findings.pop(key), key=heir, origin=None, lines=(line,))
+                culprit, replace(findings.pop(key), key=culprit, origin=None, lines=(line,))
             )
     return findings | {
         key: x for key, x in handed_on.items() if not (key in findings and findings[key].is_wrong)
@@ -77,7 +87,7 @@ def blame(calls: Calls, own: ByCall, plan: Plan) -> ByCall:
 
 
 def miscounted(calls: Calls, plan: Plan) -> set[str]:
-    """The port's modules that have more or fewer calls than their counterparts."""
+    """Names the port's modules that have more or fewer calls than their counterparts."""
     links = {key: plan.links[key] for key in calls if key in plan.links}
     taken = {x for link in links.values() for x in link.all_records}
     return {name for name, _ in calls.keys() - links.keys() if (name, 0) in links} | {
@@ -87,16 +97,16 @@ def miscounted(calls: Calls, plan: Plan) -> set[str]:
     }
 
 
-def usual_readings(calls: Calls) -> dict[Hashable, Reading]:
-    """The right calls of each kind show how to read all."""
-    votes = defaultdict[Hashable, Counter[Reading]](Counter)
+def usual_mappings(calls: Calls) -> dict[Hashable, OutputMapping]:
+    """Gives each kind of call the mapping of outputs that most of its right calls have."""
+    votes = defaultdict[Hashable, Counter[OutputMapping]](Counter)
     for choice in (x.choice for x in calls.values() if x.choice and x.choice.is_right):
-        votes[choice.kind][choice.reading] += 1
+        votes[choice.kind][choice.mapping] += 1
     return {kind: counts.most_common(1)[0][0] for kind, counts in votes.items()}
 
 
 def _is_weak(finding: CallFinding, plan: Plan) -> bool:
-    """Whether the call may have been given its values in another form, or be another module."""
+    """Tells whether a gross error may come from a wrong pairing, or from inputs in another form."""
     is_guess = (
         plan.links[finding.key].how == "order" and not plan.port.modules[finding.name].main_weight
     )
@@ -105,9 +115,10 @@ def _is_weak(finding: CallFinding, plan: Plan) -> bool:
 
 
 def doubtful_scopes(calls: Calls, own: ByCall, plan: Plan, tried: Collection[Key]) -> set[Key]:
-    """The innermost calls in which wrong outputs may be as the port needs them.
+    """Returns the innermost calls inside which a wrong output may be as the port needs it.
 
-    Those hold two wrong calls, of which one may undo the other, or one whose pairing is weak.
+    Such a call holds two wrong calls, of which one may undo the other, or one whose pairing is
+    weak. The scopes in `tried` are left out.
     """
     branches, scopes = defaultdict[Key, set[Key]](set), set[Key]()
     for finding in (x for x in own.values() if x.is_wrong):
@@ -119,13 +130,15 @@ def doubtful_scopes(calls: Calls, own: ByCall, plan: Plan, tried: Collection[Key
     return scopes - {x for scope in scopes for x in callers_of(scope, calls)}
 
 
-def excused(
+def wrongly_blamed(
     calls: Calls, replaced: ByCall, kept: ByCall, scopes: Collection[Key], plan: Plan
 ) -> set[Key]:
-    """Compares a replay that replaced the wrong outputs in `scopes` with one that kept them.
+    """Returns the calls that seemed wrong, but whose outputs are as the port needs them.
 
-    Keeping a real error spoils a later call. If it mends one instead, the output was as the port
-    needs it. If it changes nothing at all, only a sure pairing is grounds for blame.
+    `replaced` has the findings of a replay that replaced the wrong outputs in `scopes`, and `kept`
+    those of one that kept them. Keeping a real error spoils a later call. If it mends one instead,
+    the output was right for this port. If it changes nothing, only a sure pairing is grounds for
+    blame.
     """
     found, pending = set[Key](), defaultdict[Key | None, list[CallFinding]](list)
     for key, now in kept.items():

@@ -9,32 +9,41 @@ from ..names import Rename, listed
 from ..pairing.weights import PairedWeights
 from ..reference.live import ReferenceRun, run_reference
 from ..trace.runner import OwnResults, Runner
-from .blame import ByCall, blame, usual_readings
-from .investigation import Replayed, investigate
-from .measured import Terms
+from .blame import ByCall, blame, usual_mappings
+from .measured import CheckContext
+from .retries import ReplayResult, replay_with_retries
 
 
 class WideRuns(NamedTuple):
-    """Both models in float32."""
+    """Both models in float32, and the replay of that port. `live` is None for a recording."""
 
     port: Runner
     live: Runner | None
     reference: ReferenceRun
-    forward: Replayed
+    forward: ReplayResult
 
 
 class JudgedLayers(NamedTuple):
-    forward: Replayed  # in the port's own dtype
+    """The findings for a port's calls, with the report's notes on how they were judged."""
+
+    forward: ReplayResult  # in the port's own dtype
     findings: ByCall  # of all replays
     notes: list[str]
     wide: WideRuns | None = None
 
 
 def _in_float32(
-    port: Runner, live: Runner | None, reference: ReferenceRun, terms: Terms, rename: Rename
+    port: Runner,
+    live: Runner | None,
+    reference: ReferenceRun,
+    context: CheckContext,
+    rename: Rename,
 ) -> WideRuns:
-    """The port with the reference's weights, wherever they are its own before their rounding."""
-    plan = terms.plan
+    """Replays the port in float32, with the reference's weights where its own are those, rounded.
+
+    It raises if a model refuses float32, or if the reference is a recording in 16 bits.
+    """
+    plan = context.plan
     mine, theirs = PairedWeights(plan).exact()
     if plan.reference.has_16_bits:
         if not live:
@@ -42,31 +51,43 @@ def _in_float32(
         handed_on = {record.key for record in plan.taken}
         live = live.in_float32(theirs, plan.precision)
         reference = run_reference(live, OwnResults([], []), handed_on)
-        terms = replace(terms, plan=plan.against(reference.run), noise=reference.noise)
+        context = replace(context, plan=plan.against(reference.run), noise=reference.noise)
     port = port.in_float32(mine, plan.precision)
-    return WideRuns(port, live, reference, investigate(port, replace(terms, is_tight=True), rename))
+    forward = replay_with_retries(port, replace(context, is_tight=True), rename)
+    return WideRuns(port, live, reference, forward)
 
 
 def judge_layers(
-    port: Runner, live: Runner | None, reference: ReferenceRun, terms: Terms, rename: Rename
+    port: Runner,
+    live: Runner | None,
+    reference: ReferenceRun,
+    context: CheckContext,
+    rename: Rename,
 ) -> JudgedLayers:
-    has_16_bits = terms.plan.port.has_16_bits or terms.plan.reference.has_16_bits
+    """Replays the port, and returns a finding for each call that was compared or is to blame.
+
+    If either model has 16-bit tensors, and the limit is not raised, a replay in float32 can blame
+    more calls. Where that fails, each 16-bit layer is held to its measured noise instead. `live`
+    runs the reference, and is None for a recording.
+    """
+    has_16_bits = context.plan.port.has_16_bits or context.plan.reference.has_16_bits
     # Whoever raises the limit accepts more than rounding, and so more than float32's.
-    is_tight, wide, notes = has_16_bits and terms.limit <= USUAL_LIMIT, None, []
+    is_tight, wide, notes = has_16_bits and context.limit <= USUAL_LIMIT, None, []
     try:
-        wide = _in_float32(port, live, reference, terms, rename) if is_tight else None
+        wide = _in_float32(port, live, reference, context, rename) if is_tight else None
     except Exception as error:  # a model may refuse float32 in any way
         notes = [f"Judged by its noise, for want of a run in float32: {error_line(error)}."]
     if not wide:
-        own = investigate(port, replace(terms, is_tight=is_tight), rename)
-        findings = blame(own.calls, own.own, own.terms.plan)
+        own = replay_with_retries(port, replace(context, is_tight=is_tight), rename)
+        findings = blame(own.calls, own.own, own.context.plan)
         return JudgedLayers(own, findings, notes)
     fine = wide.forward
-    plan = fine.terms.plan.against(terms.plan.reference)
-    own = investigate(port, replace(terms, plan=plan, readings=usual_readings(fine.calls)), rename)
-    findings = blame(own.calls, own.own, own.terms.plan)
+    plan = fine.context.plan.against(context.plan.reference)
+    context = replace(context, plan=plan, mappings=usual_mappings(fine.calls))
+    own = replay_with_retries(port, context, rename)
+    findings = blame(own.calls, own.own, own.context.plan)
     suspects = fine.suspects()
-    for key, x in blame(fine.calls, fine.own, fine.terms.plan).items():
+    for key, x in blame(fine.calls, fine.own, fine.context.plan).items():
         is_known = key in findings and findings[key].is_wrong
         if x.is_wrong and not is_known:
             findings[key] = x.in_float32()

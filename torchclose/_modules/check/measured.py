@@ -25,20 +25,23 @@ from ..reference.live import Noise
 from ..tensors import Comparands
 from ..trace.leaves import Path, path_text
 from ..trace.run import Key
+from .matches import MappingChoice, OutputMapping, TensorMatch
 from .positions import Positions
-from .readings import Choice, Matched, Reading
 
 
 @dataclass(frozen=True)
-class Terms:
+class CheckContext:
+    """What a replay is judged by: the pairing, the limit, the reference's noise and the mask."""
+
     plan: Plan
     limit: float  # in roundings
     noise: Callable[[torch.dtype], Noise]
     positions: Positions = field(default_factory=Positions)
     is_tight: bool = False  # whether a 16-bit result is held to its noise
-    readings: Mapping[Hashable, Reading] = field(default_factory=dict)  # by the kind of call
+    mappings: Mapping[Hashable, OutputMapping] = field(default_factory=dict)  # by the kind of call
 
-    def gap(self, key: Key, match: Matched, precision: torch.dtype) -> "Gap":
+    def gap(self, key: Key, match: TensorMatch, precision: torch.dtype) -> "Gap":
+        """Measures one matched tensor of the call `key`, whose arithmetic has that precision."""
         subject = " + ".join(f"output{path_text(x.path)}" for x in match.mine if x.path)
         path, actual, _ = match.leaf
         if not match.fits:
@@ -50,7 +53,10 @@ class Terms:
         return gap._replace(subject=subject, path=match.theirs[0].path)
 
     def allowance(self, key: Key, path: Path | None, dtype: torch.dtype) -> Error:
-        """For the reference's output at `path`, or for all of its outputs if it has no such."""
+        """Gives the unit of error that the reference's noise in `dtype` allows the call `key`.
+
+        It takes the noise of the output at `path`, or that of all outputs if none has that path.
+        """
         table, found = self.noise(dtype), []
         for record in self.plan.links[key].all_records:
             paths = [x.path for x in record.outputs]
@@ -61,7 +67,7 @@ class Terms:
 
 
 class Gap(NamedTuple):
-    """One tensor of the port against the reference's."""
+    """How far one tensor of the port is from the reference's. The default is an infinite error."""
 
     error: Error = Error(math.inf)
     dtype: torch.dtype = torch.int64  # whose roundings count; an integer one for integers
@@ -78,19 +84,23 @@ class Gap(NamedTuple):
     def roundings(self) -> float:
         return self.error.roundings(one_rounding(self.dtype))
 
-    def seems_wrong(self, terms: Terms) -> bool:
-        """Before its noise is known."""
-        return self.roundings > least_limit(self.dtype, terms.limit, terms.is_tight)
+    def seems_wrong(self, context: CheckContext) -> bool:
+        """Tells whether the error is large enough to be wrong, unless noise explains it."""
+        return self.roundings > least_limit(self.dtype, context.limit, context.is_tight)
 
 
 def gap_of(pair: Comparands, dtype: torch.dtype, precision: torch.dtype, limit: float) -> Gap:
+    """Measures a pair.
+
+    Its comparison has the tolerance that `limit` roundings of `dtype` stand for.
+    """
     error = pair.error()
     found = pair.comparison(pair.tolerance(error, limit * one_rounding(dtype).whole))
     return Gap(error, dtype, precision, comparison=found, pair=pair)
 
 
 class Origin(NamedTuple):
-    """Of the worst input of a call that seems wrong."""
+    """The error of the worst input of a call that seems wrong, and where that error arose."""
 
     roundings: float
     caller: Key | None = None  # whose own code made it wrong; None if it is right
@@ -98,8 +108,8 @@ class Origin(NamedTuple):
     maker: Key | None = None  # a call with no counterpart that made it out of right tensors
 
 
-class Paths(NamedTuple):
-    """A match of outputs, without its tensors."""
+class MatchedPaths(NamedTuple):
+    """A `TensorMatch` of outputs, with paths in place of its tensors."""
 
     mine: tuple[Path, ...]
     theirs: tuple[Path, ...]
@@ -107,21 +117,21 @@ class Paths(NamedTuple):
     is_reordered: bool
 
     @staticmethod
-    def of(match: Matched) -> "Paths":
+    def of(match: TensorMatch) -> "MatchedPaths":
         mine, theirs = (tuple(x.path for x in side) for side in (match.mine, match.theirs))
-        return Paths(mine, theirs, match.is_carried, match.is_reordered)
+        return MatchedPaths(mine, theirs, match.is_carried, match.is_reordered)
 
 
 @dataclass(frozen=True)
-class Measured:
-    """One call of the port. It was compared if it has `matches` or `gaps`."""
+class MeasuredCall:
+    """What a replay measured of one call of the port. It was compared if it has matches or gaps."""
 
     key: Key
     caller: Key | None
     gaps: tuple[Gap, ...] = ()
     origin: Origin | None = None
-    matches: tuple[Paths, ...] = ()
-    choice: Choice | None = None
+    matches: tuple[MatchedPaths, ...] = ()
+    choice: MappingChoice | None = None
     left_out: tuple[tuple[str, str], ...] = ()  # why, and what
 
     @property
@@ -131,6 +141,8 @@ class Measured:
 
 @dataclass(frozen=True)
 class CallFinding:
+    """The verdict on one call, with the tensor that decided it and any lines for the report."""
+
     key: Key
     grade: Grade
     gap: Gap = field(default_factory=Gap)
@@ -147,6 +159,7 @@ class CallFinding:
 
     @property
     def arose_in(self) -> Key | None:
+        """The caller whose own code made this call's input wrong, or None."""
         return self.origin.caller if self.origin else None
 
     def in_float32(self) -> "CallFinding":
@@ -154,18 +167,19 @@ class CallFinding:
 
 
 def failure(key: Key, verdict: Verdict) -> CallFinding:
-    """One that no number of roundings describes."""
+    """Makes a finding with an infinite error, for a fault that no number of roundings describes."""
     return CallFinding(key, Grade(verdict, math.inf, Error()))
 
 
 def judged(
-    key: Key, gap: Gap, terms: Terms, allowances: Iterable[Callable[[], Error]]
+    key: Key, gap: Gap, context: CheckContext, allowances: Iterable[Callable[[], Error]]
 ) -> CallFinding:
+    """Turns a gap into a finding. `allowances` measure wider units, as `grade` describes."""
     can_have_noise = gap.error.whole < math.inf and gap.precision.is_floating_point
     found = grade(
-        gap.error, gap.dtype, terms.limit, allowances if can_have_noise else (), terms.is_tight
+        gap.error, gap.dtype, context.limit, allowances if can_have_noise else (), context.is_tight
     )
     if gap.pair and found.unit != one_rounding(gap.dtype):
-        tolerance = gap.pair.tolerance(gap.error, terms.limit * found.unit.whole)
+        tolerance = gap.pair.tolerance(gap.error, context.limit * found.unit.whole)
         gap = gap._replace(comparison=gap.pair.comparison(tolerance))
     return CallFinding(key, found, gap)

@@ -8,14 +8,17 @@ import torch
 from ..._core.judge.layers import CLEARLY_NEARER, GROSS_ERROR
 from ..._weights.layouts import Rotary
 from ..._weights.sketches import dimension_orders
-from ..tensors import Comparands, computes, operands
+from ..tensors import Comparands, has_floats, operands
 from ..trace.leaves import Path
 from ..trace.run import Key
 
 
 @dataclass(frozen=True)
 class Positions:
-    """The positions that count: those where the mask is True, or all if there is no mask."""
+    """Which positions of a tensor count, and where the reference has the port's elements.
+
+    The positions that count are those where the mask is True, or all if there is no mask.
+    """
 
     mask: torch.Tensor | None = None
     count: int = -1  # of the mask's True
@@ -24,12 +27,15 @@ class Positions:
     foreign: Mapping[Key, set[Path]] = field(default_factory=dict)
 
     def at(self, key: Key, path: Path | None = None) -> "Positions":
-        """For one output of a call, or for its other tensors."""
+        """Returns those for the output `path` of a call, or without a path for its other tensors.
+
+        They have no mask if that output, or else any output of the call, is of another sequence.
+        """
         paths = self.foreign.get(key, set())
         return replace(self, mask=None) if (path in paths if path is not None else paths) else self
 
     def _along(self, shape: Sequence[int], dims: Sequence[int]) -> torch.Tensor | None:
-        """The mask with its dimensions at `dims` of that shape, if they fit there."""
+        """Puts the mask's dimensions at `dims` of that shape, or gives None if they do not fit."""
         mask = self.mask
         if mask is None or not all(0 <= dim < len(shape) for dim in dims):
             return None
@@ -39,7 +45,11 @@ class Positions:
         return padded.movedim(tuple(range(mask.dim())), tuple(dims))
 
     def mask_for(self, shape: Sequence[int]) -> torch.Tensor | None:
-        """One that broadcasts to the shape, or None if the shape has no positions."""
+        """Gives the mask in a form that broadcasts to the shape, or None if it fits nowhere.
+
+        A mask of (batch, tokens) fits (batch, tokens, ...), (batch, heads, tokens, ...), (batch *
+        tokens, ...) and (tokens, batch, ...).
+        """
         if (mask := self.mask) is None or not shape:
             return None
         leading, around_heads = range(mask.dim()), [0, *range(2, mask.dim() + 1)]
@@ -53,17 +63,14 @@ class Positions:
         return next((x for x in (first, second, merged, tokens_first) if x is not None), None)
 
     def operands(self, actual: torch.Tensor, expected: torch.Tensor) -> Comparands:
+        """Pairs two tensors of one shape, under the mask if that fits them."""
         mask = self.mask_for(actual.shape)
         return operands(actual, expected, None if mask is None else mask.to(actual.device))
 
     def _layouts(self, expected: torch.Tensor, shape: torch.Size) -> Iterator[torch.Tensor]:
-        """With the padding dropped, leading dimensions merged or split, or in another order."""
-        mask = self.mask
-        if (
-            mask is not None
-            and shape[:-1] == (self.count,)
-            and expected.shape == (*mask.shape, shape[1])
-        ):
+        """Yields `expected` in that shape: unpadded, regrouped, or with its dimensions permuted."""
+        mask, is_packed = self.mask, shape[:-1] == (self.count,)
+        if mask is not None and is_packed and expected.shape == (*mask.shape, shape[1]):
             yield expected[mask.to(expected.device)]
         can_swap = expected.dim() > 2 and 1 not in expected.shape[:2]
         for tensor in (expected, expected.transpose(0, 1)) if can_swap else (expected,):
@@ -79,19 +86,20 @@ class Positions:
     def _nearest(
         self, actual: torch.Tensor, plain: torch.Tensor, *others: torch.Tensor
     ) -> torch.Tensor:
+        """Returns `plain`, unless it is far from `actual` and one of `others` is clearly nearer."""
         if not others or (gap := self.operands(actual, plain).error().whole) <= GROSS_ERROR:
             return plain
         gaps = [CLEARLY_NEARER * gap, *(self.operands(actual, x).error().whole for x in others)]
         return (plain, *others)[gaps.index(min(gaps))]
 
-    def turned(self, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-        """With its features permuted for RoPE, if actual's are: as cached or normalized keys."""
-        fits = actual.shape == expected.shape and actual.dim() and computes(actual)
+    def permuted_like(self, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+        """Permutes the features of `expected` for RoPE if `actual`'s are, as in cached keys."""
+        fits = actual.shape == expected.shape and actual.dim() and has_floats(actual)
         if not (self.rotary and fits) or actual.shape[-1] % self.rotary.head:
             return expected
         return self._nearest(actual, expected, self.rotary.apply(expected, -1))
 
     def aligned(self, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-        """In actual's layout, if there is one that fits."""
+        """Returns `expected` in the layout of `actual`, or as it is if no layout fits."""
         layouts = list(self._layouts(expected, actual.shape)) or [expected]
-        return self.turned(self._nearest(actual, *layouts), actual)
+        return self.permuted_like(self._nearest(actual, *layouts), actual)

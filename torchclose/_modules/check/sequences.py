@@ -6,7 +6,7 @@ import torch
 
 from ..._core.judge.layers import CHANGED_BY_TOKENS
 from ..._core.memory import has_plain_memory, write
-from ..tensors import computes
+from ..tensors import has_floats
 from ..trace.leaves import Path, TensorLeaf, plain_path
 from ..trace.run import Key
 from ..trace.runner import Runner
@@ -30,7 +30,7 @@ class _PaddingProbe(Tracer):
                 write(x, x.where(mask.to(x.device), torch.where(x == x.max(), x.min(), x.max())))
 
     def on_return(self, call: Call, output: Any, leaves: list[TensorLeaf]) -> Any:
-        for path, x, _ in (leaf for leaf in leaves if leaf.is_readable and computes(leaf.tensor)):
+        for path, x, _ in (leaf for leaf in leaves if leaf.is_readable and has_floats(leaf.tensor)):
             if (mask := self._positions.mask_for(x.shape)) is not None:
                 hidden = x.masked_select(~mask.to(x.device))
                 self.samples[call.key, path] = hidden[:: len(hidden) // _SAMPLES | 1].float().cpu()
@@ -38,9 +38,11 @@ class _PaddingProbe(Tracer):
 
 
 def foreign_outputs(port: Runner, positions: Positions) -> dict[Key, set[Path]]:
-    """Those that another input's padding reaches, and that of the mask's own input does not.
+    """Returns, for each call, the paths of the outputs to which the mask does not apply.
 
-    The mask's own is the input that the model reads first, as it does an encoder's tokens.
+    They change with the padding of another input, and not with that of the mask's own input. The
+    mask's own is the input that the model reads first, as it does an encoder's tokens. If two or
+    more inputs fit the mask, this takes one run of the port, and one more for each of them.
     """
     inputs = [
         plain_path(path)
@@ -65,9 +67,8 @@ def foreign_outputs(port: Runner, positions: Positions) -> dict[Key, set[Path]]:
         ]
 
     foreign, is_foreign = dict[Key, set[Path]](), False
-    for (key, path), own, *others in zip(
-        plain, *sorted(map(reached, probes[1:]), reverse=True), strict=True
-    ):
+    by_input = sorted(map(reached, probes[1:]), reverse=True)  # the mask's own comes first
+    for (key, path), own, *others in zip(plain, *by_input, strict=True):
         # One that no padding reaches, since it is filled there, goes with the one before it.
         if is_foreign := not own and (any(others) or is_foreign):
             foreign.setdefault(key, set()).add(path)

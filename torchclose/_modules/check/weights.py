@@ -21,14 +21,14 @@ from ..._core.tolerance import Tolerance
 from ..._weights.sketches import sample_of
 from ..names import nearest_among
 from ..pairing.weights import PairedWeights, WeightPair
-from ..tensors import Comparands, cast, computes
-from ..trace.run import Slot
+from ..tensors import Comparands, cast, has_floats
+from ..trace.run import LeafRecord
 from .blame import ByCall
 from .measured import failure
 
 
 class WeightGap(NamedTuple):
-    """A pair of weights that are not equal to within rounding."""
+    """How two weights differ that are not equal to within rounding."""
 
     tolerance: Tolerance | None  # None if their elements cannot be compared
     found: Comparison | None
@@ -36,7 +36,10 @@ class WeightGap(NamedTuple):
 
 
 def _is_in_another_form(pair: Comparands, tolerance: Tolerance, is_namesake: bool) -> bool:
-    """Whether all of it is in another form: scaled, as 1 + w, or in any way under another name."""
+    """Tells whether all of a weight that differs may be the same one in another form.
+
+    It may be scaled or shifted, as in 1 + w. Under another name it may be in any form.
+    """
     a, b = (x.cpu().double().reshape(len(x) if x.dim() else 1, -1) for x in pair[:2])
     has_equal_row = (a.isclose(b, tolerance.rtol, tolerance.atol).all(1) & b.any(1)).any()
     if has_equal_row or (a.min() == a.max()) != (b.min() == b.max()):
@@ -50,7 +53,11 @@ def _is_in_another_form(pair: Comparands, tolerance: Tolerance, is_namesake: boo
 def _gap(
     weight: WeightPair, limit: float, is_right: bool, written: Collection[str]
 ) -> WeightGap | None:
-    """`is_right` says that the module was compared as a layer, and that its output is right."""
+    """Compares a pair of weights, and returns None if they are equal to within rounding.
+
+    `is_right` says that the module was compared as a layer, and that its output is right. `written`
+    names the buffers that the reference writes to.
+    """
     mine, plan = weight.mine, weight.plan
     is_right &= mine.is_used
     # Only a right output shows that a module of the same class wants its weight transposed.
@@ -73,20 +80,20 @@ def _gap(
     if found:
         return None
     # Another class may use a buffer of the same name otherwise, and a cache holds anything.
-    is_table = computes(pair.actual) and weight.their_names[0] not in written
+    is_table = has_floats(pair.actual) and weight.their_names[0] not in written
     counts = is_parameter or (weight.is_same_class and is_table)
     is_main = mine is plan.port.modules[weight.module].main_weight
     would_show = (is_main and not plan.port.children[weight.module]) or not weight.is_same_class
-    if is_right and would_show and found.relative_l2 > GROSS_ERROR and computes(pair.actual):
+    if is_right and would_show and found.relative_l2 > GROSS_ERROR and has_floats(pair.actual):
         is_namesake = weight.name.rpartition(".")[2] == weight.their_names[0].rpartition(".")[2]
         counts &= not _is_in_another_form(pair, tolerance, is_namesake)
     return WeightGap(tolerance, found, counts and not (weight.has_adapter or weight.is_restated))
 
 
 def judge_weights(
-    weights: PairedWeights, findings: ByCall, limit: float, written: list[Slot]
+    weights: PairedWeights, findings: ByCall, limit: float, written: list[LeafRecord]
 ) -> tuple[dict[WeightPair, WeightGap], ByCall]:
-    """The pairs that differ, and findings for those that no wrong layer answers for."""
+    """Returns the pairs of weights that differ, and findings for those of layers not yet blamed."""
     blamed = {key[0] for x in findings.values() if x.is_wrong for key in (x.key, x.arose_in) if key}
     layers, gaps, more = {name for name, _ in findings}, {}, ByCall()
     caches = {".".join(map(str, x.path[1:])) for x in written}

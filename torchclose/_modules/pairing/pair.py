@@ -5,22 +5,22 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterator
 from dataclasses import replace
 
-from ..._weights.twins import find_twins
+from ..._weights.matching import match_weights
 from ..names import Rename
-from ..trace.run import ROOT, Record, Run
+from ..trace.run import ROOT, CallRecord, Run
 from .by_order import pair_layers_by_order, pair_rest_by_order, source_of
 from .plan import Link, Links, Plan, can_be_joined, linked
-from .samples import weights_differ, with_turns
+from .samples import weights_differ, with_rotary_spans
 
 NamePairs = list[tuple[str, str]]
 
 
 def _namesakes(plan: Plan, rename: Rename) -> tuple[NamePairs, set[str]]:
-    """The pairs, and the port's modules among them that `rename` paired."""
+    """Returns the pairs of modules that have one name after `rename`, and those that it changed."""
     mine, theirs = plan.port.children, plan.reference.children
 
     def has_shifted(name: str) -> bool:
-        """A number says little where a list has other items in the two models."""
+        """Tells whether the name has a number in a list whose length differs between the models."""
         parts = name.split(".")
         lists = (".".join(parts[:at]) for at, part in enumerate(parts) if part.isdecimal())
         return any(len(mine[x]) != len(theirs.get(x, ())) for x in lists)
@@ -35,13 +35,16 @@ def _namesakes(plan: Plan, rename: Rename) -> tuple[NamePairs, set[str]]:
     return pairs, renamed
 
 
-def _weighted(run: Run) -> dict[str, Record]:
-    """The first call of each module with a weight."""
+def _weighted(run: Run) -> dict[str, CallRecord]:
+    """Gives the first call of each module with a weight, but for the model itself."""
     return {name: x[0] for name, x in run.calls.items() if name and x[0].module.main_weight}
 
 
-def _fits(mine: list[Record], theirs: list[Record]) -> bool:
-    """Modules that share a weight may use it differently, as an embedding and a head do."""
+def _fits(mine: list[CallRecord], theirs: list[CallRecord]) -> bool:
+    """Tells whether these calls return alike.
+
+    Modules that share a weight may use it differently, as an embedding and a head do.
+    """
     if len(mine) == len(theirs) == 1:
         sizes = [[x.numel for x in side[0].outputs[:1]] for side in (mine, theirs)]
         return mine[0].width == theirs[0].width or sizes[0] == sizes[1]
@@ -52,7 +55,7 @@ def _fits(mine: list[Record], theirs: list[Record]) -> bool:
 def _by_weights(
     plan: Plan, pairs: NamePairs, renamed: set[str], distrusted: Collection[str]
 ) -> tuple[Links, NamePairs]:
-    """The links of modules that hold the same weights, and the pairs of names that still stand.
+    """Returns the links of modules that hold the same weights, and the name pairs that still stand.
 
     Weights overrule a name only in favour of a module that has no namesake. So weights that were
     loaded into the wrong place are found as a bug, and not taken for another naming.
@@ -63,23 +66,23 @@ def _by_weights(
     mine = {name: x for name, x in mine.items() if name not in left_out}
     if not mine or theirs.keys() <= owners.keys():
         return {}, pairs
-    outlines = (
-        {name: weight.outline for name, x in side.items() if (weight := x.module.main_weight)}
+    weights = (
+        {name: weight.sampled_lines for name, x in side.items() if (weight := x.module.main_weight)}
         for side in (mine, theirs)
     )
-    twins = [(x.a, x.b) for x in find_twins(*outlines)]
-    agreed = {a[0] for a, b in twins if len(a) == len(b) == 1 and owners.get(b[0]) == a[0]}
-    twins = [
+    matches = [(x.a, x.b) for x in match_weights(*weights)]
+    agreed = {a[0] for a, b in matches if len(a) == len(b) == 1 and owners.get(b[0]) == a[0]}
+    matches = [
         (a, b)
-        for a, b in twins
+        for a, b in matches
         if agreed.isdisjoint(a) and _fits([mine[x] for x in a], [theirs[x] for x in b])
     ]
     # The order of calls decides among tied weights.
-    twins.sort(key=lambda twin: (mine[twin[0][0]].index, theirs[twin[1][0]].index))
+    matches.sort(key=lambda match: (mine[match[0][0]].index, theirs[match[1][0]].index))
     links, moved, taken, count = Links(), set[str](), set[str](), -1
     while count < len(moved):
         count = len(moved)
-        for a, b in twins:
+        for a, b in matches:
             is_free = all(x not in owners or owners[x] in moved or owners[x] in a for x in b)
             if is_free and moved.isdisjoint(a) and taken.isdisjoint(b):
                 moved.update(a)
@@ -93,9 +96,10 @@ def _by_weights(
 
 
 def _by_name(plan: Plan, pairs: NamePairs) -> Links:
-    """One model may share a module between places where the other has several.
+    """Links the calls of each pair of modules, in the order in which the calls start.
 
-    Those form one group, whose calls are paired in the order in which they start.
+    One model may share a module between places where the other has several. All of those modules
+    form one group, whose calls are counted together.
     """
     leaders: dict[tuple[int, str], tuple[int, str]] = {}
 
@@ -110,7 +114,7 @@ def _by_name(plan: Plan, pairs: NamePairs) -> Links:
     for side, name in list(leaders):
         groups[leader((side, name))][side].append(name)
 
-    def calls(run: Run, names: list[str]) -> list[Record]:
+    def calls(run: Run, names: list[str]) -> list[CallRecord]:
         return sorted((x for name in names for x in run.calls.get(name, ())), key=lambda x: x.index)
 
     links: Links = {}
@@ -124,19 +128,17 @@ def _by_name(plan: Plan, pairs: NamePairs) -> Links:
     return links
 
 
-def _inside(record: Record) -> Iterator[Record]:
+def _inside(record: CallRecord) -> Iterator[CallRecord]:
     for child in record.children:
         yield from (child, *_inside(child))
 
 
-def _adapter_around(layer: Record, paired: Container[Record]) -> Record | None:
-    """The caller, if it adds to this layer a branch that the other model lacks, as in LoRA."""
+def _adapter_around(layer: CallRecord, paired: Container[CallRecord]) -> CallRecord | None:
+    """Returns the layer's caller, if it adds a branch that the other model lacks, as LoRA does."""
     outer, source = layer.parent, source_of(layer)
-    if (
-        not (outer and outer.outputs and layer.outputs)
-        or outer in paired
-        or source != source_of(outer)
-    ):
+    if not outer or outer in paired or source != source_of(outer):
+        return None
+    if not (outer.outputs and layer.outputs):
         return None
     others = [x for x in _inside(outer) if x is not layer]
     has_branch = any(x.module.main_weight and source_of(x) == source for x in others)
@@ -145,11 +147,9 @@ def _adapter_around(layer: Record, paired: Container[Record]) -> Record | None:
 
 
 def _merge_adapters(plan: Plan) -> Plan:
-    """A plain layer stands for the whole adapter, whether or not it has been merged."""
-    links, paired = (
-        dict(plan.links),
-        {*plan.taken, *(x for x in plan.port.records if x.key in plan.links)},
-    )
+    """Links a plain layer with the other model's whole adapter, whether or not it was merged."""
+    links = dict(plan.links)
+    paired = {*plan.taken, *(x for x in plan.port.records if x.key in plan.links)}
     for record in plan.port.records:
         if (link := plan.links.get(record.key)) and record.module.main_weight:
             outer = _adapter_around(record, paired)
@@ -162,7 +162,7 @@ def _merge_adapters(plan: Plan) -> Plan:
 
 
 def _fold_batch_norms(plan: Plan) -> Plan:
-    """A batch norm that the port lacks is part of the layer before it, if that has changed."""
+    """Adds a batch norm that the port lacks to the link of the layer before, if that differs."""
     links, taken = dict(plan.links), plan.taken
     for record in plan.port.records:
         link, weight = links.get(record.key), record.module.main_weight
@@ -183,7 +183,11 @@ def _fold_batch_norms(plan: Plan) -> Plan:
 
 
 def pair(port: Run, reference: Run, rename: Rename, distrusted: Collection[str] = ()) -> Plan:
-    """The weights of the port's `distrusted` modules play no part."""
+    """Returns the plan that links the port's calls to the reference's that they stand for.
+
+    The two models themselves are always linked, and other calls may stay unlinked. The weights of
+    the port's `distrusted` modules play no part. It runs no model.
+    """
     declined = frozenset(
         x.name for name, x in port.modules.items() if name and rename(name) is None
     )
@@ -192,11 +196,11 @@ def pair(port: Run, reference: Run, rename: Rename, distrusted: Collection[str] 
     plan = replace(plan, namesakes=dict(pairs)).adding(links | _by_name(plan, pairs))
     plan = _fold_batch_norms(_merge_adapters(pair_layers_by_order(plan, distrusted)))
     plan = pair_rest_by_order(plan)
-    return plan.adding(with_turns(plan))
+    return plan.adding(with_rotary_spans(plan))
 
 
-def out_of_order(plan: Plan) -> list[Record]:
-    """The port's calls that were paired by content, with calls that come in another order."""
+def out_of_order(plan: Plan) -> list[CallRecord]:
+    """Lists the port's layers, not paired by name, whose counterparts run in another order."""
     calls = [
         (record, (other.index, link.piece or (0, 0)))
         for record in plan.port.records

@@ -1,4 +1,4 @@
-"""What the outlines of weights say about a link. A recording has no more of a matrix."""
+"""What the sampled lines of weights say about a link. A recording has no more of a matrix."""
 
 import itertools
 import math
@@ -10,16 +10,17 @@ import torch
 from ..._core.precision import precision_of
 from ..._weights.layouts import nearest_rotary
 from ..._weights.sketches import across, sample_of
-from ..trace.run import OwnWeight, Record
-from .plan import Link, Links, Plan, Turn
+from ..trace.run import CallRecord, WeightRecord
+from .plan import Link, Links, Plan, RotarySpan
 
 Samples = tuple[torch.Tensor, torch.Tensor]  # of the port and the reference, a row for each slice
 
 
 def _ways(
-    mine: OwnWeight, theirs: Sequence[OwnWeight], link: Link, may_transpose: bool = True
+    mine: WeightRecord, theirs: Sequence[WeightRecord], link: Link, may_transpose: bool = True
 ) -> Iterator[Samples]:
-    own, others = mine.outline, [x.outline for x in theirs]
+    """Yields the lines of the port's weight and of the reference's, in each layout that may fit."""
+    own, others = mine.sampled_lines, [x.sampled_lines for x in theirs]
     if link.is_plain and own.shape == others[0].shape and own.lines and others[0].lines:
         dims = [dim for dim, x in enumerate(own.lines) if x.shape[1] == own.lines[0].shape[1]]
         a, b = (torch.cat([side.lines[dim] for dim in dims]) for side in (own, others[0]))
@@ -27,9 +28,8 @@ def _ways(
         if len(own.shape) == 2 and may_transpose:
             yield own.lines[0], others[0].lines[1]
         return
-    for dim, other in itertools.product(
-        range(len(own.lines)), range(min(len(x.lines) for x in others))
-    ):
+    their_dims = range(min(len(x.lines) for x in others))
+    for dim, other in itertools.product(range(len(own.lines)), their_dims):
         lines = [x.lines[other] for x in others]
         is_alike = all(across(x.shape, other) == across(own.shape, dim) for x in others)
         if is_alike and link.can_join(lines, 0):
@@ -37,35 +37,39 @@ def _ways(
 
 
 def sampled(
-    mine: OwnWeight, theirs: Sequence[OwnWeight], link: Link, may_transpose: bool = True
+    mine: WeightRecord, theirs: Sequence[WeightRecord], link: Link, may_transpose: bool = True
 ) -> Samples | None:
-    """In the layout that fits best."""
+    """Returns the lines of both sides in the layout that fits best, or None if none fits."""
     ways = [(a, b) for a, b in _ways(mine, theirs, link, may_transpose) if a.shape == b.shape]
     return min(ways, key=lambda way: float(torch.dist(*way) / way[0].numel() ** 0.5), default=None)
 
 
-def _main_weights(link: Link) -> list[OwnWeight]:
-    """Of each counterpart, or of none."""
+def _main_weights(link: Link) -> list[WeightRecord]:
+    """Lists the main weight of each of the link's calls. It is empty if one of them has none."""
     weights = [weight for x in link.records if (weight := x.module.main_weight)]
     return weights if len(weights) == len(link.records) else []
 
 
-def weight_distance(record: Record, link: Link) -> float:
-    """The relative L2 error of the samples of a call's main weight."""
+def weight_distance(record: CallRecord, link: Link) -> float:
+    """Gives the relative L2 error of the samples of a call's main weight, or infinity for none."""
     mine, theirs = record.module.main_weight, _main_weights(link)
     if not (mine and theirs and (found := sampled(mine, theirs, link))):
         return math.inf
     return float(torch.dist(*found)) / max(float(found[1].norm()), 1e-30)
 
 
-def weights_differ(record: Record, link: Link) -> bool:
+def weights_differ(record: CallRecord, link: Link) -> bool:
+    """Tells whether the samples of the main weights are more than one rounding apart."""
     weights = (x.module.main_weight for x in (record, *link.records))
     step = precision_of(torch.float32, *(x.dtype for x in weights if x)).eps
     return weight_distance(record, link) > step
 
 
-def _turns(record: Record, link: Link) -> Iterator[tuple[Turn, int]]:
-    """Each with the number of projections that it stands for."""
+def _rotary_spans(record: CallRecord, link: Link) -> Iterator[tuple[RotarySpan, int]]:
+    """Yields the spans of a weight that are permuted for RoPE.
+
+    With each comes the number of projections that it holds, which is 2 for fused queries and keys.
+    """
     mine, theirs = record.module.main_weight, _main_weights(link)
     if not (mine and len(mine.shape) == 2 and theirs and weights_differ(record, link)):
         return
@@ -81,20 +85,23 @@ def _turns(record: Record, link: Link) -> Iterator[tuple[Turn, int]]:
         for start, length, count in spans if a.shape == b.shape else ():
             sample = sample_of(b[start : start + length])
             distance, rotary = nearest_rotary(a[start : start + length], sample)
-            if rotary and distance <= sample.reach():
-                yield Turn(start, length, rotary), count
+            if rotary and distance <= sample.copy_radius():
+                yield RotarySpan(start, length, rotary), count
 
 
-def with_turns(plan: Plan) -> Links:
-    """The links of queries and keys that are permuted alike. One of the two alone is a bug."""
-    found = defaultdict[object, list[tuple[Record, Turn, int]]](list)
+def with_rotary_spans(plan: Plan) -> Links:
+    """Returns the links of queries and keys that are permuted alike, with their spans added.
+
+    If only one of the two is permuted, that is a bug, and its link stays as it is.
+    """
+    found = defaultdict[object, list[tuple[CallRecord, RotarySpan, int]]](list)
     for record in plan.port.records:
         if (link := plan.links.get(record.key)) and not link.folded:
-            for turn, count in _turns(record, link):
-                found[record.parent, turn.rotary].append((record, turn, count))
+            for span, count in _rotary_spans(record, link):
+                found[record.parent, span.rotary].append((record, span, count))
     links: Links = {}
     for group in found.values():
-        for record, turn, _ in group if sum(count for *_, count in group) == 2 else ():
+        for record, span, _ in group if sum(count for *_, count in group) == 2 else ():
             link = links.get(record.key, plan.links[record.key])
-            links[record.key] = link._replace(turns=(*link.turns, turn))
+            links[record.key] = link._replace(rotary_spans=(*link.rotary_spans, span))
     return links

@@ -13,25 +13,27 @@ from ..._core.tolerance import Tolerance
 from ..._weights.layouts import layout_between
 from ..._weights.sketches import sample_of
 from ..names import NUMBER, family, numbered_like
-from ..tensors import Comparands, cast, computes, operands
-from ..trace.run import ROOT, Key, OwnWeight, Run
+from ..tensors import Comparands, cast, has_floats, operands
+from ..trace.run import ROOT, Key, Run, WeightRecord
 from ..trace.widening import ExactWeight
 from .plan import Link, Plan
 from .samples import sampled
 
 # Makes the port's tensor out of one for each counterpart.
 Arrangement = Callable[[list[torch.Tensor]], torch.Tensor]
-Named = dict[str, OwnWeight]
+Named = dict[str, WeightRecord]
 
 
 @dataclass(eq=False)
 class WeightPair:
+    """A parameter or buffer of the port, `mine`, and the reference's that it is made from."""
+
     plan: Plan
     link: Link  # which says how the counterparts are joined
     module: str  # the innermost paired one around it
     name: str
-    mine: OwnWeight
-    theirs: list[OwnWeight]
+    mine: WeightRecord
+    theirs: list[WeightRecord]
     their_names: list[str]
     is_same_class: bool
     has_adapter: bool  # a matrix beside it has no counterpart, and may have been merged into it
@@ -42,6 +44,7 @@ class WeightPair:
     def _ways(
         self, actual: torch.Tensor, theirs: list[torch.Tensor]
     ) -> Iterator[tuple[Arrangement, bool]]:
+        """Yields each arrangement that gives the shape of `actual`, as `arrangement` returns it."""
         for dim in (0,) if self.link.is_plain else (0, 1):
             if not self.link.can_join(theirs, dim):
                 continue
@@ -59,7 +62,10 @@ class WeightPair:
 
     @functools.cached_property
     def arrangement(self) -> tuple[Arrangement, bool] | None:
-        """The nearest, and whether it transposes what had the port's shape. None for samples."""
+        """The arrangement that comes nearest, and whether it transposes what had the right shape.
+
+        It is None if no arrangement fits, or if a side has only samples.
+        """
         actual, theirs = self.mine.values, self._their_values()
         if actual is None or self.is_sampled:
             return None
@@ -70,17 +76,22 @@ class WeightPair:
 
     @property
     def is_restated(self) -> bool:
-        """Whether its module, or one like it that ran, does another share of the work."""
+        """Whether its module, or one of its family that ran, does another share of the work."""
         if self.module in self.plan.port.calls:
             return self.module in self.plan.restated
         return family(self.module) in map(family, self.plan.restated)
 
     @property
     def is_sampled(self) -> bool:
+        """Whether a recording holds only some lines of the reference's weight."""
         return any(x.values is None for x in self.theirs)
 
     def comparands(self, may_transpose: bool = True) -> Comparands | None:
-        """None if the shapes do not fit, or if only one side is quantized."""
+        """Pairs the values, or the samples, in the port's layout.
+
+        It returns None if the shapes do not fit, or if the dtypes differ and one is quantized.
+        Without `may_transpose`, a square weight stays as it is, if both modules are of one class.
+        """
         dtypes = self.mine.dtype, self.theirs[0].dtype
         is_quantized = any(x.itemsize == 1 or not x.is_floating_point for x in dtypes)
         if is_quantized and dtypes[0] != dtypes[1]:
@@ -97,10 +108,13 @@ class WeightPair:
         return operands(actual, arranged(theirs))
 
     def dtype(self, pair: Comparands) -> torch.dtype:
-        """A weight in float32 may have been in the model's 16-bit dtype on its way."""
+        """Gives the dtype whose rounding may separate the two.
+
+        A weight in float32 may have been in the model's 16-bit dtype on its way.
+        """
         dtype = coarsest(self.mine.dtype, *(x.dtype for x in self.theirs))
         narrow = self.plan.precision
-        if is_16_bit(narrow) and dtype.itemsize > 2 and computes(pair.actual):
+        if is_16_bit(narrow) and dtype.itemsize > 2 and has_floats(pair.actual):
             return narrow if any(_has_values(cast(x, narrow), x) for x in pair[:2]) else dtype
         return dtype
 
@@ -110,11 +124,12 @@ def _arranged(link: Link, dim: int, shape: torch.Size, layout: Any, tensors: Any
 
 
 def _has_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Tells whether the two tensors have exactly the same values."""
     return bool(Comparands(a, b, None).comparison(Tolerance(0.0, 0.0, True)))
 
 
 def _weights_of(run: Run, name: str, paired: Container[str]) -> Named:
-    """By their names within the module, with those of the modules inside that are not paired."""
+    """Gives a module's weights and those of its unpaired children, by their names within it."""
     found = dict(run.modules[name].weights)
     for child in (x for x in run.children[name] if run.modules[x].name not in paired):
         part = child.rpartition(".")[2]
@@ -123,7 +138,11 @@ def _weights_of(run: Run, name: str, paired: Container[str]) -> Named:
 
 
 def _partners(mine: Named, theirs: Named) -> dict[str, str]:
-    """By name. If as many are left on both sides, each with the only one of its rank or size."""
+    """Maps the names of one module's weights to those of its counterpart's.
+
+    Equal names pair first. If as many are then left on both sides, each pairs with the only one of
+    its rank or size.
+    """
     found = {name: name for name in mine if name in theirs}
     sides = [{name: x for name, x in side.items() if name not in found} for side in (mine, theirs)]
     marks = (lambda x: x.is_matrix), (lambda x: x.numel)
@@ -135,7 +154,11 @@ def _partners(mine: Named, theirs: Named) -> dict[str, str]:
 
 
 def _module_pairs(plan: Plan) -> dict[str, tuple[Link, Sequence[str]]]:
-    """Also those that never ran: like the ones of other numbers that did, or else by name."""
+    """Gives each paired module of the port its link and the names of its counterparts.
+
+    A module that never ran, such as an expert, pairs like one of its family that did, or else by
+    name.
+    """
     pairs: dict[str, tuple[Link, Sequence[str]]] = {
         name: (link, link.names) for (name, number), link in plan.links.items() if number == 0
     }
@@ -157,7 +180,11 @@ def _module_pairs(plan: Plan) -> dict[str, tuple[Link, Sequence[str]]]:
 
 
 class PairedWeights:
-    """All weights of both models, by the port's module that holds them."""
+    """The parameters and buffers of both models, matched under a plan.
+
+    `pairs` has those with a counterpart. `lone` has the names of the others, by the port's module
+    and then under "port" or "reference".
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.pairs: list[WeightPair] = []
@@ -171,6 +198,7 @@ class PairedWeights:
                 self._add(link, name, _weights_of(plan.port, name, mine), others)
 
     def _add(self, link: Link, module: str, mine: Named, theirs: dict[str, Named]) -> None:
+        """Pairs the weights of one module of the port with those of each of its counterparts."""
         plan, partners = self._plan, {x: _partners(mine, side) for x, side in theirs.items()}
         common = [x for x in mine if all(x in found for found in partners.values())]
         lone = [("port", module, x, weight) for x, weight in mine.items() if x not in common]
@@ -193,17 +221,20 @@ class PairedWeights:
                 self.pairs.append(WeightPair(plan, link, module, *facts))
 
     def counterparts(self, key: Key) -> tuple[str, ...]:
-        """Of a call, or of a module that never ran."""
+        """Gives the reference's names for a call, or for a module that never ran."""
         if link := self._plan.links.get(key):
             return link.names
         return tuple(self._modules[key[0]][1]) if key[0] in self._modules else ()
 
     def exact(self) -> tuple[list[ExactWeight], list[ExactWeight]]:
-        """Of each model, the weights that differ by nothing but the rounding to 16 bits."""
+        """Lists, for the port and then the reference, the weights that only rounding separates.
+
+        Each comes with the reference's values, which a run in float32 uses in its place.
+        """
         mine, theirs = [], []
         for weight in self.pairs:
             own, pair = weight.mine.source, weight.comparands()
-            if not (pair and isinstance(own, torch.Tensor) and computes(own)):
+            if not (pair and isinstance(own, torch.Tensor) and has_floats(own)):
                 continue
             dtype = weight.dtype(pair)
             if weight.is_sampled:  # the reference's values are known only if they are the port's

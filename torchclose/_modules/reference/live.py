@@ -24,10 +24,10 @@ from ..._core.judge.layers import (
 )
 from ..._core.precision import precision_of
 from ..._running.noise import RoundingNoise
-from ..tensors import cast, computes, is_same, operands
+from ..tensors import cast, has_floats, is_same, operands
 from ..trace.leaves import Path, TensorLeaf, paired
-from ..trace.recorder import Recorder
-from ..trace.run import ROOT, Key, Run, Slot
+from ..trace.recorder import TensorRecorder
+from ..trace.run import ROOT, Key, LeafRecord, Run
 from ..trace.runner import OwnResults, Runner
 from ..trace.tracer import Call, Change, Substitution
 
@@ -35,9 +35,11 @@ Noise = Mapping[tuple[Key, Path], Error]
 
 
 class ReferenceRun(NamedTuple):
+    """All that a port is compared with, whether it comes from a model or from a recording."""
+
     run: Run
-    returned: list[Slot]  # by a run without hooks
-    written: list[Slot]  # by that run, to its arguments and its state
+    returned: list[LeafRecord]  # by a run without hooks
+    written: list[LeafRecord]  # by that run, to its arguments and its state
     # For a dtype: how far rounding to it moves each output of each call, all else being right,
     noise: Callable[[torch.dtype], Noise]
     # and how far an error of one rounding in every call moves the model's own results.
@@ -45,7 +47,10 @@ class ReferenceRun(NamedTuple):
 
 
 def noise_between(moved: torch.Tensor, before: torch.Tensor) -> Error:
-    """It is finite, so that JSON can hold it. An overflow excuses nothing."""
+    """Measures how far a noisy run has moved a tensor.
+
+    An infinite error counts as 0: an overflow excuses nothing, and JSON could not hold it.
+    """
     error = operands(moved, before).error() if moved.shape == before.shape else Error()
     return Error(*(x if x < math.inf else 0.0 for x in (error.whole, error.part)))
 
@@ -70,8 +75,8 @@ class NoisyRun(Substitution):
         self._moved = weakref.WeakSet[torch.UntypedStorage]()
 
     def moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        """By up to one rounding."""
-        if not computes(tensor):
+        """Moves each value at random by up to one rounding. Integers stay as they are."""
+        if not has_floats(tensor):
             return tensor
         eps = max(self._eps, precision_of(self.computing_dtype(tensor.dtype)).eps)
         moved = self._source.moved(tensor.detach(), eps / self._size)
@@ -81,14 +86,14 @@ class NoisyRun(Substitution):
         # For the code between modules. An input that all layers share is moved only once, and
         # the model's own are the same for both models.
         for _, tensor, _ in call.inputs:
-            if computes(tensor) and tensor.untyped_storage() not in self._moved:
+            if has_floats(tensor) and tensor.untyped_storage() not in self._moved:
                 self._moved.add(tensor.untyped_storage())
                 if self.stack:
                     self.overwrite(tensor, self.moved(tensor))
         super().on_start(call)
 
     def _ties(self, output: torch.Tensor, leaves: list[TensorLeaf]) -> Error:
-        """For indices that come with their values, of which one run swaps too few to tell."""
+        """Gives the noise of a top-k's indices, of which one run swaps too few to measure it."""
         values = [x.tensor for x in leaves if x.is_readable and x.tensor.is_floating_point()]
         is_index = is_integer(output.dtype) and output.dtype != torch.bool
         return Error(
@@ -106,19 +111,24 @@ class NoisyRun(Substitution):
                 noise = largest([noise.times(RIGHT_SHARE_OF_RUN), self._ties(now.tensor, leaves)])
             self.noise[call.key, before.path] = noise
             if now.tensor.shape == before.tensor.shape:
-                is_real = computes(before.tensor) and before.tensor.itemsize > self._dtype.itemsize
-                values = cast(before.tensor, self._dtype) if is_real else before.tensor
+                values = before.tensor
+                if has_floats(values) and values.itemsize > self._dtype.itemsize:
+                    values = cast(values, self._dtype)
                 changes.append(Change(now, values))
         return self.substituted(call, output, changes)
 
 
 def _but_for_outer_products(noisy: Any, func: Any, args: Any, kwargs: Any) -> Any:
-    """A product with no sum, as of RoPE's positions and frequencies, needs no narrower dtype."""
+    """Runs an operator with noise, unless it is a matrix product that sums nothing.
+
+    Such a product, as of RoPE's positions and frequencies, needs no narrower dtype.
+    """
     is_product = func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
     return func(*args) if is_product and args[0].shape[-1] == 1 else noisy(func, args, kwargs)
 
 
 def _runs_for_drift(run: Run) -> int:
+    """Gives the number of noisy runs: several if the model makes choices, or returns few values."""
     chooses = any(
         any(is_integer(x.dtype) and x.kind == "item" for x in record.outputs)
         and any(x.dtype.is_floating_point for x in record.inputs)
@@ -131,13 +141,18 @@ def _runs_for_drift(run: Run) -> int:
 def run_reference(
     runner: Runner, alone: OwnResults, handed_on: Container[Key] = ()
 ) -> ReferenceRun:
-    recorder = Recorder(runner, handed_on)
+    """Records one run of the reference, whose results without hooks are `alone`.
+
+    The noise and the drift of the result run the model again, once for each dtype that is asked
+    for, so the runner must still be usable then. `handed_on` is described at `TensorRecorder`.
+    """
+    recorder = TensorRecorder(runner, handed_on)
     held = runner.trace(recorder, "recording the reference")
     run, written = recorder.run, recorder.values(held if recorder.wide else alone.written)
     traced = {x.path: x for x in run.records[0].outputs if x.is_readable}
 
-    def kept(leaf: TensorLeaf) -> Slot:
-        """Without a second copy of what the run with hooks returned too."""
+    def kept(leaf: TensorLeaf) -> LeafRecord:
+        """Records a result, without a second copy of what the run with hooks returned too."""
         slot = traced.get(leaf.path) if leaf.is_readable else None
         is_known = slot and is_same(leaf.tensor, run.leaves([slot])[0].tensor)
         return slot if slot and is_known else recorder.values([leaf])[0]

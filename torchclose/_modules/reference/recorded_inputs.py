@@ -14,7 +14,7 @@ from ..._core.judge.layers import coarsest
 from ..._core.text import printable
 from ..._core.tolerance import Tolerance
 from ..._core.trees import Walk, is_tensor_like
-from ..tensors import cast, computes
+from ..tensors import cast, has_floats
 from ..trace.inputs import Inputs
 from ..trace.leaves import Path, model_leaves, own_numbers, path_text, plain_path
 
@@ -33,7 +33,10 @@ def _description(value: Any) -> torch.Tensor | str:
 
 
 def described(inputs: Inputs) -> Described:
-    """An object counts by its tensors and numbers."""
+    """Gives each leaf of the arguments by its path, as a tensor on the host or as text.
+
+    An object counts by its tensors and numbers.
+    """
     tree = {"args": inputs[0], "kwargs": inputs[1]}
     walk = Walk(tree, "`args` and `kwargs`", lambda x: isinstance(x, nn.Module))
     found: Described = {}
@@ -52,10 +55,12 @@ def _shown(value: torch.Tensor | str | None) -> str:
 
 
 def _difference(given: torch.Tensor | str | None, recorded: torch.Tensor | str | None) -> str:
+    """Words how an input differs from the recorded one, or returns "". None is a missing input."""
     if not (isinstance(given, torch.Tensor) and isinstance(recorded, torch.Tensor)):
         is_same = isinstance(given, str) and isinstance(recorded, str) and given == recorded
     elif is_same := given.shape == recorded.shape:
-        if computes(given) and computes(recorded):  # a port's inputs may already be in its dtype
+        # A port's inputs may already be in its dtype.
+        if has_floats(given) and has_floats(recorded):
             dtype = coarsest(given.dtype, recorded.dtype)
             given, recorded = cast(given, dtype), cast(recorded, dtype)
         found = compare_under(given, recorded, Tolerance(0.0, 0.0, True))
@@ -69,6 +74,7 @@ def _difference(given: torch.Tensor | str | None, recorded: torch.Tensor | str |
 
 
 def check_inputs(inputs: Inputs, recorded: Mapping[Path, torch.Tensor | str], name: str) -> None:
+    """Raises ValueError unless `inputs` are those that the recording `name` was made with."""
     given = described(inputs)
     for path in {**recorded, **given}:
         if text := _difference(given.get(path), recorded.get(path)):

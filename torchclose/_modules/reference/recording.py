@@ -1,4 +1,4 @@
-"""A reference in a file. docs/porting.md describes the format, which every release must read."""
+"""A reference in a file. The manual describes the format, which every release must read."""
 
 import ctypes
 import json
@@ -17,9 +17,9 @@ from ..._core.judge.layers import Error
 from ..._core.precision import precision_of
 from ..._core.text import printable
 from ..._running.state import State
-from ..._weights.sketches import Outline
+from ..._weights.sketches import SampledLines
 from ..trace.inputs import Inputs
-from ..trace.run import Module, OwnWeight, Record, Run, Slot
+from ..trace.run import CallRecord, LeafRecord, ModuleRecord, Run, WeightRecord
 from .live import Noise, ReferenceRun
 from .recorded_inputs import Described, check_inputs, described
 
@@ -47,7 +47,7 @@ def _checksum(stored: torch.Tensor) -> int:
 
 
 def _precisions(run: Run) -> list[torch.dtype]:
-    """Those in which a comparison with any port can count roundings."""
+    """Lists the dtypes in which a comparison with any port can count roundings."""
     finest = min(precision_of(record.precision).eps or 1.0 for record in run.records)
     if finest == 1.0:  # only integers
         return []
@@ -55,6 +55,8 @@ def _precisions(run: Run) -> list[torch.dtype]:
 
 
 class _RecordingWriter:
+    """Turns a reference into the manifest, and gathers in `tensors` what the manifest names."""
+
     def __init__(self, reference: ReferenceRun) -> None:
         self._reference, self._run = reference, reference.run
         self._indices = {record.key: record.index for record in self._run.records}
@@ -64,23 +66,23 @@ class _RecordingWriter:
         self.tensors[name := f"{kind}.{len(self.tensors)}"] = tensor.clone()
         return {"tensor": name, "dtype": _name(tensor.dtype), "shape": list(tensor.shape)}
 
-    def _value(self, value: Slot) -> Json:
+    def _value(self, value: LeafRecord) -> Json:
         name = None
         if value.tensor is not None:
             self.tensors[name := f"value.{value.tensor}"] = self._run.read(value.tensor)
         form = {"tensor": name, "dtype": _name(value.dtype), "shape": value.shape}
         return {"path": value.path, "kind": value.kind, **form}
 
-    def _weight(self, weight: OwnWeight) -> Json:
+    def _weight(self, weight: WeightRecord) -> Json:
         return {
             "dtype": _name(weight.dtype),
             "shape": weight.shape,
             "is_parameter": weight.is_parameter,
             "is_used": weight.is_used,
-            "lines": [self._stored("lines", lines) for lines in weight.outline.lines],
+            "lines": [self._stored("lines", lines) for lines in weight.sampled_lines.lines],
         }
 
-    def _module(self, module: Module, names: list[str]) -> Json:
+    def _module(self, module: ModuleRecord, names: list[str]) -> Json:
         return {
             "names": names,
             "class": module.kind,
@@ -90,7 +92,7 @@ class _RecordingWriter:
             "weights": {name: self._weight(weight) for name, weight in module.weights.items()},
         }
 
-    def _call(self, record: Record) -> Json:
+    def _call(self, record: CallRecord) -> Json:
         return {
             "module": record.module.name,
             "caller": record.parent.index if record.parent else None,
@@ -109,7 +111,8 @@ class _RecordingWriter:
         }
 
     def manifest(self, inputs: Described) -> Json:
-        names: dict[Module, list[str]] = {}
+        """Describes the whole run as JSON data. Measuring its noise runs the model again."""
+        names: dict[ModuleRecord, list[str]] = {}
         for name, module in self._run.modules.items():
             names.setdefault(module, []).append(name)
         return {
@@ -127,13 +130,17 @@ class _RecordingWriter:
 
 
 def is_recording(file: BinaryIO) -> bool:
-    """Also one that is damaged or of another version, since the cure is to record it again."""
+    """Tells whether the file is a recording, and so may be replaced.
+
+    One that is damaged or of another version counts too, since the cure is to record it again.
+    """
     length = int.from_bytes(file.read(8), "little")
     header = file.read(length) if length <= _LONGEST_HEADER else b""
     return re.search(rf'"format": ?"{re.escape(FORMAT)}"'.encode(), header) is not None
 
 
 def write_recording(destination: Destination, reference: ReferenceRun, inputs: Inputs) -> None:
+    """Measures the reference's noise, and writes the whole file or raises OSError."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -153,6 +160,8 @@ def write_recording(destination: Destination, reference: ReferenceRun, inputs: I
 
 
 class Unusable(ValueError):
+    """The file is no recording, or is one that this release cannot read."""
+
     def __init__(self, path: Path, got: str) -> None:
         super().__init__(
             "torchclose: expected `expected` to be a recording that torchclose.record wrote, but "
@@ -161,7 +170,10 @@ class Unusable(ValueError):
 
 
 class _RecordingReader:
-    """It stays open until `state` is restored, so a newer file of the same name changes nothing."""
+    """An open recording, whose tensors are read when they are needed.
+
+    It stays open until `state` is restored, so a newer file of the same name changes nothing.
+    """
 
     def __init__(self, state: State, path: Path) -> None:
         from safetensors import SafetensorError, safe_open
@@ -185,6 +197,7 @@ class _RecordingReader:
         return Unusable(self._path, f"is damaged: {how}. Record it again.")
 
     def manifest(self) -> str:
+        """Returns the text of the manifest, once its format, version and checksum are checked."""
         metadata = self._file.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise Unusable(self._path, "is another kind of safetensors file, such as a checkpoint")
@@ -215,34 +228,35 @@ class _RecordingReader:
         stored = self._stored(name)
         return stored.view(dtype) if len(stored) else stored.to(dtype)
 
-    def _value(self, entry: Json) -> Slot:
+    def _value(self, entry: Json) -> LeafRecord:
         shape, dtype, number = tuple(entry["shape"]), self._dtype(entry["dtype"]), None
         if (name := entry["tensor"]) is not None:
             if self._sizes[name] != math.prod(shape) * dtype.itemsize or min(shape, default=0) < 0:
                 raise self.damaged(f"the tensor {name!r} has the wrong size")
             number = self._numbers.setdefault((name, dtype), len(self._tensors))
             self._tensors[number : number + 1] = [(name, dtype)]
-        return Slot(tuple(entry.get("path", ())), entry.get("kind", "item"), shape, dtype, number)
+        path, kind = tuple(entry.get("path", ())), entry.get("kind", "item")
+        return LeafRecord(path, kind, shape, dtype, number)
 
-    def _tensor(self, value: Slot) -> torch.Tensor:
+    def _tensor(self, value: LeafRecord) -> torch.Tensor:
         assert value.tensor is not None
         return self._read(value.tensor).view(value.shape)
 
-    def _weight(self, entry: Json) -> OwnWeight:
+    def _weight(self, entry: Json) -> WeightRecord:
         shape, lines = tuple(entry["shape"]), [self._value(x) for x in entry["lines"]]
 
-        def outline() -> Outline:
-            return Outline(shape, tuple(map(self._tensor, lines)))
+        def sampled_lines() -> SampledLines:
+            return SampledLines(shape, tuple(map(self._tensor, lines)))
 
-        facts = entry["is_parameter"], outline if lines else None, entry.get("is_used", False)
-        return OwnWeight(shape, self._dtype(entry["dtype"]), *facts)
+        facts = entry["is_parameter"], sampled_lines if lines else None, entry.get("is_used", False)
+        return WeightRecord(shape, self._dtype(entry["dtype"]), *facts)
 
     def _run(self, manifest: Json) -> Run:
         run, numbers = Run({}, [], self._read), dict[str, int]()
         for entry in manifest["modules"]:
             weights = {name: self._weight(x) for name, x in entry["weights"].items()}
             facts = entry["class"], weights, entry["training"], entry["is_idle"]
-            module = Module(entry["names"][0], *facts, dict(entry.get("settings", {})))
+            module = ModuleRecord(entry["names"][0], *facts, dict(entry.get("settings", {})))
             run.modules.update(dict.fromkeys(entry["names"], module))
         for index, entry in enumerate(manifest["calls"]):
             module = run.modules[entry["module"]]
@@ -250,9 +264,10 @@ class _RecordingReader:
             parent = run.records[entry["caller"]] if index else None
             inputs, outputs = ([*map(self._value, entry[x])] for x in ("inputs", "outputs"))
             precision = self._dtype(entry["precision"])
-            run.records.append(Record(module, number, index, parent, precision, inputs, outputs))
+            record = CallRecord(module, number, index, parent, precision, inputs, outputs)
+            run.records.append(record)
             if parent:
-                parent.children.append(run.records[-1])
+                parent.children.append(record)
         return run
 
     def _noise(self, run: Run, tables: Json) -> Callable[[torch.dtype], Noise]:
@@ -266,6 +281,7 @@ class _RecordingReader:
         return lambda dtype: found.get(dtype, {})
 
     def reference(self, manifest: Json) -> tuple[ReferenceRun, Described]:
+        """Checks the checksum of every tensor, and returns the run with its recorded inputs."""
         for name, expected in manifest["crc32"].items():
             if _checksum(stored := self._stored(name)) != expected:
                 raise self.damaged(f"the tensor {name!r} does not match its checksum")
@@ -283,7 +299,10 @@ class _RecordingReader:
 
 
 def open_recording(state: State, path: Path, inputs: Inputs) -> ReferenceRun:
-    """It can be read until `state` is restored."""
+    """Opens a recording, which can be read until `state` is restored.
+
+    It raises ValueError if the file is unusable, or was recorded with other inputs.
+    """
     file = _RecordingReader(state, path)
     text = file.manifest()
     try:

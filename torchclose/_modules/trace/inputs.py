@@ -14,7 +14,7 @@ from ..._core.devices import device_for
 from ..._core.dtypes import is_integer
 from ..._core.trees import Path, Walk
 from ..._running.arguments import CallArguments
-from ..tensors import cast, computes, onto
+from ..tensors import cast, has_floats, onto
 from .widening import Float32Run
 
 Inputs = tuple[Sequence[Any], dict[str, Any]]
@@ -24,22 +24,22 @@ _R = TypeVar("_R")
 _MOST_TRIED_ALONE = 8
 
 
-class Form(NamedTuple):
+class InputForm(NamedTuple):
     """The arguments that stay on the host, and those that take the model's dtype."""
 
     on_host: frozenset[Path] = frozenset()
     cast: frozenset[Path] = frozenset()
 
 
-class Feeder:
+class InputCopier:
     """Finds the form in which a model takes the arguments, and makes copies in that form."""
 
     def __init__(self, model: nn.Module, arguments: CallArguments) -> None:
-        self._arguments, self._form = arguments, Form()
+        self._arguments, self._form = arguments, InputForm()
         self._roundings: dict[Path, torch.dtype] = {}  # that the other model insists on
         self._is_shared = False  # whether the other model gets the values that this one does
         tensors, weights = arguments.tensors, [*model.parameters(), *model.buffers()]
-        self._dtype = next((x.dtype for x in weights if computes(x)), None)
+        self._dtype = next((x.dtype for x in weights if has_floats(x)), None)
         home = device_for(*tensors.values())
         self._device = next((x.device for x in weights if x.dim()), device_for(*weights))
         self._device = self._device if weights else home
@@ -67,10 +67,11 @@ class Feeder:
         return copy.requires_grad_(self._arguments.tensors[path].requires_grad)
 
     def copies(self, is_wide: bool = False) -> dict[Path, torch.Tensor]:
+        """Makes new copies of the tensors, by their paths. `is_wide` is for a run in float32."""
         return self._arguments.copies(functools.partial(self._copy, is_wide))
 
-    def round_like(self, other: "Feeder") -> bool:
-        """From now on, gives the values that the other model gets. Returns whether any changed."""
+    def round_like(self, other: "InputCopier") -> bool:
+        """Rounds later copies as the other model's are cast, and tells whether that affects any."""
         tensors, dtype, self._is_shared = self._arguments.tensors, other._dtype, True
         paths = other._form.cast - (self._form.cast if dtype == self._dtype else frozenset())
         self._roundings = {
@@ -79,7 +80,10 @@ class Feeder:
         return bool(self._roundings)
 
     def _placements(self) -> Iterator[frozenset[Path]]:
-        """Where all arguments are on the host, nothing tells lengths from tokens but the model."""
+        """Yields the sets of small arguments to try leaving on the host, the empty set first.
+
+        Where all arguments are on the host, only the model can tell lengths from tokens.
+        """
         small = [
             path
             for path, x in self._moving.items()
@@ -89,6 +93,7 @@ class Feeder:
             yield from map(frozenset, itertools.combinations(small, count))
 
     def _castable(self) -> list[frozenset[Path]]:
+        """Groups the real arguments that are not in the model's dtype. A group is cast as one."""
         tensors = self._arguments.tensors.items()
         paths = [
             p for p, x in tensors if x.is_floating_point() and self._dtype not in (None, x.dtype)
@@ -97,15 +102,17 @@ class Feeder:
             return [frozenset([path]) for path in paths]
         return [frozenset(x) for _, x in itertools.groupby(paths, lambda path: path[0])]
 
-    def negotiate(self, run: Callable[[], _R]) -> _R:
-        """What `run` gives in a form that the model takes, with no cast that it can do without.
+    def run_in_accepted_form(self, run: Callable[[], _R]) -> _R:
+        """Calls `run` in one form after another, and keeps a working one that has no needless cast.
 
-        So a diffusion model in bfloat16 gets its latents in that, and its timesteps as they are.
+        Returns what `run` gave in that form. So a diffusion model in bfloat16 gets its latents in
+        that dtype, and its timesteps as they are. If no form works, it raises the error of the one
+        in which every argument is moved and cast.
         """
-        groups, errors = self._castable(), dict[Form, Exception]()
+        groups, errors = self._castable(), dict[InputForm, Exception]()
         everything = frozenset[Path]().union(*groups)
 
-        def attempt(form: Form) -> list[_R]:
+        def attempt(form: InputForm) -> list[_R]:
             kept, self._form = self._form, form
             try:
                 return [] if form in errors else [run()]
@@ -117,9 +124,9 @@ class Feeder:
                 self._form = kept if form in errors else form
 
         casts = [frozenset[Path](), everything, *(everything - group for group in groups)]
-        forms = itertools.starmap(Form, itertools.product(self._placements(), casts))
+        forms = itertools.starmap(InputForm, itertools.product(self._placements(), casts))
         if not (results := next(filter(None, map(attempt, forms)), [])):
-            raise errors[Form(cast=everything)]
+            raise errors[InputForm(cast=everything)]
         for group in groups:
             if group <= self._form.cast:
                 results = attempt(self._form._replace(cast=self._form.cast - group)) or results

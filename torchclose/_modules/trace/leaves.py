@@ -30,6 +30,8 @@ Kind = Literal["item", "held", "value", "detail"]
 
 
 class TensorLeaf(NamedTuple):
+    """A tensor among what a call takes or returns, with the path that leads to it."""
+
     path: Path
     tensor: torch.Tensor
     kind: Kind = "item"
@@ -40,7 +42,10 @@ class TensorLeaf(NamedTuple):
 
     @property
     def is_cache(self) -> bool:
-        """In a model's output: it lies in an object, has such a name, or in a tuple per layer."""
+        """Whether this output of a model is part of a cache, by its name or its place.
+
+        A cache lies deep in an object, or in a tuple for each layer.
+        """
         steps = self.path
         is_by_layer = len(steps) > 2 and all(isinstance(x, int) for x in steps[-2:])
         is_named = any(_CACHE_NAMES.search(str(x)) for x in steps)
@@ -48,12 +53,12 @@ class TensorLeaf(NamedTuple):
 
 
 def unreadable() -> torch.Tensor:
-    """Stands for something whose values cannot be compared."""
+    """Gives the tensor that stands for something whose values cannot be compared."""
     return torch.empty(0, device="meta")
 
 
 def plain_path(path: trees.Path) -> Path:
-    """One that JSON can hold, and in which a key equals the attribute of the same name."""
+    """Gives the path in a form that JSON can hold, where a key equals an attribute of its name."""
     return tuple(x if type(x) is int else str(x) if isinstance(x, str) else repr(x) for x in path)
 
 
@@ -66,13 +71,14 @@ def own_weights(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def is_long(value: Any) -> bool:
+    """Tells whether the value is a container with so many items that it is taken for a cache."""
     return isinstance(value, dict | list | tuple | deque) and len(value) > _MAX_ITEMS
 
 
 def input_leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[TensorLeaf], list[Any]]:
-    """The dense tensors, and the objects that were not entered.
+    """Returns the dense tensors among the arguments, and the other values, which are not entered.
 
-    Every layer may be handed the whole cache, so entering those would take quadratic time.
+    Every layer may be handed the whole cache, so entering objects would take quadratic time.
     """
     arguments = dict[int | str, Any]([*enumerate(args), *kwargs.items()])
 
@@ -90,13 +96,14 @@ def input_leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Tens
 
 
 def _digest(value: Any) -> torch.Tensor:
+    """Hashes a text or an enum to an integer tensor, so that it compares like any other leaf."""
     text = value.name if isinstance(value, Enum) else repr(value)
     digest = hashlib.sha256(text.encode(errors="replace")).digest()
     return torch.tensor(int.from_bytes(digest[:7], "little"), device=HOST)
 
 
 def _as_values(value: Any) -> torch.Tensor:
-    """An array or a number."""
+    """Copies an array or a number into a tensor, or gives `unreadable()`."""
     try:
         if is_array(value):
             return as_tensor(value).clone()
@@ -109,6 +116,7 @@ def _as_values(value: Any) -> torch.Tensor:
 
 
 def own_numbers(value: Any) -> dict[str, Number]:
+    """Gives the attributes of an object that are numbers."""
     attributes = {} if callable(value) else getattr(value, "__dict__", {})
     return {name: x for name, x in attributes.items() if isinstance(x, Number)}
 
@@ -126,7 +134,7 @@ def _dense(tensor: Any) -> torch.Tensor:
 
 
 def output_leaves(output: Any, is_cache: Callable[[Any], bool]) -> list[TensorLeaf]:
-    """Those of a module inside a model."""
+    """Lists the tensors, arrays and numbers that an inner module returns, but for its caches."""
     leaves = []
     for path, value, is_held in trees.Walk(output, "outputs", is_cache).leaves:
         if isinstance(value, torch.Tensor) and not is_cache(value):
@@ -137,7 +145,7 @@ def output_leaves(output: Any, is_cache: Callable[[Any], bool]) -> list[TensorLe
 
 
 def model_leaves(output: Any) -> list[TensorLeaf]:
-    """All that a model returns. What cannot be read is there too, so that it can be named."""
+    """Lists all that a model returns. What cannot be read is there too, so that it can be named."""
     walk, leaves = trees.Walk(output, "outputs"), []
     for steps, value, is_held in walk.leaves:
         path = plain_path(steps)
@@ -162,7 +170,11 @@ def model_leaves(output: Any) -> list[TensorLeaf]:
 def paired(
     mine: Sequence[TensorLeaf], theirs: Sequence[TensorLeaf]
 ) -> list[tuple[TensorLeaf, TensorLeaf]]:
-    """By path. If they have none in common, as a tuple and a dict, by shape and order."""
+    """Pairs the readable leaves of the port and the reference by their paths.
+
+    If they have no path in common, as a tuple and a dict have none, they pair by shape and order.
+    Failing that too, the first of each side pair.
+    """
     mine, theirs = ([x for x in side if x.is_readable] for side in (mine, theirs))
     by_path = {leaf.path: leaf for leaf in theirs}
     common = [(leaf, by_path[leaf.path]) for leaf in mine if leaf.path in by_path]
@@ -176,10 +188,11 @@ def paired(
     return (pairs or list(zip(mine[:1], theirs[:1], strict=False))) + common
 
 
-def with_tensors(
-    tree: Any, new: dict[int, torch.Tensor], is_cache: Callable[[Any], bool] = is_long
-) -> Any:
-    """`tree` with other items, given by the id of the old ones. Its objects stay the same ones."""
+def with_tensors(tree: Any, new: dict[int, torch.Tensor], is_cache: Callable[[Any], bool]) -> Any:
+    """Rebuilds `tree` with the `new` tensors, which are given by the id of those they replace.
+
+    Only containers are rebuilt. Objects, modules and caches stay the same ones.
+    """
 
     def is_object(value: Any) -> bool:
         return isinstance(value, nn.Module) or is_cache(value) or trees.items_of(value) is None

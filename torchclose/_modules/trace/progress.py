@@ -12,6 +12,8 @@ _ERASE = "\r\x1b[K"
 
 @dataclass
 class Progress:
+    """The line to show. A run sets `text`, and a thread prints it."""
+
     task: str
     text: str = ""
 
@@ -31,7 +33,10 @@ def _stop(thread: threading.Thread, done: threading.Event) -> None:
 
 
 def shown_progress(state: State, task: str) -> Progress:
-    """Until `state` is restored. A thread shows it, since a run without hooks cannot."""
+    """Shows progress on a terminal until `state` is restored, if that takes over a second.
+
+    A thread prints it, since a run without hooks could not.
+    """
     progress, done = Progress(task), threading.Event()
     if sys.stderr is not None and sys.stderr.isatty():
         thread = threading.Thread(target=_show, args=(progress, done), daemon=True)

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 
 from ..._core.judge.layers import is_16_bit
-from ..._weights.sketches import Outline, outline_of
+from ..._weights.sketches import SampledLines, sampled_lines_of
 from .leaves import Kind, Path, TensorLeaf, unreadable
 
 Key = tuple[str, int]  # a module's name, and which of its calls
 ROOT: Key = "", 0
 
 
-class Slot(NamedTuple):
-    """A leaf without its elements."""
+class LeafRecord(NamedTuple):
+    """A `TensorLeaf` without its elements, which `Run.leaves` reads."""
 
     path: Path
     kind: Kind
@@ -35,26 +35,28 @@ class Slot(NamedTuple):
 
 
 @dataclass(eq=False)
-class OwnWeight:
+class WeightRecord:
+    """A parameter or a buffer that a module holds itself, and not through a child."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_parameter: bool
-    # The weight itself, or for a recording what reads its outline. None if it is not dense.
-    source: torch.Tensor | Callable[[], Outline] | None
+    # The weight itself, or for a recording what reads its lines. None if it is not dense.
+    source: torch.Tensor | Callable[[], SampledLines] | None
     is_used: bool = True  # by an operator, when the model runs
 
     @functools.cached_property
-    def outline(self) -> Outline:
-        if self.source is None:
-            return Outline(self.shape, ())
-        return outline_of(self.source) if isinstance(self.source, torch.Tensor) else self.source()
+    def sampled_lines(self) -> SampledLines:
+        if isinstance(self.source, torch.Tensor):
+            return sampled_lines_of(self.source)
+        return self.source() if self.source else SampledLines(self.shape, ())
 
     @property
     def values(self) -> torch.Tensor | None:
-        """All of its elements. The outline of a vector has them too."""
+        """All of its elements, or None. Of a recording, only vectors are read as a whole."""
         if isinstance(self.source, torch.Tensor):
             return self.source.detach()
-        return self.outline.lines[0][:, 0] if self.source and len(self.shape) == 1 else None
+        return self.sampled_lines.lines[0][:, 0] if self.source and len(self.shape) == 1 else None
 
     @property
     def numel(self) -> int:
@@ -66,32 +68,38 @@ class OwnWeight:
 
 
 @dataclass(eq=False)
-class Module:
+class ModuleRecord:
+    """What a comparison needs to know of one module, with or without the model at hand."""
+
     name: str  # the first, if it has several
     kind: str  # its class's name
-    weights: dict[str, OwnWeight]  # its own parameters and buffers
+    weights: dict[str, WeightRecord]  # its own parameters and buffers
     training: bool | None  # None if it is of a kind that eval() does not change
     is_idle: bool  # it returns its input, so a port may leave it out
     settings: dict[str, str]  # its plain attributes, such as `eps`, as text
 
     @functools.cached_property
-    def main_weight(self) -> OwnWeight | None:
+    def main_weight(self) -> WeightRecord | None:
+        """Its largest parameter, or else its largest buffer.
+
+        Scalars and empty ones do not count.
+        """
         weights = [x for x in self.weights.values() if x.numel and x.shape]
         return max(weights, key=lambda x: (x.is_parameter, x.numel), default=None)
 
 
 @dataclass(eq=False)
-class Record:
-    """One call."""
+class CallRecord:
+    """One call of a module. `number` counts the calls of that module, from 0."""
 
-    module: Module
+    module: ModuleRecord
     number: int
     index: int  # in the order in which calls start
-    parent: "Record | None" = field(repr=False)
+    parent: "CallRecord | None" = field(repr=False)
     precision: torch.dtype  # the coarsest in which it computes
-    inputs: list[Slot]
-    outputs: list[Slot] = field(default_factory=list)  # none if it raised
-    children: list["Record"] = field(default_factory=list, repr=False)
+    inputs: list[LeafRecord]
+    outputs: list[LeafRecord] = field(default_factory=list)  # none if it raised
+    children: list["CallRecord"] = field(default_factory=list, repr=False)
 
     @property
     def key(self) -> Key:
@@ -105,20 +113,23 @@ class Record:
 
     @property
     def width(self) -> int:
+        """The number of features in its first output, or 0 if that has no such dimension."""
         shape = self.outputs[0].shape if self.outputs else ()
         return shape[self.feature_dim] if len(shape) >= -self.feature_dim else 0
 
 
 @dataclass(eq=False)
 class Run:
-    modules: dict[str, Module]  # under every name that they have
-    records: list[Record]
+    """One run of a model. `records` are in the order in which calls start, the model's first."""
+
+    modules: dict[str, ModuleRecord]  # under every name that they have
+    records: list[CallRecord]
     read: Callable[[int], torch.Tensor]  # a tensor's elements, in any shape
 
     @functools.cached_property
-    def calls(self) -> dict[str, list[Record]]:
-        """Of each module that was called."""
-        calls: dict[str, list[Record]] = {}
+    def calls(self) -> dict[str, list[CallRecord]]:
+        """The calls of each module that was called, by the module's name."""
+        calls: dict[str, list[CallRecord]] = {}
         for record in self.records:
             calls.setdefault(record.module.name, []).append(record)
         return calls
@@ -137,7 +148,8 @@ class Run:
             is_16_bit(x.dtype) for call in self.records for x in (*call.inputs, *call.outputs)
         )
 
-    def leaves(self, values: Sequence[Slot]) -> list[TensorLeaf]:
+    def leaves(self, values: Sequence[LeafRecord]) -> list[TensorLeaf]:
+        """Reads the elements of recorded leaves. The tensors may be the run's own: do not write."""
         return [
             TensorLeaf(
                 x.path,

@@ -17,7 +17,7 @@ from ..._torch.compiled import Recompilations
 from ..._torch.modes import Handler, run_plainly
 from ..names import named_modules
 from ..tensors import is_same
-from .inputs import Feeder, Inputs
+from .inputs import InputCopier, Inputs
 from .leaves import TensorLeaf, model_leaves, plain_path
 from .progress import Progress
 from .tracer import Call, Substitution, Tracer
@@ -25,7 +25,7 @@ from .widening import ExactWeight, Float32Run
 
 
 class Backward(Protocol):
-    """Follows a run with autograd on, and then makes the backward pass."""
+    """Follows a run with autograd on, and then makes the backward pass. See `GradientHooks`."""
 
     def prepared(self, inputs: Inputs) -> Inputs: ...
     def entered(self, call: Call, inputs: Inputs) -> Inputs: ...
@@ -34,6 +34,8 @@ class Backward(Protocol):
 
 
 class _Hooks:
+    """The forward hooks of one run, which report each call of a module to the tracer."""
+
     def __init__(self, tracer: Tracer, backward: Backward | None, show: Callable[[], None]) -> None:
         self._tracer, self._backward, self._show = tracer, backward, show
         # Other threads may use the model meanwhile, and their calls are no part of this run.
@@ -41,7 +43,7 @@ class _Hooks:
         self._is_inside = False
 
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The tracer's handler gets the model's operators, and not those of the hooks."""
+        """Runs an operator. The tracer's handler gets the model's, and not those of the hooks."""
         handler = None if self._is_inside else self._tracer.wide or self._tracer.handler
         return (handler or run_plainly)(func, args, kwargs)
 
@@ -65,7 +67,10 @@ class _Hooks:
         return output
 
     def attach(self, model: nn.Module) -> None:
-        """They go when the model's state is restored. A parametrization is part of its weight."""
+        """Hooks each module inside the model, until the model's state is restored.
+
+        A parametrization is part of its weight, and TorchScript takes no hooks, so those get none.
+        """
         modules = named_modules(model)
         done = {id(model), id(modules[""])}
         for name, module in modules.items():
@@ -79,7 +84,7 @@ class _Hooks:
 
 
 class OwnResults(NamedTuple):
-    """Of a run without hooks.
+    """What a model returns and writes in a run without hooks.
 
     The paths of `written` start with "args", "kwargs" or "state". A `detail` among those is a
     constant that the model has worked out again, which another model need not keep.
@@ -101,10 +106,16 @@ def _argument_leaves(tree: dict[int | str, Any]) -> list[TensorLeaf]:
 
 
 class Runner:
+    """Runs one model any number of times, until `state` is restored.
+
+    Each run starts from the model as it was when the runner was made, on new copies of the inputs,
+    and is undone afterwards. Call `alone` first: it finds the form in which the model takes its
+    inputs.
+    """
+
     def __init__(self, state: State, model: nn.Module, inputs: Inputs, progress: Progress) -> None:
-        """Each run starts from the model as it is now. It can run until `state` is restored."""
         arguments = CallArguments(dict[int | str, Any]([*enumerate(inputs[0]), *inputs[1].items()]))
-        self.model, self.feeder, self._progress = model, Feeder(model, arguments), progress
+        self.model, self.copier, self._progress = model, InputCopier(model, arguments), progress
         self.arguments = arguments
         self._subject = Subject(state, model, arguments, parameters=False)
         self._recompilations = Recompilations(state.on_restore)
@@ -112,22 +123,25 @@ class Runner:
         self.used: set[int] = set()  # the storages that the model's operators take, as of weights
 
     def in_float32(self, weights: list[ExactWeight], narrow: torch.dtype) -> "Runner":
-        """One whose traced runs are a `Float32Run`."""
-        twin = copy.copy(self)
-        twin._widening = weights, narrow
-        return twin
+        """Returns a runner of the same model whose traced runs are each a `Float32Run`."""
+        widened = copy.copy(self)
+        widened._widening = weights, narrow
+        return widened
 
     def _call(
         self, state: State, function: Callable[..., Any], handler: Handler | None = None
     ) -> SubjectCall:
-        """Compiled code calls no hooks, so a run with a handler is not compiled."""
+        """Calls `function` on new copies of the inputs.
+
+        Compiled code calls no hooks, so a run with a handler is not compiled.
+        """
         self._recompilations.allow()
         torch.set_grad_enabled(True)  # or an input that requires grad would arrive without
         state.set_attribute(self._subject, "function", function)
-        return self._subject.call(self.feeder.copies(bool(self._widening)), handler, bool(handler))
+        return self._subject.call(self.copier.copies(bool(self._widening)), handler, bool(handler))
 
     def _held(self, call: SubjectCall, wide: Float32Run | None = None) -> list[TensorLeaf]:
-        """Copies of what the arguments and the model hold, but for parameters and new tables."""
+        """Copies the tensors of the arguments and the model, but for parameters and new tables."""
         subject, leaves = self._subject, dict[int, TensorLeaf]()
         for path, tensor in subject.named_now().items():
             is_made = not subject.watch.depends_on_arguments(tensor)
@@ -149,22 +163,28 @@ class Runner:
         return OwnResults(_cloned(model_leaves(call.result)), self._held(call))
 
     def _results(self) -> OwnResults:
+        """Runs the model without hooks, and keeps of what it holds only what has changed."""
         returned, held = restoring(self._run_alone)
-        given = self.arguments.with_tensors(self.feeder.copies())
+        given = self.arguments.with_tensors(self.copier.copies())
         before = {x.path: x.tensor for x in _argument_leaves(given)}
         before |= {("state", *plain_path(path)): x for path, x in self._subject.named.items()}
         written = [x for x in held if not (x.path in before and is_same(x.tensor, before[x.path]))]
         return OwnResults(returned, written)
 
     def alone(self, label: str) -> OwnResults:
-        """The first run: the model as its users run it."""
+        """Runs the model as its users do, with no hooks, and shows `label` as the progress."""
         self._progress.text = label
-        return self.feeder.negotiate(self._results)
+        return self.copier.run_in_accepted_form(self._results)
 
     def trace(
         self, tracer: Tracer, label: str, total: int = 0, backward: Backward | None = None
     ) -> list[TensorLeaf]:
-        """Returns what the arguments and the state hold after a substituted or widened run."""
+        """Runs the model with hooks that report to `tracer`, and with `backward` differentiates it.
+
+        After a run that substitutes outputs or is in float32, it returns copies of what the
+        arguments and the model then hold. After any other it returns an empty list. `label` and
+        `total`, the number of calls, are for the line of progress.
+        """
 
         def show() -> None:
             self._progress.text = f"{label}, layer {tracer.started}" + f" of {total}" * bool(total)

@@ -30,11 +30,13 @@ from .widening import Float32Run
 # this many times the size of the largest output.
 _CACHE_USES, _CACHE_SIZE = 3, 2
 # These use the weights of the modules inside them without a call that a hook could see.
-OPAQUE = torch.jit.ScriptModule, torch.fx.GraphModule
+_OPAQUE = torch.jit.ScriptModule, torch.fx.GraphModule
 
 
 @dataclass(eq=False)
 class Call:
+    """A call of a module while it runs. A `CallRecord` is what remains of it."""
+
     name: str
     module: nn.Module
     number: int  # among the calls of this very module
@@ -49,14 +51,18 @@ class Call:
         return self.name, self.number
 
     def is_cache(self, value: Any) -> bool:
-        """Whether that part of the output is the cache that it took, or a longer copy of that."""
+        """Tells whether a part of the output is the cache that the call took, or a longer copy."""
         return id(value) in self.closed or (
             is_long(value) and any(map(is_long, self.closed.values()))
         )
 
 
 class Tracer:
-    """While `on_start` and `on_return` run, `stack` holds the calls around theirs."""
+    """Is told of each call in one run. A subclass overrides `on_start` and `on_return`.
+
+    While those two run, `stack` holds the calls around theirs, so it is empty for the model's own
+    call.
+    """
 
     def __init__(self) -> None:
         self.stack: list[Call] = []
@@ -68,10 +74,11 @@ class Tracer:
         self._largest = 0
 
     def computing_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Gives the dtype in which this run computes with tensors of `dtype`."""
         return self.wide.widened(dtype) if self.wide else dtype
 
     def precision_in(self, call: Call, leaves: Iterable[TensorLeaf]) -> torch.dtype:
-        """The call's, unless the rounding to 16 bits still shows in these tensors of it."""
+        """Gives the call's precision, or 16 bits if their rounding still shows in these leaves."""
         if self.wide and any(self.wide.is_rounded(x.tensor) for x in leaves):
             return coarsest(call.precision, self.wide.narrow)
         return call.precision
@@ -86,7 +93,7 @@ class Tracer:
         weights = [
             x for x in own_weights(module).values() if isinstance(x, nn.Parameter) or x.dim() > 1
         ]
-        if isinstance(module, OPAQUE):
+        if isinstance(module, _OPAQUE):
             weights += module.parameters()
         convolves = isinstance(module, nn.RNNBase | nn.Conv1d | nn.Conv2d | nn.Conv3d) or any(
             x.dim() > 2 and x.is_floating_point() for x in weights
@@ -94,6 +101,7 @@ class Tracer:
         return self._precision([*(x.tensor for x in inputs), *weights], convolves)
 
     def _is_cache(self, tensor: torch.Tensor) -> bool:
+        """Counts a use of an input, and tells whether it now counts as all layers' cache."""
         if tensor.numel() <= _CACHE_SIZE * self._largest or not self._largest:
             return False
         place = tensor.data_ptr(), tensor.numel()
@@ -101,6 +109,7 @@ class Tracer:
         return self._uses[place] > _CACHE_USES
 
     def enter(self, name: str, module: nn.Module, args: Sequence[Any], kwargs: Any) -> Call:
+        """Begins a call, before the module's forward."""
         leaves, objects = input_leaves(args, kwargs)
         objects += [x.tensor for x in leaves if self._is_cache(x.tensor)]
         closed = {id(x): x for x in objects}
@@ -115,6 +124,7 @@ class Tracer:
         return call
 
     def leave(self, module: nn.Module, output: Any) -> tuple[Call, Any]:
+        """Ends the module's innermost call, and returns it with the output that the caller gets."""
         # A call that raised, in a model that caught the exception, never returns.
         while (call := self.stack.pop()).module is not module:
             pass
@@ -134,11 +144,13 @@ class Tracer:
         pass
 
     def on_return(self, call: Call, output: Any, leaves: list[TensorLeaf]) -> Any:
-        """What the caller gets in place of `output`."""
+        """Returns what the caller gets in place of `output`, whose tensors are `leaves`."""
         return output
 
 
 class Change(NamedTuple):
+    """The values that one output is to have, and whether its own values seem wrong."""
+
     leaf: TensorLeaf
     values: torch.Tensor
     is_wrong: bool = False  # the leaf's own values
@@ -149,7 +161,7 @@ def shares_storage(tensor: torch.Tensor, leaves: Sequence[TensorLeaf]) -> bool:
 
 
 class Substitution(Tracer):
-    """A run in which modules' outputs give way to other values."""
+    """A tracer that gives modules' outputs other values. It keeps each call's `originals`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -160,12 +172,20 @@ class Substitution(Tracer):
         call.originals = [x._replace(tensor=x.tensor.detach().clone()) for x in call.inputs]
 
     def overwrite(self, tensor: torch.Tensor, values: torch.Tensor) -> bool:
-        """Whether it could. The runner puts back any tensor that outlives the run."""
+        """Writes to the tensor unless it is a weight or overlaps itself, and tells whether it did.
+
+        The runner puts back any tensor that outlives the run.
+        """
         if can := storage_of(tensor) not in self._weights and not overlaps_itself(tensor):
             write(tensor, cast(values, tensor.dtype))
         return can
 
     def substituted(self, call: Call, output: Any, changes: Sequence[Change]) -> Any:
+        """Returns `output` with the changes made. The model's own output is never changed.
+
+        A tensor is replaced by a copy where it can be. One that an object holds, or that the module
+        wrote in place, is overwritten.
+        """
         copies = {}
         for (_, tensor, kind), values, is_wrong in changes if self.stack else ():
             if tensor.is_complex() != values.is_complex() or kind not in ("item", "held"):

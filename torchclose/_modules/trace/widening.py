@@ -13,21 +13,23 @@ from ..._core.memory import addresses, has_plain_memory
 from ..._running.watch import storage_of
 from ..._running.wider import Widened
 from ..._torch.modes import Handler, mapped, tensors_in, written_by
-from ..tensors import cast, computes
+from ..tensors import cast, has_floats
 
 
 class ExactWeight(NamedTuple):
-    """A weight, and what gives the values that the other model has for it."""
+    """A weight, and a function that gives the values to use for it in a run in float32."""
 
     tensor: torch.Tensor
     values: Callable[[], torch.Tensor]
 
 
 class Float32Run:
-    """A handler of operators, which also follows where the rounding to 16 bits still shows.
+    """An operator handler that computes in float32, and follows where 16-bit rounding still shows.
 
     It shows in a narrow tensor that is no `ExactWeight`, such as a folded weight, in what code
-    outside PyTorch's own operators makes, and in all that is computed from those.
+    outside PyTorch's own operators makes, and in all that is computed from those. `narrow` is the
+    model's own dtype, and `inner` runs the widened operators. A model that cannot be widened, such
+    as one that reads the bits of its numbers, gets a RuntimeError.
     """
 
     def __init__(self, weights: Iterable[ExactWeight], narrow: torch.dtype, inner: Handler) -> None:
@@ -44,15 +46,15 @@ class Float32Run:
         return torch.float32 if is_16_bit(dtype) else dtype
 
     def _weight_of(self, tensor: torch.Tensor) -> ExactWeight | None:
+        """Finds the exact weight of which the tensor is a view, if there is one."""
         for weight in self._weights.get(storage_of(tensor), ()):
-            if (
-                tensor.data_ptr() in addresses(weight.tensor)
-                and tensor.dtype == weight.tensor.dtype
-            ):
+            own = weight.tensor
+            if tensor.data_ptr() in addresses(own) and tensor.dtype == own.dtype:
                 return weight
         return None
 
     def is_rounded(self, tensor: torch.Tensor) -> bool:
+        """Tells whether the rounding to 16 bits or fewer shows in the tensor's values."""
         if not has_plain_memory(tensor):
             return True
         if (storage := tensor.untyped_storage()) not in self._is_rounded:
@@ -66,10 +68,10 @@ class Float32Run:
         return self._is_rounded[storage]
 
     def widen_weights(self, model: nn.Module, has_backward: bool) -> None:
-        """Those whose dtype counts outside operators.
+        """Gives float32 data to the weights whose dtype counts outside operators.
 
-        Norms and attention check that of vectors and buffers, and an RNN that of its matrices. A
-        gradient has its parameter's.
+        Norms and attention check the dtype of vectors and buffers, and an RNN that of its matrices.
+        A gradient has the dtype of its parameter, so `has_backward` widens them all.
         """
         parameters = [x for x in model.parameters() if x.dim() < 2 or has_backward]
         rnns = (x for x in model.modules() if isinstance(x, nn.RNNBase))
@@ -81,10 +83,11 @@ class Float32Run:
                 self._is_rounded[x.untyped_storage()] = is_rounded
 
     def trust(self, tensor: torch.Tensor) -> None:
-        """From here on it counts as exact, since the other model will get these very values."""
+        """Counts the tensor as exact from here on, since the other model gets these values."""
         self._is_rounded[tensor.untyped_storage()] = False
 
     def _wide(self, value: Any, written: list[torch.Tensor]) -> Any:
+        """Gives an operator's argument in float32, with the exact values if it is a weight."""
         if not (isinstance(value, torch.Tensor) and (weight := self._weight_of(value))):
             return self._others.widen(value)
         own = weight.tensor
@@ -97,9 +100,12 @@ class Float32Run:
         return wide.as_strided(value.shape, value.stride(), start)
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """As operators left it in its wide copy, but in 16 bits if that rounding shows in it."""
+        """Gives the values that operators left in the tensor's wide copy.
+
+        They are cast to 16 bits if that rounding shows in them.
+        """
         is_rounded, values = self.is_rounded(tensor), self._wide(tensor.detach(), [])
-        return cast(values, self.narrow) if is_rounded and computes(values) else values
+        return cast(values, self.narrow) if is_rounded and has_floats(values) else values
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.ops.aten.view.dtype and args[0].dtype != args[1]:

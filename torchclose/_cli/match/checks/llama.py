@@ -13,19 +13,20 @@ from ...._weights.keys import Key
 from ...._weights.layouts import Rotary
 from ...read.configs import Config, head_size, is_llama
 from ..interleaving import META_QUERY_OR_KEY
-from ..result import KeyedPair, Oddity
+from ..result import Anomaly, KeyedPair
 
 # Relatives that have these, such as Qwen, take Meta's names without its order.
 _NOT_IN_LLAMA = re.compile(r"\b(q_proj\.bias|q_norm)\b")
 
 
 def _is_interleaved(key: Key) -> bool | None:
-    """None if the name does not tell."""
+    """Tells by the name whether RoPE's pairs are side by side. None means that it does not say."""
     names = set(key.name.split("."))
     return False if names & {"q_proj", "k_proj"} else bool(names & {"wq", "wk", "wqkv"}) or None
 
 
 def _finding(found: Rotary | None, interleaves: bool, head: int | None) -> str | None:
+    """Words what is wrong with the permutation that was `found`, or returns None if it is right."""
     if found is None:
         return "is not permuted for RoPE, but Llama's wq and q_proj lay out a head differently"
     due = Rotary(head or found.head, head or found.head, interleaves)
@@ -35,8 +36,11 @@ def _finding(found: Rotary | None, interleaves: bool, head: int | None) -> str |
 
 def find_wrong_rows(
     links: list[KeyedPair], configs: tuple[Config, Config]
-) -> Iterator[tuple[Oddity, bool]]:
-    """With each, whether the model is certain enough to be a Llama."""
+) -> Iterator[tuple[Anomaly, bool]]:
+    """Finds the queries and keys whose rows are not in the order that their names stand for.
+
+    With each comes whether the model is surely a Llama, which makes the finding a difference.
+    """
     known = [config for config in configs if "model_type" in config]
     llamas = [config for config in known if is_llama(config)]
     head = head_size(llamas[0]) if llamas else None
@@ -48,6 +52,7 @@ def find_wrong_rows(
         if in_a != in_b:
             has_metas_name = bool(META_QUERY_OR_KEY.fullmatch((x if in_a else y).name))
             if finding := _finding(pair.layout.rotary, in_a, head):
-                yield Oddity(str(y), finding), bool(llamas) or (may_be_llama and has_metas_name)
+                yield Anomaly(str(y), finding), bool(llamas) or (may_be_llama and has_metas_name)
         elif pair.layout.rotary and len(llamas) == 2:
-            yield Oddity(str(y), "is permuted for RoPE, but both sides are read as one Llama"), True
+            finding = "is permuted for RoPE, but both sides are read as one Llama"
+            yield Anomaly(str(y), finding), True

@@ -9,18 +9,24 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
 from ...._weights.keys import Key
-from ..result import Oddity, Relation
+from ..result import Anomaly, Relation
 
 _Numbers = tuple[int, ...]
 
 
 def _module(key: Key) -> Key:
-    """The same for every layer, and for a weight and its bias."""
+    """Gives what is the same for every layer, and for a weight and its bias: `h.*.fc.`."""
     return key._replace(name=key.family.name.removesuffix("weight").removesuffix("bias"))
 
 
-def minority(choices: Iterable[tuple[Hashable, Key, Hashable]], finding: str) -> Iterator[Oddity]:
-    """Takes a group, a key and what was chosen for that key."""
+def unlike_the_majority(
+    choices: Iterable[tuple[Hashable, Key, Hashable]], finding: str
+) -> Iterator[Anomaly]:
+    """Reports each key whose choice is not the commonest in its group.
+
+    `choices` has a group, a key and what was chosen for that key. `finding` is a phrase that "than"
+    can follow.
+    """
     groups = defaultdict(list)
     for group, key, choice in choices:
         groups[group].append((key, choice))
@@ -29,10 +35,11 @@ def minority(choices: Iterable[tuple[Hashable, Key, Hashable]], finding: str) ->
         example = next(key for key, choice in members if choice == usual)
         for key in dict.fromkeys(key for key, choice in members if choice != usual):
             others = "elsewhere in it" if key == example else f"in {example}"
-            yield Oddity(str(key), f"{finding} than {others}")
+            yield Anomaly(str(key), f"{finding} than {others}")
 
 
-def _fusions(relations: list[Relation]) -> Iterator[Oddity]:
+def _fusions(relations: list[Relation]) -> Iterator[Anomaly]:
+    """Finds the fused weights whose pieces have another order or dimension than in other layers."""
     orders, dims = [], []
     for kind, a, b, dim, *view in relations:
         if dim is not None:
@@ -45,12 +52,15 @@ def _fusions(relations: list[Relation]) -> Iterator[Oddity]:
                 by_expert[piece.indices].append(_module(piece))
             for order in by_expert.values():
                 orders.append(((kind, _module(whole), *sorted(order)), whole, tuple(order)))
-    yield from minority(orders, "has its pieces in another order")
-    yield from minority(dims, "has its pieces along another dimension")
+    yield from unlike_the_majority(orders, "has its pieces in another order")
+    yield from unlike_the_majority(dims, "has its pieces along another dimension")
 
 
 def _counters(relations: list[Relation]) -> set[tuple[int, Key]]:
-    """Families such as arr_0, arr_1, whose one number counts tensors of every kind."""
+    """Returns the families such as `arr_*`, whose one number counts tensors of every kind.
+
+    Each comes with its side, which is 0 for A and 1 for B.
+    """
     partners = defaultdict(set)
     for _, a, b, *_ in relations:
         for side, (own, other) in enumerate(((a, b), (b, a))):
@@ -59,8 +69,8 @@ def _counters(relations: list[Relation]) -> set[tuple[int, Key]]:
     return {family for family, others in partners.items() if len(others) > 2}
 
 
-def _numbering(relations: list[Relation]) -> Iterator[Oddity]:
-    """One for each family of keys."""
+def _numbering(relations: list[Relation]) -> Iterator[Anomaly]:
+    """Finds the families of keys whose layers or experts pair out of order, each once."""
     families = defaultdict[tuple[Key, Key], list[tuple[_Numbers, _Numbers, Key, Key]]](list)
     for _, a, b, *_ in relations:
         for (i, x), (j, y) in itertools.product(enumerate(a), enumerate(b)):
@@ -72,11 +82,14 @@ def _numbering(relations: list[Relation]) -> Iterator[Oddity]:
         moved = [(x, y) for (_, found, x, y), due in places if found != due]
         if moved and (0, in_a) not in counters and (1, in_b) not in counters:
             (x, y), more = moved[0], len(moved) - 1
-            yield Oddity(
+            yield Anomaly(
                 str(x), f"is paired with {y}, out of the order of their numbers ({more} more)"
             )
 
 
-def find_oddities(relations: list[Relation]) -> list[Oddity]:
-    """For the relations that pair tensors: renamed, fused and split."""
+def find_irregular_order(relations: list[Relation]) -> list[Anomaly]:
+    """Checks the order of pieces, layers and experts, in relations that pair tensors.
+
+    Those are the renamed, fused and split ones.
+    """
     return [*_fusions(relations), *_numbering(relations)]

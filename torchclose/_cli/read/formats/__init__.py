@@ -19,6 +19,7 @@ _END_OF_ZIP, _END_OF_ZIP_BYTES = b"PK\5\6", 22
 
 
 def _read_zip(path: Path) -> Contents:
+    """Reads a torch.save or an .npz archive, and says what any other archive is."""
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile:
@@ -53,6 +54,7 @@ _APPENDED = {NPY: read_npy, LEGACY: read_legacy_torch}
 
 
 def _read_rest(path: Path, start: int) -> Contents:
+    """Reads the save that begins at `start`. Bytes of an unknown format become one opaque entry."""
     head = head_of(path, start)
     for signature, read in _APPENDED.items():
         if starts_as(head, signature):
@@ -65,7 +67,7 @@ def _read_rest(path: Path, start: int) -> Contents:
 
 
 def _with_appended(path: Path, contents: Contents) -> Contents:
-    """The keys of the second save in a file start with #2."""
+    """Adds the saves that follow the first in one file. The keys of the second start with `#2`."""
     end = contents.end
     for count in itertools.count(2):
         if end is None or end >= path.stat().st_size:
@@ -98,16 +100,19 @@ def _read_gguf(paths: list[Path]) -> list[Contents]:
 
 
 def read_files(paths: list[Path]) -> Iterator[tuple[Path, Contents]]:
-    """For one file, or the shards of one set of weights."""
+    """Yields the contents of one file, or of each shard of one set of weights, with its path.
+
+    A distributed checkpoint gives one item for all of its files. It raises `Trouble` for a file
+    that cannot be read.
+    """
     if not paths:
         return
     is_gguf = starts_as(head_of(paths[0]), GGUF)
     if is_distributed(paths[0]):
         yield paths[0], read_distributed(paths)
         return
-    for path, contents in zip(
-        paths, _read_gguf(paths) if is_gguf else [None] * len(paths), strict=True
-    ):
+    already_read = _read_gguf(paths) if is_gguf else [None] * len(paths)
+    for path, contents in zip(paths, already_read, strict=True):
         with blamed_on(path):
             whole = _with_appended(path, contents or _read_file(path))
         yield path, whole

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..entries import Contents, Entry, Refused, Remark
+from ..entries import Contents, Entry, Refused, UncountedValue
 from .pickled_arrays import Storage, is_array, read_array, unwrapped
 from .pickles import (
     DICT,
@@ -34,7 +34,10 @@ def _is_nested(value: Any) -> bool:
 
 
 def _flat_items(value: Any) -> Any:
-    """The items of what is reported as one value, such as a pair of betas or a path. Else None."""
+    """Gives the items of what is reported as one value, such as a pair of betas or a path.
+
+    It returns None for a container whose items each need a key.
+    """
     items = value if isinstance(value, list | tuple) else [value]
     if isinstance(value, Node):
         is_set = value.name == SET
@@ -52,6 +55,12 @@ def _is_module(state: Any) -> bool:
 
 
 class _KeyWalk:
+    """Walks a pickle's description once, and leaves its tensors and values in `contents`.
+
+    Its work is bounded by the size of the pickle plus `_MAX_REPEATS`. Beyond that it raises
+    `Refused`.
+    """
+
     def __init__(self, pickled: Pickled, path: Path, key: str) -> None:
         self.contents, self._path = Contents([]), path
         self._allowance = pickled.size + _MAX_REPEATS
@@ -67,6 +76,7 @@ class _KeyWalk:
             self._add_array(storage, f"{key}.__code__.{at}".removeprefix("."), True)
 
     def _spend(self, items: int) -> None:
+        """Counts work against the bound."""
         self._allowance -= items
         if self._allowance < 0:
             raise Refused(f"its containers repeat more than {_MAX_REPEATS:,} items")
@@ -79,12 +89,14 @@ class _KeyWalk:
         return True
 
     def _items(self, pairs: list[Any]) -> list[_Child]:
+        """Names the items of a dict by their keys, or by their order if a key is no plain value."""
         self._spend(len(pairs))
         if all(self._is_flat(key) for key, _ in pairs):
             return [_Child(*pair) for pair in pairs]
         return [_Child(*pair) for pair in enumerate(pairs)]  # an optimizer's keys are parameters
 
     def _attributes(self, state: Any) -> list[_Child]:
+        """Names the attributes in an object's pickled state, which may include slots."""
         is_with_slots = isinstance(state, tuple) and len(state) == 2
         tables = [table for table in (state if is_with_slots else (state,)) if table is not None]
         if not all(is_node(table, DICT) for table in tables):
@@ -92,6 +104,7 @@ class _KeyWalk:
         return [child for table in tables for child in self._items(table.items)]
 
     def _module_children(self, state: Node) -> list[_Child]:
+        """Names what a module holds, as its state_dict() does, and marks all else as extra."""
         fields = {str(name): value for name, value, _ in self._items(state.items)}
         transient = getattr(fields.pop("_non_persistent_buffers_set", None), "elements", ())
         self._spend(len(transient))
@@ -105,6 +118,7 @@ class _KeyWalk:
         return registered + [_Child(name, value, True) for name, value in fields.items()]
 
     def _children(self, value: Any) -> list[_Child]:
+        """Names all that a container or an object holds: items, attributes and arguments."""
         if not isinstance(value, Node):
             return [_Child(*pair) for pair in enumerate(value)]
         children = self._items(value.items)
@@ -132,6 +146,7 @@ class _KeyWalk:
         self.contents.entries.append(Entry(key, self._path, read, module=module, is_extra=is_extra))
 
     def _visit(self, wrapped: Any, key: str, is_extra: bool) -> None:
+        """Adds the value under `key`, and all within it. It skips a container inside itself."""
         self._spend(1 + len(key) // TEXT_PER_ITEM)
         is_alias = is_extra and id(wrapped) in self._in_state_dict and _is_nested(wrapped)
         if is_alias or id(wrapped) in self._above:
@@ -145,7 +160,7 @@ class _KeyWalk:
                 children = [child._replace(is_extra=True) for child in children]
         elif self._is_flat(value):
             is_mode = bool(self._modules) and key.rpartition(".")[2] in ("training", "inplace")
-            self.contents.values.append((key, Remark(value) if is_mode else value))
+            self.contents.values.append((key, UncountedValue(value) if is_mode else value))
         else:
             children += self._children(value)
         self._above.add(id(wrapped))
@@ -164,4 +179,8 @@ class _KeyWalk:
 
 
 def contents_of(pickled: Pickled, path: Path, key: str = "") -> Contents:
+    """Lists the tensors and values of a pickle under dotted keys, which start with `key`.
+
+    `{"model": {"w": tensor}, "step": 3}` gives the entry `model.w` and the value `step`.
+    """
     return _KeyWalk(pickled, path, key).contents

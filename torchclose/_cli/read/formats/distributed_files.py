@@ -28,7 +28,7 @@ from ..entries import (
     check_expansion,
     mapped,
 )
-from .pickles import fields_of, small, unpickle
+from .pickles import checked_small, fields_of, unpickle
 from .safetensors_files import SLICES, dtype_named, header_of, read_safetensors
 from .signatures import SAFETENSORS, head_of, starts_as
 from .torch_files import read_torch
@@ -38,15 +38,21 @@ RANK_OF_SAFETENSORS = re.compile(r"^shard-\d+(?=-model-\d+-of-\d+\.safetensors$)
 
 
 def is_metadata(path: Path) -> bool:
-    """Ranks that saved without collectives have one each."""
+    """Tells whether the name is that of an index.
+
+    Ranks that saved without collectives have one each.
+    """
     return re.fullmatch(r"(__\d+)?\.metadata", path.name) is not None
 
 
 def is_distributed(path: Path) -> bool:
+    """Tells whether the name is that of an index, or of the safetensors that one rank wrote."""
     return is_metadata(path) or RANK_OF_SAFETENSORS.match(path.name) is not None
 
 
 class _Chunk(NamedTuple):
+    """A box of a tensor, or a pickled value, and the bytes of a shard that hold it."""
+
     path: Path
     start: int
     end: int
@@ -55,8 +61,13 @@ class _Chunk(NamedTuple):
     transforms: list[str]
     dtype: str = ""  # as safetensors names it, if the chunk is only the bytes of its elements
 
+    def mapped(self) -> torch.Tensor:
+        return mapped(self.path, self.start, self.end - self.start)
+
 
 class _SavedEntry(NamedTuple):
+    """All that the ranks saved under one key."""
+
     shape: tuple[int, ...] | None  # None for what is not a tensor
     chunks: list[_Chunk]
 
@@ -66,6 +77,7 @@ def _sizes(value: Any) -> tuple[int, ...]:
 
 
 def _items(path: Path) -> dict[str, _SavedEntry]:
+    """Reads one index, and gives the shape and the chunks of each key."""
     with called_damaged("index of a distributed checkpoint"):
         metadata = fields_of(unpickle(io.BytesIO(path.read_bytes())).root)
         items, shapes = {}, {}
@@ -75,7 +87,7 @@ def _items(path: Path) -> dict[str, _SavedEntry]:
             for box in map(fields_of, fields.get("chunks", ())):
                 shapes[key, _sizes(box["offsets"])] = _sizes(box["sizes"])
         for pair in metadata["storage_data"].items:
-            index, place = map(fields_of, small(pair))
+            index, place = map(fields_of, checked_small(pair))
             key, corner = index["fqn"], _sizes(index.get("offset"))
             items[key].chunks.append(
                 _Chunk(
@@ -98,7 +110,7 @@ class _ChunkFile(io.RawIOBase):
     """A chunk as a file of its own. zipfile would take the archive before it for a damaged part."""
 
     def __init__(self, chunk: _Chunk) -> None:
-        self._bytes = mapped(chunk.path, chunk.start, chunk.end - chunk.start).numpy().data
+        self._bytes = chunk.mapped().numpy().data
         self._at = 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -114,6 +126,7 @@ class _ChunkFile(io.RawIOBase):
 
 
 def _slices_in(path: Path, start: int) -> dict[str, _Chunk]:
+    """Gives the chunk of each key in the safetensors data that begins at `start` of a shard."""
     with called_damaged(f"shard {path.name}"):
         header, base = header_of(path, start)
         corners, chunks = json.loads(header.pop("__metadata__")[SLICES]), {}
@@ -125,7 +138,7 @@ def _slices_in(path: Path, start: int) -> dict[str, _Chunk]:
 
 
 def _read_slice(chunk: _Chunk) -> torch.Tensor:
-    data, dtype = mapped(chunk.path, chunk.start, chunk.end - chunk.start), dtype_named(chunk.dtype)
+    data, dtype = chunk.mapped(), dtype_named(chunk.dtype)
     return (
         data.view(dtype).view(chunk.shape) if len(data) else torch.empty(chunk.shape, dtype=dtype)
     )
@@ -145,6 +158,7 @@ def _read_chunk(chunk: _Chunk, key: str) -> Contents:
 
 
 def _read_tensor(key: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> torch.Tensor | Opaque:
+    """Puts a tensor together, and raises ValueError unless its chunks cover it exactly once."""
     whole, is_filled = None, None
     for chunk in chunks:
         piece = _read_chunk(chunk, key).entries[0].read()
@@ -175,6 +189,7 @@ def _check_shard(chunk: _Chunk) -> None:
 
 
 def _listed_items(paths: list[Path]) -> dict[str, _SavedEntry]:
+    """Merges the indexes of all ranks, and checks that each chunk's shard is there."""
     merged: dict[str, _SavedEntry] = {}
     slices_in = functools.cache(_slices_in)
     for path in paths:
@@ -194,7 +209,10 @@ def _listed_items(paths: list[Path]) -> dict[str, _SavedEntry]:
 
 
 def _unlisted_items(paths: list[Path]) -> dict[str, _SavedEntry]:
-    """HuggingFaceStorageWriter writes no index, so a tensor reaches as far as its slices do."""
+    """Gathers the chunks of HuggingFaceStorageWriter's files.
+
+    It writes no index, so a tensor reaches as far as its slices do.
+    """
     slices = defaultdict(list)
     for path in paths:
         with blamed_on(path):
@@ -209,13 +227,14 @@ def _unlisted_items(paths: list[Path]) -> dict[str, _SavedEntry]:
 
 
 def _digest(chunk: _Chunk) -> bytes:
-    return hashlib.sha256(
-        mapped(chunk.path, chunk.start, chunk.end - chunk.start).numpy().data
-    ).digest()
+    return hashlib.sha256(chunk.mapped().numpy().data).digest()
 
 
 def _contents(key: str, item: _SavedEntry, path: Path) -> Iterator[Contents]:
-    """Each rank may have saved its own copy of a chunk. A copy that differs gets its own key."""
+    """Yields the entry or the values of one key.
+
+    Each rank may have saved its own copy of a chunk. A copy that differs gets a key of its own.
+    """
     copies = defaultdict(list)
     for chunk in item.chunks:
         copies[chunk.corner, chunk.shape].append(chunk)
@@ -232,7 +251,7 @@ def _contents(key: str, item: _SavedEntry, path: Path) -> Iterator[Contents]:
 
 
 def read_distributed(paths: list[Path]) -> Contents:
-    """`paths` are the one metadata file, or the metadata or safetensors of all ranks."""
+    """Reads a checkpoint from its one index, or from the indexes or safetensors of all ranks."""
     whole = Contents([])
     for key, item in (_listed_items if is_metadata(paths[0]) else _unlisted_items)(paths).items():
         with blamed_on(paths[0]):

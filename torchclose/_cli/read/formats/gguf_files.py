@@ -19,8 +19,8 @@ from ..entries import (
     Entry,
     LongList,
     Opaque,
-    Remark,
     Trouble,
+    UncountedValue,
     check_expansion,
     mapped,
 )
@@ -66,7 +66,10 @@ _SHORT_LIST = 4096  # bytes
 
 
 class _Reader(gguf.GGUFReader):
-    """The package reads on past the end of a file, and spends seconds on a vocabulary."""
+    """The package's reader, made to fail at the end of a file and to skip through long lists.
+
+    As it is, it reads on past the end, and spends seconds on a vocabulary.
+    """
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         ordered = numpy.dtype(dtype).newbyteorder(override_order or self.byte_order)
@@ -93,6 +96,7 @@ class _Reader(gguf.GGUFReader):
 
 
 def _value(field: Any) -> object:
+    """Gives a field of the metadata as a Python value. A list of texts or a long one is hashed."""
     if field.types[0] == gguf.GGUFValueType.ARRAY:
         is_of_numbers = len(field.types) == 1 and len(field.parts) == 5
         if is_of_numbers and field.parts[-1].nbytes <= _SHORT_LIST:
@@ -105,6 +109,7 @@ def _value(field: Any) -> object:
 
 
 def _entry(path: Path, tensor: Any, is_native: bool, has_importance: bool, heads: int) -> Entry:
+    """Makes the entry of one tensor. `has_importance` says that an importance matrix was used."""
     kind, shape = tensor.tensor_type, tuple(reversed(tensor.shape.tolist()))
     dtype, stored_shape = tensor.data.dtype, tensor.data.shape
     stored = functools.partial(mapped, path, tensor.data_offset, tensor.n_bytes)
@@ -144,7 +149,7 @@ def _entry(path: Path, tensor: Any, is_native: bool, has_importance: bool, heads
 
 
 def _heads(values: dict[str, object], name: str) -> int:
-    """0 unless this tensor is interleaved."""
+    """Gives the number of heads whose rows are interleaved in this tensor, or 0 for any other."""
     architecture, found = str(values.get("general.architecture")), _QUERY_OR_KEY.fullmatch(name)
     if architecture not in _INTERLEAVED or not found:
         return 0
@@ -169,7 +174,10 @@ def _opened(path: Path) -> tuple[_Reader, dict[str, object]]:
 
 
 def _check_split(paths: list[Path], files: list[tuple[_Reader, dict[str, object]]]) -> None:
-    """Takes the keys about the split out of the metadata, since they are not the model's."""
+    """Raises `Trouble` unless the files are all of one split model, in their order.
+
+    It takes the keys about the split out of the metadata, since they are not the model's.
+    """
     tensors = sum(len(reader.tensors) for reader, _ in files)
     for at, (path, (_, values)) in enumerate(zip(paths, files, strict=True)):
         count, number = values.pop("split.count", 0), values.pop("split.no", at)
@@ -191,7 +199,7 @@ def _end_of(reader: _Reader) -> int:
 
 
 def read_gguf(paths: list[Path]) -> list[Contents]:
-    """Of the files of a split model, only the first has the metadata."""
+    """Returns the contents of each file of one model. Only the first has the model's metadata."""
     files, found = [_opened(path) for path in paths], []
     _check_split(paths, files)
     metadata = files[0][1]
@@ -203,7 +211,8 @@ def read_gguf(paths: list[Path]) -> list[Contents]:
             for tensor in reader.tensors
         ]
         items = [
-            (key, Remark(x) if key.startswith(_OF_STORAGE) else x) for key, x in values.items()
+            (key, UncountedValue(x) if key.startswith(_OF_STORAGE) else x)
+            for key, x in values.items()
         ]
         found.append(Contents(entries, items, _end_of(reader)))
     return found

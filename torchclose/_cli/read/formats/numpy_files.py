@@ -15,7 +15,7 @@ from ..entries import Contents, Entry, Opaque, called_damaged, check_expansion, 
 
 
 def as_bytes(data: Any) -> torch.Tensor:
-    """Of an array, or of anything like `bytes`."""
+    """Gives the bytes of an array, or of anything like `bytes`, as a flat tensor."""
     import numpy
 
     array = data if isinstance(data, numpy.ndarray) else numpy.frombuffer(data, "u1")
@@ -25,6 +25,10 @@ def as_bytes(data: Any) -> torch.Tensor:
 
 
 def from_array(array: Any) -> torch.Tensor | Opaque:
+    """Turns a NumPy array into a tensor, or into an opaque array if torch lacks its dtype.
+
+    An array of the other byte order may be swapped in place.
+    """
     import numpy
     from numpy.lib.recfunctions import repack_fields
 
@@ -49,7 +53,7 @@ def from_array(array: Any) -> torch.Tensor | Opaque:
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, Any]:
-    """The shape, whether the order is Fortran's, and the dtype."""
+    """Reads the shape, whether the order is Fortran's, and the dtype."""
     from numpy.lib import format
 
     is_first_version = format.read_magic(file) == (1, 0)
@@ -67,6 +71,7 @@ def _objects(shape: tuple[int, ...], pickled: torch.Tensor) -> Opaque:
 
 
 def read_npy(path: Path, start: int = 0) -> Contents:
+    """Lists the array that begins at `start`, as one entry with no name."""
     import numpy
 
     with called_damaged("array"), path.open("rb") as file:
@@ -89,10 +94,12 @@ def read_npy(path: Path, start: int = 0) -> Contents:
 
 @functools.lru_cache(maxsize=2)  # a folder may have more archives than a process may hold open
 def reopened(listing: zipfile.ZipFile) -> zipfile.ZipFile:
+    """Opens an archive again, whose listing was read and closed."""
     return zipfile.ZipFile(str(listing.filename))
 
 
 def read_npz(path: Path, listing: zipfile.ZipFile) -> Contents:
+    """Lists an entry for each array of the archive."""
     from numpy.lib.format import read_array
 
     def read(record: zipfile.ZipInfo) -> torch.Tensor | Opaque:

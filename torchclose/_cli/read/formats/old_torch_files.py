@@ -17,15 +17,15 @@ from ...._torch.rebuild import PREFIX
 from ..entries import Contents, Unreadable, called_damaged, mapped
 from .containers import contents_of
 from .pickled_arrays import Storage
-from .pickles import Node, small, unpickle
-from .torch_files import TORCH_SAVE, dtype_of
+from .pickles import Node, checked_small, unpickle
+from .torch_files import TORCH_SAVE, storage_dtype
 
 _TAR_MEMBERS = ("storages", "tensors", "pickle")
 
 
 @contextmanager
 def _opened(path: Path, start: int) -> Iterator[mmap.mmap]:
-    """A mapping never allocates the length that a damaged file asks for."""
+    """Maps the file, since a mapping never allocates the length that a damaged file asks for."""
     with (
         called_damaged(TORCH_SAVE),
         path.open("rb") as opened,
@@ -40,7 +40,7 @@ def _integers(file: mmap.mmap, count: int) -> tuple[int, ...]:
 
 
 def _next_storage(file: mmap.mmap, dtype: torch.dtype) -> range:
-    """Each follows its number of elements. Returns where the elements lie."""
+    """Skips a storage, which follows its number of elements, and returns the offset of each."""
     [numel], start = _integers(file, 1), file.tell()
     if not 0 <= numel * dtype.itemsize <= len(file) - start:
         raise EOFError("a storage is cut short")
@@ -55,7 +55,7 @@ def _view(path: Path, elements: range, first: int, count: int) -> torch.Tensor:
 
 
 def read_legacy_torch(path: Path, start: int = 0) -> Contents:
-    """Five pickles, and then the storages."""
+    """Reads the save that begins at `start`, which has five pickles and then the storages."""
     promised: dict[str, tuple[torch.dtype, int]] = {}
     places: dict[str, range] = {}
 
@@ -63,7 +63,7 @@ def read_legacy_torch(path: Path, start: int = 0) -> Contents:
         if found[0] == "module":  # a class, with its source
             return found[1]
         _, storage_type, name, _, numel, view = found
-        dtype = dtype_of(storage_type)
+        dtype = storage_dtype(storage_type)
         promised.setdefault(name, (dtype, numel))
         first, count = view[1:] if view else (0, len(range(numel)))
         return Storage(dtype, lambda: _view(path, places[name], first, count))
@@ -71,7 +71,7 @@ def read_legacy_torch(path: Path, start: int = 0) -> Contents:
     with _opened(path, start) as file:
         *_, pickled, names = [unpickle(file, storage) for _ in range(5)]
         for name in names.root:
-            dtype, numel = promised[small(name)]
+            dtype, numel = promised[checked_small(name)]
             places[name] = _next_storage(file, dtype)
             if len(places[name]) != numel:
                 raise ValueError("a storage is not the size of its tensor")
@@ -83,11 +83,11 @@ def read_legacy_torch(path: Path, start: int = 0) -> Contents:
 def _tar_storages(path: Path, file: mmap.mmap) -> dict[int, Storage]:
     storages, places = {}, {}
     for _ in range(unpickle(file).root):
-        key, _, storage_type = small(unpickle(file).root)
-        dtype = dtype_of(storage_type)
+        key, _, storage_type = checked_small(unpickle(file).root)
+        dtype = storage_dtype(storage_type)
         place = places[key] = _next_storage(file, dtype)
         storages[key] = Storage(dtype, functools.partial(_view, path, place, 0, len(place)))
-    for key, root, first, count in map(small, unpickle(file).root):
+    for key, root, first, count in map(checked_small, unpickle(file).root):
         read = functools.partial(_view, path, places[root], first, count)
         storages[key] = Storage(storages[root].dtype, read)
     return storages
@@ -95,14 +95,14 @@ def _tar_storages(path: Path, file: mmap.mmap) -> dict[int, Storage]:
 
 def _tar_tensors(file: mmap.mmap, storages: dict[int, Storage]) -> Iterator[tuple[int, Node]]:
     for _ in range(unpickle(file).root):
-        key, storage, _ = small(unpickle(file).root)
+        key, storage, _ = checked_small(unpickle(file).root)
         [dims] = struct.unpack("<i4x", file.read(8))
         shape, strides, [offset] = (_integers(file, count) for count in (dims, dims, 1))
         yield key, Node(PREFIX + "tensor", (storages[storage], offset, shape, strides))
 
 
 def read_tar(path: Path) -> Contents:
-    """The first format of all, in which torchvision published its first ResNets."""
+    """Reads the first format of all, in which torchvision published its first ResNets."""
     with called_damaged("tar archive"), tarfile.open(path, "r:") as archive:
         starts = {member.name: member.offset_data for member in archive}
         end = archive.offset

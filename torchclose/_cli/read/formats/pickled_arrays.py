@@ -11,7 +11,7 @@ import torch
 from ...._torch.rebuild import PREFIX, SUBCLASS, rebuilt, typed_storage
 from ..entries import Opaque, Refused, called_damaged
 from .numpy_files import as_bytes, from_array
-from .pickles import DICT, Global, Node, is_node, small
+from .pickles import DICT, Global, Node, checked_small, is_node
 from .signatures import is_read, starts_as
 
 _BY_PYTORCH = {"tensor", "tensor_v2", "tensor_v3", "qtensor", "sparse_tensor"}
@@ -25,11 +25,14 @@ _NUMPY = "numpy._reconstruct"
 
 @dataclass(frozen=True)
 class Storage:
+    """The memory that a pickled tensor refers to, and that is stored outside the pickle."""
+
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]  # its bytes
 
 
 def _rebuilder(value: Node) -> str:
+    """Gives the kind of PyTorch's function that rebuilds the node, such as "tensor_v2", or ""."""
     return value.name.removeprefix(PREFIX) if value.name.startswith(PREFIX) else ""
 
 
@@ -43,7 +46,10 @@ def _raw(data: Any) -> Any:
 
 
 def _numpy_dtype(dtype: Node) -> Any:
-    """None for records, dates and dtypes from other packages, which one code does not describe."""
+    """Gives the dtype that the node describes, if one simple code does.
+
+    It returns None for records, dates and dtypes from other packages.
+    """
     code = dtype.args[0]
     if not isinstance(code, str) or not _SIMPLE_DTYPE.fullmatch(code):
         return None
@@ -51,7 +57,10 @@ def _numpy_dtype(dtype: Node) -> Any:
 
 
 def _from_numpy_state(state: Any) -> tuple[Any, Any] | None:
-    """Subclasses, masked arrays and JAX's arrays all hold the state that NumPy gives an array."""
+    """Returns the array and the attributes in the state that NumPy pickles, or None for others.
+
+    Subclasses, masked arrays and JAX's arrays all hold that state.
+    """
     if not (isinstance(state, tuple) and len(state) >= 5 and _numpy_function(state[2]) == "dtype"):
         return None
     version, shape, _, is_fortran, data, *more = state
@@ -68,7 +77,10 @@ def _from_numpy_state(state: Any) -> tuple[Any, Any] | None:
 
 
 def unwrapped(value: Any) -> tuple[Any, Any]:
-    """Without the wrapping of a Parameter, a subclass or a NumPy scalar; then its attributes."""
+    """Returns what a Parameter, a subclass or a NumPy scalar wraps, and the wrapper's attributes.
+
+    Any other value is returned as it is, with None.
+    """
     if found := _from_numpy_state(value.state if _numpy_function(value) else value):
         return found
     if not isinstance(value, Node):
@@ -91,6 +103,7 @@ def unwrapped(value: Any) -> tuple[Any, Any]:
 
 
 def is_array(value: Any) -> bool:
+    """Tells whether an unwrapped value becomes an entry, which `read_array` can be asked for."""
     if isinstance(value, bytes | bytearray):  # a whole file, saved within this one
         return is_read(head := bytes(value[:4096])) or starts_as(head, _PICKLED_ARRAY)
     if not isinstance(value, Node):
@@ -124,6 +137,7 @@ def _numpy_array(value: Node) -> torch.Tensor | Opaque:
 
 
 def _argument(value: Any) -> Any:
+    """Makes the real argument of one of PyTorch's rebuilding functions from its description."""
     if isinstance(value, Storage):
         return typed_storage(value.read(), value.dtype)
     if isinstance(value, tuple | list):
@@ -142,11 +156,15 @@ def _argument(value: Any) -> Any:
 
 
 def read_array(value: Storage | Node | bytes) -> Any:
+    """Makes the tensor or the opaque array that a value describes.
+
+    It calls only a fixed set of PyTorch's functions, and raises `Refused` for any other.
+    """
     if isinstance(value, Storage):
         return torch.empty(0, dtype=value.dtype).set_(value.read().untyped_storage())
     if not isinstance(value, Node):
         return Opaque("bytes", (), as_bytes(value), "a file within a file is not opened")
-    if _numpy_function(small(value)):
+    if _numpy_function(checked_small(value)):
         return _numpy_array(value)
     rebuilder = _rebuilder(value)
     if rebuilder == _META:

@@ -53,6 +53,8 @@ class Node:
 
 
 class Pickled(NamedTuple):
+    """The description of one pickle, made of plain values, `Node`s and `Global`s."""
+
     root: Any
     size: int  # at least the number of items in it, each counted once
     storages: list[Any]  # all that it refers to
@@ -63,7 +65,7 @@ def is_node(value: Any, *names: str) -> bool:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """The items of a dict or the attributes of an object, by their names."""
+    """Gives the items of a dict, or the attributes of an object, by their names."""
     table = value.state if isinstance(value, Node) and value.name != DICT else value
     pairs = table.items if is_node(table, DICT) else ()
     return {key: item for key, item in pairs if isinstance(key, str)}
@@ -75,7 +77,7 @@ def check_depth(depth: int) -> None:
 
 
 def parts_of(value: Any) -> list[Any]:
-    """`value` and all within it, which must be little."""
+    """Lists `value` and all that is within it, or raises `Refused` if that is too much."""
     met = [value]
     for item in met:
         if isinstance(item, Node):
@@ -87,7 +89,7 @@ def parts_of(value: Any) -> list[Any]:
     return met
 
 
-def small(value: Any) -> Any:
+def checked_small(value: Any) -> Any:
     """Returns `value`, once it is known to be safe to hash, print or search."""
     return parts_of(value)[0]
 
@@ -100,7 +102,7 @@ def _global(module: Any, name: Any) -> Global:
 
 
 def _class_name(kind: Any) -> str:
-    """dill and cloudpickle save a class of __main__ as a call that makes it."""
+    """Names a class. dill and cloudpickle save one of __main__ as a call, which has no name."""
     return kind.name if isinstance(kind, Global) else "a class that was saved by value"
 
 
@@ -109,7 +111,7 @@ def _pairs(flat: list[Any]) -> list[Any]:
 
 
 def _reconstructed(kind: Any, _: Any, value: Any) -> Node:
-    """How protocol 1 makes an object. `value` is what it is as a dict, a list or a tuple."""
+    """Describes an object as protocol 1 makes it, from its `value` as a dict, a list or a tuple."""
     node = Node(_class_name(kind))
     if is_node(value, DICT):
         node.items = value.items
@@ -120,7 +122,9 @@ def _reconstructed(kind: Any, _: Any, value: Any) -> Node:
     return node
 
 
-class _Machine:
+class _PickleMachine:
+    """The stack machine of the pickle format, with a `Node` in place of each object or call."""
+
     def __init__(self, persistent_load: Callable[[Any], Any] | None) -> None:
         self.stack: list[Any] = []
         self.storages: list[Any] = []
@@ -145,6 +149,7 @@ class _Machine:
         return made
 
     def _call(self, function: Any, args: Any) -> Any:
+        """Describes a call. The few that only spell a plain value give that value."""
         if not isinstance(args, tuple):
             raise ValueError("a call has no arguments")
         if not isinstance(function, Global):
@@ -165,7 +170,7 @@ class _Machine:
         return Node(function.name, args)
 
     def _made(self, name: str, arg: Any) -> Any:
-        """What an instruction puts on the stack."""
+        """Takes an instruction's operands off the stack, and returns what it puts there."""
         match name:
             case "BINGET" | "LONG_BINGET" | "GET":
                 return self._memo[arg]
@@ -176,7 +181,7 @@ class _Machine:
             case "REDUCE":
                 return self._call(*self._pop(2))
             case "BINPERSID" if self._persistent_load:
-                self.storages.append(self._persistent_load(small(self.stack.pop())))
+                self.storages.append(self._persistent_load(checked_small(self.stack.pop())))
                 return self.storages[-1]
             case "PERSID":
                 raise Refused("saved with pickle protocol 0, which torch.load does not read either")
@@ -205,12 +210,13 @@ class _Machine:
         raise ValueError(f"unexpected instruction {name}")
 
     def _discard(self) -> None:
-        """A call whose result is dropped sets the state of its first argument, which keeps it."""
+        """Pops an item. A dropped call may set the state of its first argument, which keeps it."""
         dropped = self.stack.pop() if self.stack else self._pop_mark()
         if isinstance(dropped, Node) and dropped.args and isinstance(dropped.args[0], Node):
             dropped.args[0].elements.append(dropped)
 
     def step(self, name: str, arg: Any) -> None:
+        """Runs the instruction of that name, whose argument `pickletools` has decoded."""
         match name:
             case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
                 self._memo[len(self._memo) if arg is None else arg] = self.stack[-1]
@@ -242,8 +248,11 @@ class _Machine:
 
 
 def unpickle(file: Any, persistent_load: Callable[[Any], Any] | None = None) -> Pickled:
-    """Leaves `file` at the end of the pickle."""
-    machine, size = _Machine(persistent_load), 0
+    """Describes the next pickle of `file`, and leaves the file at its end.
+
+    `persistent_load` turns each persistent id into what stands for it, such as a `Storage`.
+    """
+    machine, size = _PickleMachine(persistent_load), 0
     for count, (opcode, arg, _) in enumerate(pickletools.genops(file)):
         if count > _MAX_INSTRUCTIONS:
             raise Refused(f"its pickle has more than {_MAX_INSTRUCTIONS:,} instructions")

@@ -16,12 +16,12 @@ _INTEGER, _REAL = re.compile(r"-?\d{1,99}"), re.compile(r"-?\d+(\.\d*)?([eE][-+]
 
 
 def _value(text: str) -> object:
-    """The metadata can hold a number only as text."""
+    """Reads a number out of its text, since the metadata can hold only text."""
     return int(text) if _INTEGER.fullmatch(text) else float(text) if _REAL.fullmatch(text) else text
 
 
 def header_of(path: Path, start: int = 0) -> tuple[dict[str, Any], int]:
-    """Also where it ends, from which its offsets count."""
+    """Returns the header that begins at `start`, and its end, from which its offsets count."""
     with path.open("rb") as file:
         file.seek(start)
         length = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
@@ -30,6 +30,7 @@ def header_of(path: Path, start: int = 0) -> tuple[dict[str, Any], int]:
 
 @functools.cache
 def dtype_named(name: str) -> torch.dtype:
+    """Asks the library which dtype a name such as "BF16" stands for."""
     from safetensors.torch import load
 
     header = json.dumps({"": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}}).encode()
@@ -37,6 +38,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def read_safetensors(path: Path) -> Contents:
+    """Lists the tensors and the metadata. A tensor of a dtype that torch lacks is opaque."""
     from safetensors import SafetensorError, safe_open
 
     try:

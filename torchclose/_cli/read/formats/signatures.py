@@ -20,6 +20,7 @@ _REFUSED = {
 
 
 def head_of(path: Path, start: int = 0) -> bytes:
+    """Reads up to 4096 bytes from `start`. It raises `Trouble` unless the file is a regular one."""
     with blamed_on(path):
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode):  # merely opening a pipe can wait for ever
@@ -37,9 +38,11 @@ def starts_as(head: bytes, *signatures: bytes) -> bool:
 
 
 def is_read(head: bytes) -> bool:
+    """Tells whether a file that starts so is in a format of tensors that diff reads."""
     return starts_as(head, SAFETENSORS, ZIP + rb"\x03\x04", NPY, GGUF + rb"[\0-\3]", LEGACY)
 
 
 def why_unread(head: bytes) -> str:
+    """Says what a file is that starts with none of the known signatures."""
     causes = (cause for signature, cause in _REFUSED.items() if starts_as(head, signature))
     return next(causes, "not a safetensors, torch.save, GGUF, .npy or .npz file")

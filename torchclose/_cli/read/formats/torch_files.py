@@ -22,12 +22,13 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip record: the lengths of its n
 _MAX_COMPRESSION = 50  # of a pickle of more than a megabyte
 
 
-def dtype_of(storage_type: Global) -> torch.dtype:
+def storage_dtype(storage_type: Global) -> torch.dtype:
     name = storage_type.name.rpartition(".")[2]
     return torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
 
 
 def _record(path: Path, listing: zipfile.ZipFile, record: zipfile.ZipInfo) -> torch.Tensor:
+    """Gives the bytes of a zip record, which are mapped unless they are compressed."""
     if record.compress_type != zipfile.ZIP_STORED:
         check_expansion(record.file_size)
         return as_tensor(numpy.frombuffer(reopened(listing).read(record), "u1"))
@@ -39,16 +40,19 @@ def _record(path: Path, listing: zipfile.ZipFile, record: zipfile.ZipInfo) -> to
 
 @functools.lru_cache(maxsize=2)  # many tensors may be views of one storage
 def _decoded(read: Callable[[], torch.Tensor], swapped_size: int) -> torch.Tensor:
+    """Reads a storage, and reverses the bytes of each number of `swapped_size` bytes."""
     if swapped_size == 1:
         return read()
     return as_tensor(read().numpy().view(f"u{swapped_size}").byteswap().view("u1"))
 
 
 def records_of(listing: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """Gives the records by their names below the archive's one folder, such as `data/0`."""
     return {record.filename.split("/", 1)[-1]: record for record in listing.infolist()}
 
 
 def read_torch(path: Path, listing: zipfile.ZipFile, key: str = "") -> Contents:
+    """Lists the tensors and values of a torch.save archive, under keys that start with `key`."""
     records = records_of(listing)
 
     def read(name: str) -> bytes:
@@ -71,6 +75,6 @@ def read_torch(path: Path, listing: zipfile.ZipFile, key: str = "") -> Contents:
         is_big_endian = "byteorder" in records and read("byteorder") == b"big"
         pickled = unpickle(
             io.BytesIO(read("data.pkl")),
-            lambda found: storage(f"data/{found[2]}", dtype_of(found[1]), found[4]),
+            lambda found: storage(f"data/{found[2]}", storage_dtype(found[1]), found[4]),
         )
         return contents_of(pickled, path, key)

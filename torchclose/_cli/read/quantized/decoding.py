@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ...._core.devices import HOST
+from ...._core.judge.conversion import worst_rounding
 from ...._core.precision import WORST_ERROR, precision_of
-from ...match.quantization import worst_rounding
 from ..entries import (
     LEAST_ERROR,
     Dequantized,
@@ -31,6 +31,8 @@ _NVFP4_CLIPPING = _FP4_LEVELS[-1] * 2**-10
 
 
 class Encoding(NamedTuple):
+    """How the codes and the scales of one kind of quantization are to be read."""
+
     kind: str = ""
     is_packed: bool = False  # two four-bit floats in a byte, the first in its low half
     # The MX specification rounds the exponent down, which may clip a block's largest values.
@@ -41,7 +43,7 @@ class Encoding(NamedTuple):
 
 
 def _aligned(scale: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """With the weight's number of dimensions. A list of scales is for rows, if it can be."""
+    """Gives the scales the weight's number of dimensions. A vector is for rows, if it can be."""
     if scale.numel() == 1:
         return scale.reshape([1] * len(shape))
     if scale.dim() == 2 * len(shape) and set(scale.shape[1::2]) == {1}:  # ModelOpt's blocks
@@ -56,7 +58,10 @@ def _aligned(scale: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 def _block_of(shape: torch.Size, counts: torch.Size) -> list[int]:
-    """The last block may be cut short: 192 rows with two scales are 128 and 64, not 96 twice."""
+    """Gives the sides of the block that shares one scale, where the scales have the shape `counts`.
+
+    The last block may be cut short: 192 rows with two scales are 128 and 64, not 96 twice.
+    """
     if len(counts) == len(shape) and 0 not in counts:
         dims = list(zip(shape, counts, strict=True))
         cut = [(size, count) for size, count in dims if 1 < count != size]
@@ -70,7 +75,7 @@ def _block_of(shape: torch.Size, counts: torch.Size) -> list[int]:
 
 
 def _spread(per_block: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """One for each element, or a shape that broadcasts to that."""
+    """Repeats the value of each block for its elements, as far as broadcasting does not."""
     for dim, side in enumerate(_block_of(shape, per_block.shape)):
         if 1 < per_block.shape[dim] < shape[dim]:
             per_block = per_block.index_select(dim, torch.arange(shape[dim]) // side)
@@ -78,7 +83,10 @@ def _spread(per_block: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 def _is_trusted(levels: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """For each block. A scale so large that it wastes the codes' range must not excuse that."""
+    """Tells for each block whether its codes use enough of their range.
+
+    A scale so large that it wastes the range must not excuse the error that this causes.
+    """
     peaks = levels.abs().nan_to_num_(0)
     for dim, side in enumerate(_block_of(levels.shape, scales.shape)):
         if side > 1:
@@ -92,6 +100,7 @@ def _is_trusted(levels: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) 
 
 
 def _stored(entry: Entry) -> tuple[torch.Tensor, str]:
+    """Reads an entry as it is stored, with the name of its dtype."""
     with loaded(entry, HOST) as stored:
         if not isinstance(stored, torch.Tensor | Opaque):
             raise Refused("quantized in a scheme that diff does not know: its codes are sparse")
@@ -105,7 +114,7 @@ def _floats(entry: Entry, shape: torch.Size) -> torch.Tensor:
 
 
 def _levels(encoding: Encoding, codes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """What the codes stand for before scaling, and its absolute and relative error."""
+    """Returns what the codes stand for before scaling, and its absolute and its relative error."""
     if encoding.is_packed:
         nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()
         levels, errors = torch.tensor(_FP4_LEVELS), torch.tensor(_FP4_STEPS) * _HALF
@@ -124,7 +133,7 @@ def _levels(encoding: Encoding, codes: torch.Tensor) -> tuple[torch.Tensor, torc
 def _in_rows_of_blocks(
     encoding: Encoding, values: torch.Tensor, scales: torch.Tensor
 ) -> torch.Tensor:
-    """gpt-oss gives the blocks a dimension of their own."""
+    """Merges the dimension that gpt-oss gives its blocks, and checks that the scales fit."""
     values = values.flatten(-2) if values.dim() > scales.dim() > 1 else values
     fits = (scales.shape == (*values.shape[:-1], -(-values.shape[-1] // x)) for x in (16, 32))
     if not any(fits):
@@ -145,7 +154,11 @@ def dequantized(
     layout: Entry | None = None,
     note: Entry | None = None,
 ) -> Dequantized:
-    """`factor` and `divisor` apply to all the scales. Nothing in a `note` matters."""
+    """Reads a weight and its scales, and returns the values with a bound on each one's error.
+
+    `factor` and `divisor` apply to all the scales. A `layout` other than zero raises `Refused`, and
+    nothing in a `note` matters.
+    """
     if layout is not None and _stored(layout)[0].any():
         raise Refused("quantized in a scheme that diff does not know: int8 in tiles, not in rows")
     (codes, dtype), (stored_scales, _) = _stored(weight), _stored(scale)
@@ -184,7 +197,7 @@ def dequantized(
 
 
 def times_overall_scale(weight: Entry, factor: Entry) -> Dequantized:
-    """For GGUF's NVFP4, which has one such scale for the tensor, or one for each expert."""
+    """Dequantizes GGUF's NVFP4, which has one more scale for the tensor, or for each expert."""
     found = weight.dequantized().read()
     assert isinstance(found, Dequantized) and found.atol is not None
     overall = _stored(factor)[0].float().view(-1, *[1] * (len(found.shape) - 1))

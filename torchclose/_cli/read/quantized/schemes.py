@@ -32,7 +32,10 @@ _KINDS = {
 
 
 class _Scheme(NamedTuple):
-    """Each name is the end of a key. The keys of one weight start alike."""
+    """How one library names the tensors of a quantized weight, and the `_KINDS` that it stores.
+
+    Each name is the end of a key. The keys of one weight start alike.
+    """
 
     kinds: str
     codes: str
@@ -94,7 +97,7 @@ def _stored_dtype(entry: Entry) -> str:
 
 
 def _split(key: str) -> tuple[str, str]:
-    """The module, with its dot, and the rest."""
+    """`h.0.fc.weight_scale` gives the module `h.0.fc.` and the rest, `weight_scale`."""
     rest = _REST.search(key)
     assert rest is not None
     return key[: rest.start()], rest[0][:200]
@@ -105,12 +108,16 @@ def _refuse(reason: str) -> Array:
 
 
 class _Weight(NamedTuple):
+    """A quantized weight, whose entry has a `dequantize`."""
+
     key: str  # as it would be without quantization
     entry: Entry
     beside: Collection[str]  # the keys that describe it
 
 
 class _Recognizer:
+    """Tells of each key whether it holds the codes of a quantized weight."""
+
     def __init__(self, entries: dict[str, Entry]) -> None:
         self._entries = entries
         self._dtype = functools.cache(lambda key: _stored_dtype(entries[key]))
@@ -121,6 +128,7 @@ class _Recognizer:
                 self._describing[module].append(key)
 
     def _known(self, key: str, scheme: _Scheme, beside: dict[str, str]) -> Entry | None:
+        """Returns the entry with its decoder, if the dtypes fit one of the scheme's kinds."""
         parts = {role: self._entries[name] for name, role in beside.items()}
         [scale] = (name for name, role in beside.items() if role == "scale")
         for kind in scheme.kinds.split():
@@ -134,7 +142,10 @@ class _Recognizer:
         return None
 
     def _unknown(self, key: str, name: str, beside: list[str]) -> _Weight | None:
-        """bitsandbytes can store its four-bit codes in any dtype."""
+        """Returns a weight that refuses to be dequantized, or None if the tensor holds no codes.
+
+        bitsandbytes can store its four-bit codes in any dtype.
+        """
         if not _CODES.fullmatch(self._dtype(key)) and not any("quant_state" in x for x in beside):
             return None
         names = ", ".join(sorted({_split(x)[1] for x in beside})[:8])
@@ -148,7 +159,7 @@ class _Recognizer:
         return _Weight(name, entry, beside)
 
     def _fitting(self, key: str) -> Iterator[tuple[_Scheme, str, dict[str, str]]]:
-        """The schemes whose names are there, with the weight's key and the keys beside it."""
+        """Yields each scheme whose keys are there, with the plain key and each other key's role."""
         for scheme in _SCHEMES:
             stem = key.removesuffix(scheme.codes)
             if key.endswith(scheme.codes) and stem + scheme.scale in self._entries:
@@ -157,6 +168,7 @@ class _Recognizer:
                 yield scheme, key if scheme.weight is None else stem + scheme.weight, beside
 
     def weight(self, key: str) -> _Weight | None:
+        """Returns the quantized weight whose codes this key holds, or None."""
         entry, (module, rest) = self._entries[key], _split(key)
         if entry.dequantize:  # GGUF, whose blocks hold their own scales
             scale = key.removesuffix("weight") + "scale"
@@ -184,7 +196,11 @@ def _is_factor(key: str, entries: dict[str, Entry]) -> bool:
 
 
 def attach_scales(entries: dict[str, Entry], dequantize: bool) -> None:
-    """To dequantize, each weight takes its plain key, and what describes it is no entry."""
+    """Gives each quantized weight in `entries` its decoder, and marks the scales, in place.
+
+    With `dequantize`, each weight also takes its plain key, and the entries that describe it are
+    removed.
+    """
     search = _Recognizer(dict(entries))
     weights = {key: weight for key in entries if (weight := search.weight(key))}
     for key in [key for key in entries if _is_factor(key, entries)]:

@@ -22,11 +22,12 @@ Receivers = dict[int, tuple[torch.Tensor, Receive]]  # by the tensor's id
 Place = tuple[Key, Literal["input", "output"], Path]
 
 
-class _Tap(torch.autograd.Function):
-    """The same memory as a new node of the graph.
+class _HookNode(torch.autograd.Function):
+    """Puts a tensor behind a new node of the graph, whose backward passes through `receive`.
 
-    With the token among the inputs and the anchor among the roots of the backward pass, every tap
-    is reached, also where the model has cut the graph. The gradient there is zero.
+    It also returns a copy of `token`, the anchor. With the token among the inputs and the anchor
+    among the roots of the backward pass, every node is reached, also where the model has cut the
+    graph. The gradient there is zero.
     """
 
     @staticmethod
@@ -39,7 +40,13 @@ class _Tap(torch.autograd.Function):
         return ctx.receive(gradient), None, None
 
 
-class Taps:
+class GradientHooks:
+    """Hooks the gradients of one run's calls, as the `Backward` that a `Runner` takes.
+
+    A subclass chooses the tensors, in `on_inputs` and `on_outputs`. After `run`, `gradient_of`
+    gives the gradient of each parameter.
+    """
+
     def __init__(self) -> None:
         self._of_parameters: dict[int, torch.Tensor | None] = {}
         # What else gets a gradient, as from a closure or in an object: its values, and that.
@@ -51,27 +58,34 @@ class Taps:
         self._aliases: dict[Call, list[tuple[torch.Tensor, torch.Tensor, Any]]] = {}
 
     def on_inputs(self, call: Call) -> Receivers:
+        """Returns the inputs of the call to hook, each with what receives its gradient."""
         raise NotImplementedError
 
     def on_outputs(self, call: Call, leaves: list[TensorLeaf]) -> Receivers:
+        """Returns the outputs among `leaves` to hook, each with what receives its gradient."""
         raise NotImplementedError
 
     def gradient_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        """Gives a parameter's gradient as a dense tensor, which is zero if none arrived."""
         gradient = self._of_parameters.get(id(parameter))
         return torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
 
-    def _tapped(self, receivers: Receivers) -> dict[int, torch.Tensor]:
+    def _hooked(self, receivers: Receivers) -> dict[int, torch.Tensor]:
+        """Returns the hooked alias of each tensor, by the tensor's id.
+
+        Under no_grad there is none.
+        """
         if not torch.is_grad_enabled():
             self._unreached += receivers.values()
             return {}
         aliases = {}
         for key, (tensor, receive) in receivers.items():
-            aliases[key], anchor = _Tap.apply(tensor, self._token, receive)
+            aliases[key], anchor = _HookNode.apply(tensor, self._token, receive)
             self._anchors.append(anchor)
         return aliases
 
     def prepared(self, inputs: Inputs) -> Inputs:
-        """If no input requires grad, the first does, unless it holds integers."""
+        """Makes the model's first input require grad, unless it holds integers or another does."""
         tensors = [x.tensor for x in input_leaves(*inputs)[0]]
         if tensors and not (is_integer(tensors[0].dtype) or any(x.requires_grad for x in tensors)):
             tensors[0].requires_grad_()
@@ -79,20 +93,22 @@ class Taps:
         return inputs
 
     def entered(self, call: Call, inputs: Inputs) -> Inputs:
+        """Returns the inputs of a call, with hooked aliases in place of its tensors."""
         receivers = self.on_inputs(call)
-        aliases = self._tapped(receivers)
+        aliases = self._hooked(receivers)
         self._aliases[call] = [(receivers[key][0], x, x.grad_fn) for key, x in aliases.items()]
 
         def is_cache(value: Any) -> bool:
             return is_long(value) and all(value is not x for x in inputs)
 
-        tapped: Inputs = with_tensors(inputs, aliases, is_cache)
-        return tapped
+        hooked: Inputs = with_tensors(inputs, aliases, is_cache)
+        return hooked
 
     def left(self, call: Call, output: Any) -> Any:
+        """Returns the output of a call, with hooked aliases in place of its tensors."""
         leaves = [x for x in output_leaves(output, call.is_cache) if x.is_readable]
         items = [x for x in leaves if x.kind == "item"]
-        aliases = self._tapped(self.on_outputs(call, items or (leaves if call.key == ROOT else [])))
+        aliases = self._hooked(self.on_outputs(call, items or (leaves if call.key == ROOT else [])))
         if call.key == ROOT:
             return output
         for original, alias, node in self._aliases.pop(call):
@@ -101,7 +117,7 @@ class Taps:
         return with_tensors(output, aliases, call.is_cache)
 
     def run(self, model: nn.Module) -> None:
-        """With `autograd.grad`, which writes to no `.grad`."""
+        """Makes the backward pass with `autograd.grad`, which writes to no `.grad`."""
         for tensor, receive in self._unreached:
             receive(torch.zeros_like(tensor))
         parameters = [x for x in model.parameters() if x.requires_grad]
@@ -118,8 +134,11 @@ class Taps:
         self._anchors.clear()
 
 
-class ReferenceTaps(Taps):
-    """Keeps every gradient. Random ones flow in at the model's `outputs`."""
+class ReferenceGradients(GradientHooks):
+    """Keeps a copy of every gradient, by its place.
+
+    Random ones flow in at the model's `outputs`.
+    """
 
     def __init__(self, outputs: set[Path], positions: Positions) -> None:
         super().__init__()
@@ -150,19 +169,18 @@ class ReferenceTaps(Taps):
             values = torch.randn(
                 gradient.shape, generator=self._generator, dtype=dtype, device=HOST
             )
-            if (
-                mask := self._positions.at(ROOT, places[0][2]).mask_for(gradient.shape)
-            ) is not None:
+            mask = self._positions.at(ROOT, places[0][2]).mask_for(gradient.shape)
+            if mask is not None:
                 values *= mask.to(HOST)
             gradient = onto(gradient.device, values).to(gradient.dtype)
         self.gradients.update(dict.fromkeys(places, gradient.clone()))
         return gradient
 
 
-class NoisyTaps(ReferenceTaps):
-    """Keeps each gradient, and passes on that of the first pass, moved as by rounding."""
+class NoisyGradients(ReferenceGradients):
+    """Keeps each gradient, and passes on that of the `first` pass, moved as by rounding."""
 
-    def __init__(self, first: ReferenceTaps, moved: Receive) -> None:
+    def __init__(self, first: ReferenceGradients, moved: Receive) -> None:
         super().__init__(first._outputs, first._positions)
         self.gradients, self._first, self._moved = dict(first.gradients), first, moved
 

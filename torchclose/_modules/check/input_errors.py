@@ -9,30 +9,31 @@ from ..._core.dtypes import both_integer
 from ..._core.judge.layers import SAME_ROW, Error, coarsest, one_rounding
 from ..._core.precision import precision_of
 from ..._running.watch import storage_of
-from ..tensors import computes, is_same
+from ..tensors import has_floats, is_same
 from ..trace.run import Key
 from ..trace.tracer import Call, Substitution, shares_storage
-from .measured import Gap, Origin, Terms
-from .readings import Matched, input_matches
+from .matches import TensorMatch, input_matches
+from .measured import CheckContext, Gap, Origin
 
 _SAMPLED_ROWS = 8
 
 
-class Given(NamedTuple):
-    """An input as it came."""
+class MeasuredInput(NamedTuple):
+    """One input of a call, and its error against the reference's when the call began."""
 
-    match: Matched
+    match: TensorMatch
     tensor: torch.Tensor  # the input itself, which the call may have changed since
     error: Error
     precision: torch.dtype
 
     def roundings(self, *dtypes: torch.dtype) -> float:
+        """Counts the error in roundings of the coarsest of its own precision and `dtypes`."""
         is_exact = both_integer(self.tensor, self.match.expected)
         unit = Error() if is_exact else one_rounding(coarsest(self.precision, *dtypes))
         return self.error.roundings(unit)
 
 
-class _Latest(NamedTuple):
+class _LastReturn(NamedTuple):
     """The last call that has returned to some caller."""
 
     key: Key
@@ -41,52 +42,63 @@ class _Latest(NamedTuple):
     outputs: set[int]  # their storages
 
 
-class GivenInputs:
-    def __init__(self, run: Substitution, terms: Terms) -> None:
-        self._run, self._terms = weakref.proxy(run), terms
-        self._found = weakref.WeakKeyDictionary[Call, list[Given]]()
-        self.latest: dict[Key, _Latest] = {}  # by the caller
+class InputErrors:
+    """Answers questions about the inputs of a replay's calls, which it measures only when asked."""
+
+    def __init__(self, run: Substitution, context: CheckContext) -> None:
+        self._run, self._context = weakref.proxy(run), context
+        self._found = weakref.WeakKeyDictionary[Call, list[MeasuredInput]]()
+        self.latest: dict[Key, _LastReturn] = {}  # by the caller
 
     def note_return(self, call: Call, outputs: list[torch.Tensor]) -> None:
+        """Notes the tensors that a call hands back, so that `origin` can tell who made one."""
         caller, inputs = self._run.stack[-1].key, {storage_of(x.tensor) for x in call.inputs}
         before = self.latest.get(caller)
         is_fed = bool(before and before.is_compared and inputs and inputs <= before.outputs)
-        self.latest[caller] = _Latest(
+        self.latest[caller] = _LastReturn(
             call.key, call.is_compared, is_fed, {*map(storage_of, outputs)}
         )
 
-    def of(self, call: Call) -> list[Given]:
-        if call not in self._found and (link := self._terms.plan.link(call.key)):
-            positions, now = self._terms.positions.at(call.key), {x.path: x for x in call.inputs}
-            theirs, self._found[call] = link.inputs(self._terms.plan.reference), []
+    def of(self, call: Call) -> list[MeasuredInput]:
+        """Measures the inputs of a call once. The list is empty if the call has no counterpart."""
+        if call not in self._found and (link := self._context.plan.link(call.key)):
+            positions, now = self._context.positions.at(call.key), {x.path: x for x in call.inputs}
+            theirs, self._found[call] = link.inputs(self._context.plan.reference), []
             for match in input_matches(call.originals, theirs, positions):
                 own = self._run.precision_in(call, [now[x.path] for x in match.mine])
                 precision = coarsest(own, match.dtype, link.records[0].precision)
                 error = match.operands(positions).error()
                 self._found[call].append(
-                    Given(match, now[match.leaf.path].tensor, error, precision)
+                    MeasuredInput(match, now[match.leaf.path].tensor, error, precision)
                 )
         return self._found.get(call, [])
 
     def precision_around(self, call: Call, own: torch.dtype) -> torch.dtype:
-        """The coarsest of the code around a call, if its inputs show the rounding of that code."""
-        around, record = own, self._terms.plan.links[call.key].records[0]
+        """Gives the coarsest precision of the call's callers, if its inputs show their rounding.
+
+        Otherwise it gives `own`.
+        """
+        around, record = own, self._context.plan.links[call.key].records[0]
         while record.parent:
             around = coarsest(around, (record := record.parent).precision)
         around = coarsest(around, *(x.precision for x in self._run.stack))
         return around if around != own and any(x.roundings() > 1 for x in self.of(call)) else own
 
     def other_function(self, call: Call) -> str:
-        """Why the call is not its counterpart's, as a fused activation and product is not."""
-        plan, positions = self._terms.plan, self._terms.positions
+        """Says why a call computes something else than its counterpart, or returns "".
+
+        A fused activation and product takes inputs of other shapes, and an expert may take its rows
+        in another order.
+        """
+        plan, positions = self._context.plan, self._context.positions
         mine, theirs = [x.tensor for x in call.inputs], plan.links[call.key].inputs(plan.reference)
         fitting = (
             positions.aligned(b.tensor, a).numel() == a.numel() for a in mine for b in theirs
         )
         if mine and theirs and not any(fitting):
             return "given inputs of other shapes"
-        worst = max(self.of(call), key=Given.roundings, default=None)
-        if not worst or worst.roundings() <= self._terms.limit or not computes(worst.tensor):
+        worst = max(self.of(call), key=MeasuredInput.roundings, default=None)
+        if not worst or worst.roundings() <= self._context.limit or not has_floats(worst.tensor):
             return ""
         pair = worst.match.operands(positions)
         rows, others = (torch.atleast_2d(x).flatten(0, -2).float() for x in pair[:2])
@@ -96,12 +108,16 @@ class GivenInputs:
         return "given its rows in another order" if rows.shape[1] > 1 and all(is_found) else ""
 
     def origin(self, call: Call, output: Gap, may_repair: bool) -> Origin | None:
-        """Goes out to the caller that made a wrong input, or put a right one in a wrong place."""
-        if not (
-            worst := max(self.of(call), key=lambda x: x.roundings(output.precision), default=None)
-        ):
+        """Traces the worst input of a call whose `output` seems wrong. None means it has no inputs.
+
+        If that input is wrong too, the search goes out to the caller that made it, or that put a
+        right one in a wrong place. With `may_repair`, a wrong input that the caller made before any
+        other call is overwritten with the reference's.
+        """
+        worst = max(self.of(call), key=lambda x: x.roundings(output.precision), default=None)
+        if not worst:
             return None
-        limit = min(self._terms.limit, output.roundings / 2)
+        limit = min(self._context.limit, output.roundings / 2)
         if (size := worst.roundings(output.precision)) <= limit:
             return Origin(size)
         tensor, callers, receiver = worst.tensor, list(self._run.stack), call
@@ -120,7 +136,7 @@ class GivenInputs:
                 break
             receiver = caller
         can_repair = may_repair and not (was_right or worst.match.is_sum or call.key in self.latest)
-        if can_repair and size > self._terms.limit and is_same(tensor, worst.match.leaf.tensor):
+        if can_repair and size > self._context.limit and is_same(tensor, worst.match.leaf.tensor):
             self._run.overwrite(tensor, worst.match.expected)  # a residual sum may read it too
         last = self.latest.get(caller.key)
         is_maker = last and last.takes_right_ones and storage_of(tensor) in last.outputs
