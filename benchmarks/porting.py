@@ -24,6 +24,8 @@ TEXT = "One weight may be transposed, or a scale forgotten, and every later laye
 
 
 class Subject(NamedTuple):
+    """A pretrained model, a right port of it, their input, and the bugs to plant in the port."""
+
     reference: nn.Module
     port: nn.Module
     inputs: torch.Tensor
@@ -55,7 +57,7 @@ def resnet50() -> Subject:
 
 
 def trial(subject: Subject, expected: nn.Module | Path, bugs: list[Bug]) -> tuple[int, int]:
-    """How many of the bugs' layers are blamed, and how many others."""
+    """Plants the bugs, and counts those whose layers are blamed, and the other blamed layers."""
     with ExitStack() as planted:
         for bug in bugs:
             planted.enter_context(bug.planted(subject.port))
@@ -67,6 +69,7 @@ def trial(subject: Subject, expected: nn.Module | Path, bugs: list[Bug]) -> tupl
 
 
 def cells(subject: Subject, expected: nn.Module | Path, alone: bool) -> Iterator[str]:
+    """Yields a row's results: the right port's verdict, the bugs placed, and the others blamed."""
     yield "FAILS" if trial(subject, expected, [])[1] else "passes"
     groups = [[bug] for bug in subject.bugs] if alone else [subject.bugs]
     trials = [trial(subject, expected, bugs) for bugs in groups]

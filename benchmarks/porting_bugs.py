@@ -10,6 +10,8 @@ from torch.nn import functional
 
 
 class Bug(NamedTuple):
+    """A change of one attribute of one module, which `planted` makes and then undoes."""
+
     what: str
     module: str
     attribute: str

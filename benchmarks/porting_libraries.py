@@ -24,12 +24,16 @@ Change = dict[str, Any] | Callable[[Any], object]  # of the configuration, or of
 
 
 class Case(NamedTuple):
+    """One model, its inputs, and the bugs to plant in its port, one at a time."""
+
     build: Callable[..., nn.Module]  # takes whether it is the port, and other settings
     inputs: dict[str, torch.Tensor]
     bugs: list[tuple[Change, str]]  # each with a pattern that all blamed layers must match
 
 
 def hub(kind: str, task: str = "AutoModel", **settings: Any) -> Callable[..., nn.Module]:
+    """Returns the builder of a model of transformers, whose port has eager attention."""
+
     def build(is_port: bool, **changes: Any) -> nn.Module:
         config = transformers.AutoConfig.for_model(kind, **settings | changes)
         attention = {"attn_implementation": "eager"} if is_port else {}
@@ -39,6 +43,8 @@ def hub(kind: str, task: str = "AutoModel", **settings: Any) -> Callable[..., nn
 
 
 def vision(name: str, **settings: Any) -> Callable[..., nn.Module]:
+    """Returns the builder of a model of timm, whose port has no fused attention."""
+
     def build(is_port: bool, **changes: Any) -> nn.Module:
         timm.layers.set_fused_attn(not is_port)
         return timm.create_model(name, num_classes=10, **settings | changes)
@@ -47,6 +53,8 @@ def vision(name: str, **settings: Any) -> Callable[..., nn.Module]:
 
 
 def setting(pattern: str, **values: Any) -> Callable[[nn.Module], None]:
+    """Returns the bug that sets attributes of each module whose name matches the pattern."""
+
     def change(port: nn.Module) -> None:
         for name, module in port.named_modules():
             if re.search(pattern, name):
@@ -56,6 +64,7 @@ def setting(pattern: str, **values: Any) -> Callable[[nn.Module], None]:
 
 
 def cleared(name: str, rows: slice = slice(None)) -> Callable[[nn.Module], object]:
+    """Returns the bug that sets these rows of a parameter to zero."""
     return lambda port: port.get_parameter(name).data[rows].zero_()
 
 
@@ -162,7 +171,7 @@ CASES = {
 
 
 def reference_of(case: Case) -> nn.Module:
-    """With weights of a trained model's size, since initial ones hide much."""
+    """Builds the reference with weights of a trained model's size, since initial ones hide much."""
     torch.manual_seed(0)
     model = case.build(False).eval()
     for weight in model.parameters():
@@ -182,6 +191,7 @@ def port_of(case: Case, reference: nn.Module, change: Change) -> nn.Module:
 
 
 def counts(case: Case, reference: nn.Module, expected: nn.Module | Path) -> Counter[str]:
+    """Compares the right port and each wrong one, and counts the verdicts for the table."""
     found = Counter[str]()
     for change, pattern in [({}, ""), *case.bugs]:
         port = port_of(case, reference, change)
