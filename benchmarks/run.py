@@ -21,7 +21,7 @@ TABLES = {
         *(helpers.compare, helpers.assert_close, accuracy.baseline),
         *(diagnosis.small_failures, diagnosis.large_failures, diagnosis.score),
         gradient.gradient,
-        *(programs.suite, programs.diff),
+        *(programs.suite, programs.audit, programs.diff, programs.diff_top),
         kernel.kernel,
     )
 }
