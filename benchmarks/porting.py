@@ -1,4 +1,4 @@
-"""The table of docs/porting.md: what compare_modules blames in ports of pretrained models.
+"""A row of docs/dev/scores.md: what compare_modules blames in ports of pretrained models.
 
 Needs `pip install transformers`. Arguments choose among the models: smollm2, gpt2, resnet50.
 A port gets all its bugs at once, or with --alone one at a time, which takes eight times as long.

@@ -1,4 +1,4 @@
-"""A table of docs/porting.md: small bugs in bfloat16 ports of models of transformers and timm.
+"""A row of docs/dev/scores.md: small bugs in bfloat16 ports of models of transformers and timm.
 
 Needs `pip install transformers timm`, and downloads nothing. Each model has two narrow layers and
 random weights. The port is the same class with the other kind of attention, and a bug is one other

@@ -1,4 +1,4 @@
-"""A reference in a file. The manual describes the format, which every release must read."""
+"""A reference in a file. Every release must read the format of docs/dev/formats.md."""
 
 import ctypes
 import json

@@ -27,7 +27,7 @@ from ..entries import (
 
 # The largest error that each type explains, as a share of the largest value in the block: without
 # and with an importance matrix. Types that round to the nearest level have an exact bound, plus the
-# rounding of their scale. Those that search have none; docs/cli.md says how they were measured.
+# rounding of their scale. For those that search, see the measurements in docs/dev/formats.md.
 _ERRORS: dict[str, tuple[float, float | None]] = {
     "Q8_0": (0.0045, 0.0045),
     "Q5_0": (0.064, 0.2),
