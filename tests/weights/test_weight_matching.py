@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchclose._weights.layouts import Layout, Rotary, layout_between
+from torchclose._weights.layouts import Rotary, WeightLayout, layout_between
 from torchclose._weights.matching import match_weights
 from torchclose._weights.sketches import sampled_lines_of
 
@@ -63,8 +63,8 @@ def interleaved(weight, head, span=None):
 def test_a_permutation_for_rope_is_recognized(head, span, shape):
     b = randn(0, *shape)
     a, rotary = interleaved(b, head, span), Rotary(head, span, True)
-    assert layout_between(a.bfloat16(), b) == Layout((), rotary)
-    assert layout_between(b, a.bfloat16()) == Layout((), rotary.inverse)
+    assert layout_between(a.bfloat16(), b) == WeightLayout((), rotary)
+    assert layout_between(b, a.bfloat16()) == WeightLayout((), rotary.inverse)
     turned = layout_between(a.t(), b)
     assert turned.apply(b).equal(a.t()) and turned.undo(a.t()).equal(b)
     assert matches({"a": a.half()}, {"b": b}) == [(("a",), ("b",))]
@@ -80,7 +80,7 @@ def test_what_has_no_layout():
 def test_the_dimensions_of_a_convolution():
     b = randn(0, 8, 8, 3, 3)
     layout = layout_between(b.permute(2, 3, 1, 0), b)
-    assert layout == Layout((2, 3, 1, 0)) and layout.undo(b.permute(2, 3, 1, 0)).equal(b)
+    assert layout == WeightLayout((2, 3, 1, 0)) and layout.undo(b.permute(2, 3, 1, 0)).equal(b)
 
 
 def test_permuted_pieces_of_a_fused_weight():

@@ -10,7 +10,7 @@ from .._core.text import printable
 from .audit import Audit
 from .findings import Findings
 from .intercept import Interceptor
-from .sites import Outcome
+from .sites import CallOutcome
 from .tracker import ComparisonTracker
 
 _FAILURES_SHOWN = 3
@@ -42,7 +42,7 @@ class Session:
             return
         if not report.failed:
             if hasattr(report, "wasxfail"):
-                self._tracker.blame(call.excinfo.value, Outcome.MEANT)
+                self._tracker.blame(call.excinfo.value, CallOutcome.MEANT)
             return
         with self._tracker.busy:
             for failure in self._tracker.blame(call.excinfo.value)[:_FAILURES_SHOWN]:

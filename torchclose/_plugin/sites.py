@@ -27,7 +27,7 @@ Tolerances = tuple[float, float]  # rtol and atol
 NO_ADVICE = math.inf, math.inf
 
 
-class Outcome(enum.Enum):
+class CallOutcome(enum.Enum):
     """What became of a comparison's verdict, where that was not simply a pass."""
 
     FAILED = enum.auto()  # the test failed on it
@@ -80,15 +80,15 @@ class Site:
         self.near_limit |= other.near_limit
         self.sufficient = loosest([self.sufficient, other.sufficient])
 
-    def with_outcome(self, outcome: Outcome) -> "Site":
+    def with_outcome(self, outcome: CallOutcome) -> "Site":
         """Gives all of its calls that outcome, and returns the site to report, which may be itself.
 
         Calls that were meant to fail lose their figures, which say nothing of the test.
         """
-        if outcome is not Outcome.MEANT:
-            self.failures = self.calls * (outcome is Outcome.FAILED)
-            self.unclear = self.calls * (outcome is Outcome.UNCLEAR)
-            if outcome is Outcome.DROPPED and self.closest:
+        if outcome is not CallOutcome.MEANT:
+            self.failures = self.calls * (outcome is CallOutcome.FAILED)
+            self.unclear = self.calls * (outcome is CallOutcome.UNCLEAR)
+            if outcome is CallOutcome.DROPPED and self.closest:
                 self.warnings["result_dropped"] = self.closest[1]
             return self
         return Site(

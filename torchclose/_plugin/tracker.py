@@ -24,7 +24,7 @@ from .flow import (
     may_call_equal,
 )
 from .operands import LazyOperands, message_for
-from .sites import Outcome, Site
+from .sites import CallOutcome, Site
 from .stack import Stack, function_of, suite_stack
 
 # An assertion's wrapper keeps its Miss in a variable of this name, so that the tensors live exactly
@@ -192,7 +192,7 @@ class ComparisonTracker:
             return
         if passed:
             is_dropped = _cannot_fail(stack, flow)
-            audit.findings.add(site.with_outcome(Outcome.DROPPED) if is_dropped else site)
+            audit.findings.add(site.with_outcome(CallOutcome.DROPPED) if is_dropped else site)
         else:
             _gather(self._unresolved, stack, site, flow)
 
@@ -202,7 +202,7 @@ class ComparisonTracker:
             _gather(self._superseded, stack, *self._unresolved.pop(stack))
 
     def blame(
-        self, error: BaseException, outcome: Outcome = Outcome.FAILED
+        self, error: BaseException, outcome: CallOutcome = CallOutcome.FAILED
     ) -> list[FailedComparison]:
         """Returns the comparisons that the test ended on with `error`, and gives them `outcome`."""
         traceback_lines: TracebackLines = defaultdict(set)
@@ -250,15 +250,16 @@ def _gather(
         known.merge(site)
 
 
-def _outcome_of(stack: Stack, flow: Flow | None, test_failed: bool) -> Outcome:
+def _outcome_of(stack: Stack, flow: Flow | None, test_failed: bool) -> CallOutcome:
     """Classifies a failed call that the test did not end on. `flow` is None for one that raised.
 
     It was meant to fail only if the source says so: an exception is expected, or a True would fail.
     """
     if flow and flow.is_dropped:
-        return Outcome.DROPPED
+        return CallOutcome.DROPPED
     can_fail = flow is None or bool(flow.sinks)
     if can_fail and is_meant_to_raise(stack):
-        return Outcome.MEANT
+        return CallOutcome.MEANT
     wants_false = flow is not None and bool(flow_of(stack, True).sinks)
-    return Outcome.MEANT if wants_false and not (can_fail and test_failed) else Outcome.UNCLEAR
+    is_meant = wants_false and not (can_fail and test_failed)
+    return CallOutcome.MEANT if is_meant else CallOutcome.UNCLEAR

@@ -60,7 +60,7 @@ class Rotary(NamedTuple):
         return f"its rows permuted for RoPE ({part}each head of {self.head} {how})"
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     """How one tensor is made from another: by `rotary` along `dim`, and then `permute(order)`.
 
     It is falsy if it moves nothing.
@@ -126,7 +126,7 @@ def nearest_rotary(
     return float(distances[0]), None
 
 
-def layout_between(a: torch.Tensor, b: torch.Tensor, may_permute: bool = True) -> Layout:
+def layout_between(a: torch.Tensor, b: torch.Tensor, may_permute: bool = True) -> WeightLayout:
     """Finds the layout that makes `a` from `b`, as far as their samples tell.
 
     The result is falsy if they are alike as they are, and also if no layout makes them alike. With
@@ -134,20 +134,22 @@ def layout_between(a: torch.Tensor, b: torch.Tensor, may_permute: bool = True) -
     dimension on either side.
     """
     if a.dim() != b.dim() or b.dim() == 0 or b.numel() == 0:
-        return Layout()
-    orders = [x for x in ((), *dimension_orders(b.dim())) if Layout(x).undo(a).shape == b.shape]
+        return WeightLayout()
+    orders = [
+        x for x in ((), *dimension_orders(b.dim())) if WeightLayout(x).undo(a).shape == b.shape
+    ]
     if not (may_permute or any(orders)):  # there is no choice, and each sample costs a wait
-        return Layout()
+        return WeightLayout()
     index = places(tuple(b.shape), SAMPLES)
-    sample, distances = TensorSample(tuple(b.shape), picked(b, index)), dict[Layout, float]()
+    sample, distances = TensorSample(tuple(b.shape), picked(b, index)), dict[WeightLayout, float]()
     for order in orders:
-        turned = Layout(order).undo(a)
-        distances[Layout(order)] = float(picked(turned, index).dist(sample.values))
+        turned = WeightLayout(order).undo(a)
+        distances[WeightLayout(order)] = float(picked(turned, index).dist(sample.values))
         for dim in range(len(order) or 1) if may_permute and b.dim() <= 2 else ():
             distance, rotary = nearest_rotary(turned, sample, dim)
             if rotary:
-                distances[Layout(order, rotary, dim)] = distance
-    best = min(distances, key=distances.__getitem__, default=Layout())
-    limit = _CLEARLY_NEARER * distances.get(Layout(), torch.inf)
+                distances[WeightLayout(order, rotary, dim)] = distance
+    best = min(distances, key=distances.__getitem__, default=WeightLayout())
+    limit = _CLEARLY_NEARER * distances.get(WeightLayout(), torch.inf)
     is_found = best and distances[best] < limit and distances[best] <= sample.copy_radius()
-    return best if is_found else Layout()
+    return best if is_found else WeightLayout()

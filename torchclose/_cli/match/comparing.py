@@ -16,7 +16,7 @@ from ..._core.operators import allclose
 from ..._core.text import counted
 from ..._core.tolerance import Tolerance
 from ..._explain.diagnosis import diagnose, swap_line
-from ..._weights.layouts import Layout, layout_between
+from ..._weights.layouts import WeightLayout, layout_between
 from ..read.entries import (
     Array,
     Dequantized,
@@ -56,7 +56,7 @@ class Pair:
     comparison: Comparison | None = None  # only where the values differ
     diagnosis: tuple[str, ...] = ()
     near_miss: NearMiss | None = None
-    layout: Layout = field(default_factory=Layout)  # what makes A from B
+    layout: WeightLayout = field(default_factory=WeightLayout)  # what makes A from B
     by_bytes: bool = False
     is_dequantized: bool = False
     key_in_a: str | None = None  # where `key` is only B's
@@ -253,7 +253,7 @@ def compare_pair(x: str, in_a: Entry, y: str, in_b: Entry, flags: Flags) -> Pair
     return replace(pair, close=False, near_miss=None) if is_dtype_wrong else pair
 
 
-def compare_again(pair: Pair, flags: Flags, layout: Layout | None = None) -> Pair | Skipped:
+def compare_again(pair: Pair, flags: Flags, layout: WeightLayout | None = None) -> Pair | Skipped:
     """Reads and compares a pair once more. With a `layout`, that is undone on A first."""
     in_a, in_b = pair.entries
     in_a = in_a.rearranged(layout.undo) if layout else in_a

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..._weights.keys import Key
-from ..._weights.layouts import Layout
+from ..._weights.layouts import WeightLayout
 from ..._weights.renames import find_renames
 from ..read.configs import Config
 from ..read.entries import Entry
@@ -154,7 +154,7 @@ def _check_layouts(
 ) -> None:
     """Adds the anomalies and the doubts about which tensors are transposed or permuted."""
 
-    def fits(pair: Pair, layout: Layout) -> bool:
+    def fits(pair: Pair, layout: WeightLayout) -> bool:
         if layout.rotary and pair.shapes[1][layout.dim] % layout.rotary.head:
             return False
         found = compare_again(pair, flags, layout)

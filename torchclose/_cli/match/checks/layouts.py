@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from ...._weights.keys import Key
-from ...._weights.layouts import Layout
+from ...._weights.layouts import WeightLayout
 from ..comparing import Pair
 from ..result import Anomaly, KeyedPair
 from .order import unlike_the_majority
 from .words import role_in
 
 # Whether a pair is still close if A is made from B in that way too, as a tensor of zeros is.
-Fits = Callable[[Pair, Layout], bool]
+Fits = Callable[[Pair, WeightLayout], bool]
 
 
 def _across_layers(links: list[KeyedPair], fits: Fits) -> Iterator[Anomaly]:
@@ -23,7 +23,7 @@ def _across_layers(links: list[KeyedPair], fits: Fits) -> Iterator[Anomaly]:
         layouts = Counter(link.pair.layout for link in members if link.pair.layout)
         for usual, _ in layouts.most_common(1):
             choices = (
-                (family, x, pair.layout or (usual if fits(pair, usual) else Layout()))
+                (family, x, pair.layout or (usual if fits(pair, usual) else WeightLayout()))
                 for x, _, pair in members
             )
             yield from unlike_the_majority(choices, "is transposed or permuted otherwise")
@@ -54,7 +54,7 @@ def _within_attention(links: list[KeyedPair], fits: Fits) -> Iterator[Anomaly]:
             along = dim if len(shape) == len(first.pair.shapes[1]) else 0
             if own == rotary or not shape or (not own and shape[along] % rotary.head):
                 continue
-            if own or not fits(link.pair, Layout((), rotary, along)):
+            if own or not fits(link.pair, WeightLayout((), rotary, along)):
                 yield Anomaly(link.name, f"is not permuted for RoPE as {first.name} is")
 
 
@@ -95,6 +95,6 @@ def find_untransposed(links: list[KeyedPair], fits: Fits) -> Iterator[tuple[Anom
         oblong = [bool(x.pair.layout.order) for x in members if len(set(x.pair.shapes[1])) == 2]
         for x, y, pair in members if turned else ():
             is_left = len(set(pair.shapes[1])) == 1 and not pair.layout.order
-            if is_left and not fits(pair, Layout((1, 0))):
+            if is_left and not fits(pair, WeightLayout((1, 0))):
                 is_certain = len(oblong) > 1 and all(oblong) and _parent(x) in turned
                 yield Anomaly(str(y), finding), is_certain
