@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support.gradients import altered, outcome, scaled
 
 from torchclose._core.judge import gradient as limits
+from torchclose._running.subject import Subject
 
 SIZE = 64
 
@@ -17,8 +18,13 @@ def point(dtype=torch.float64):
 
 
 def counted(fn, passes):
-    """`fn`, which notes each of its forward and backward passes."""
-    return lambda x: passes.append(x) or altered(fn(x), lambda g: passes.append(g) or g)
+    """`fn`, which notes for each forward and backward pass whether its tensor has memory."""
+
+    def note(x):
+        passes.append(x.data_ptr() != 0)  # a list of tensors would be rewound with the rest
+        return x
+
+    return lambda x: altered(fn(note(x)), note)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -27,8 +33,14 @@ def test_a_function_of_operators_is_called_a_few_times_and_never_under_vmap(fn, 
     passes = []
     assert outcome(counted(fn, passes), point(dtype)) == "passed"
     # Narrow backward passes are replayed only if their bits stay the same.
-    assert len(passes) < (SIZE if dtype == torch.float64 else 2 * SIZE)
-    assert all(x.untyped_storage().nbytes() for x in passes)
+    assert 4 < len(passes) < (SIZE // 2 if dtype == torch.float64 else 2 * SIZE) and all(passes)
+
+
+def test_calls_that_change_nothing_need_no_rewind(monkeypatch):
+    rewinds, rewind = [], Subject.rewind
+    monkeypatch.setattr(Subject, "rewind", lambda self: rewinds.append(None) or rewind(self))
+    assert outcome(lambda x: x.sin() if x.sum() > 0 else x, point()) == "passed"
+    assert 0 < len(rewinds) < SIZE // 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

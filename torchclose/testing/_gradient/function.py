@@ -66,7 +66,7 @@ def _with_history(named: Iterable[tuple[str, Any]]) -> dict[str, torch.Tensor]:
         f"{name} after the call": x
         for name, x in named
         if isinstance(x, torch.Tensor) and x.grad_fn
-        if x.grad_fn.name() != f"{Alias.__name__}BackwardPasses"
+        if x.grad_fn.name() != f"{Alias.__name__}Backward"
     }
 
 
