@@ -59,7 +59,7 @@ Rules rules_in(Numbers numbers) {
 using Values = std::vector<double>;
 
 // Never NaN. An error that has overflowed stays infinite.
-double quotient(double x, double y) { return x == kNever ? x : fmax(x / y, 0.0); }
+double quotient(double x, double y) { return x == kNever ? x : larger(x / y, 0.0); }
 
 double steady(double sum, const Steadiness& rules) {
   const uint64_t step = uint64_t{1} << static_cast<int>(rules.unsteady_bits);
@@ -197,12 +197,13 @@ Values figures_of(const Parts& parts, Quantity q, Figure figure) {
 }
 
 // Of the `count` largest. A few outliers do not move it.
-double nearly_largest(Values values, double count, const BaselineRules& rules) {
+double nearly_largest(const Values& values, double count, const BaselineRules& rules) {
   const double outliers =
       1 + std::floor((count - rules.least_parts_with_outlier) / rules.parts_per_outlier);
   const auto skipped = static_cast<int64_t>(smaller(outliers, rules.most_outliers));
-  const int64_t last = std::ssize(values) - 1;
-  return nth_smallest(std::move(values), std::clamp<int64_t>(last - skipped, 0, last));
+  Values largest(std::clamp<int64_t>(skipped + 1, 1, std::ssize(values)));
+  std::ranges::partial_sort_copy(values, largest, std::greater());
+  return largest.back();
 }
 
 double count_of(const Parts& parts, auto predicate) {
@@ -228,7 +229,7 @@ Values scales_of(const Parts& parts, const SurveyRules& rules) {
   return each(parts, [&](const Part& part) {
     const double most =
         cancelled > 0 ? usual : part.size() * (own.rounding_of_small_part / rules.eps);
-    return std::max({part.size(), rules.tiny, has_cancelled(part) ? upper : fmin(usual, most)});
+    return std::max({part.size(), rules.tiny, has_cancelled(part) ? upper : smaller(most, usual)});
   });
 }
 
@@ -250,7 +251,7 @@ Values units_beside_baseline(const Parts& parts, const Values& scales, Figure fi
       nearly_largest(figures_of(parts, kSize, figure), count_of(parts, has_size), own);
   const double least = fmax(own.noise * large, own.least_unit);
   for (size_t i = 0; i < parts.size(); ++i) {
-    const double error = fmax(units[i], elsewhere * scales[i]);
+    const double error = larger(elsewhere * scales[i], units[i]);
     const double rounding = rules.eps * scales[i];
     const double counted = smaller(own.times * error, own.most * rounding);
     units[i] = std::max({error, counted, own.least * rounding, least}) *
