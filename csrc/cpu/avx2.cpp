@@ -36,6 +36,11 @@ inline Floats to_floats(Doubles low, Doubles high) {
   return _mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low));
 }
 
+inline __m256i nearest_halves(Floats low, Floats high) {
+  return _mm256_set_m128i(_mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT),
+                          _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+}
+
 inline void leave_vector_code() { _mm256_zeroupper(); }
 
 inline void deinterleave(Doubles first, Doubles second, Doubles& even, Doubles& odd) {

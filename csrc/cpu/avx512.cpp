@@ -41,6 +41,11 @@ inline Floats to_floats(Doubles low, Doubles high) {
   return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(low)), _mm512_cvtpd_ps(high), 1);
 }
 
+inline __m512i nearest_halves(Floats low, Floats high) {
+  return _mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT)),
+                            _mm512_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT), 1);
+}
+
 inline void leave_vector_code() { _mm256_zeroupper(); }
 
 inline void deinterleave(Doubles first, Doubles second, Doubles& even, Doubles& odd) {

@@ -89,6 +89,9 @@ enum class Size : uint8_t { kModerate, kTiny, kHuge };
 struct ScanPlan {
   Size errors = Size::kModerate, a = Size::kModerate, b = Size::kModerate;
   bool drops_nonfinite = false;
+  int line_alarms = 0;  // the recent ones, weighted; they change no result
+
+  bool is_careful() const { return *this != ScanPlan{.line_alarms = line_alarms}; }
 
   bool operator==(const ScanPlan&) const = default;
 };

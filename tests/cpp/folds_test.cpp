@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <memory>
 #include <random>
 #include <thread>
@@ -145,6 +146,77 @@ TEST_P(Folds, AgreesWithPortableOnRandomBits) {
     ASSERT_EQ(record.max_ulp, expected.max_ulp) << round;
     ASSERT_EQ(record.required_atol, expected.required_atol) << round;
     ASSERT_EQ(record.max_rel_error, expected.max_rel_error) << round;
+  }
+}
+
+// A scan passes over a tile that seems to raise no count or maximum. Here each tile has one pair
+// that is within a few roundings of doing so, among zeros.
+TEST_P(Folds, NoticesPairsThatBarelyCount) {
+  constexpr int64_t kTiles = 6;
+  constexpr int64_t kTile = 2048;
+  const Lattice lattice = coarser_lattice(DType::Float, DType::Float);
+  std::mt19937 random(0);
+  std::uniform_real_distribution<float> near_one(0.5F, 1.5F);
+  for (int round = 0; round < 240; ++round) {
+    const float size = std::array{1.0F, 0x1p-40F, 0x1p-146F}[round % 3];
+    const float share = std::array{1.0F, 1.0F, 0.7F, 3.0F}[round % 4];
+    const Tolerance tolerance{near_one(random), round % 5 == 0 ? 0 : size * near_one(random), false,
+                              false};
+    std::vector<float> a(kTiles * kTile);
+    std::vector<float> b(kTiles * kTile);
+    Record expected = Record::empty();
+    for (int64_t tile = 0; tile < kTiles; ++tile) {
+      const auto at = static_cast<int64_t>(tile * kTile + random() % kTile);
+      b[at] = size * near_one(random);
+      const float error = share * bound(b[at], tolerance);
+      a[at] = b[at] - bit_cast<float>(to_bits(error) + static_cast<uint32_t>(random() % 2));
+      expected.add(a[at], b[at], at, tolerance, lattice);
+    }
+    // Keeps the sums in range, so that tiny pairs take the same scan as the others.
+    for (int64_t at = 0; at < kTiles * kTile; at += kTile / 2) {
+      if (b[at] == 0) {
+        a[at] = 1 + kEpsilon<float>;
+        b[at] = 1;
+        expected.add(a[at], b[at], at, tolerance, lattice);
+      }
+    }
+    const Problem problem{{a.data(), DType::Float},
+                          {b.data(), DType::Float},
+                          tolerance,
+                          1,
+                          {{kTiles * kTile, {1, 1, 1}}}};
+    const Record record = make_record(problem, {GetParam(), run_on_three_threads});
+    ASSERT_EQ(record.mismatches, expected.mismatches) << round;
+    ASSERT_EQ(record.worst_index, expected.worst_index) << round;
+    ASSERT_EQ(record.tolerance_used, expected.tolerance_used) << round;
+    ASSERT_EQ(record.required_atol, expected.required_atol) << round;
+    ASSERT_EQ(record.max_rel_error, expected.max_rel_error) << round;
+  }
+}
+
+// A float counts as the nearest half, also at a tie, and beyond the greatest, where steps go on.
+TEST_P(Folds, CountsStepsFromHalvesToFloats) {
+  const struct {
+    Half half;
+    float value;
+    uint64_t steps;
+  } cases[] = {{{0x4800}, 8 + 0x1p-8F, 0}, {{0x4800}, 8 + 0x3p-8F, 2}, {{0x8001}, 0x1p-23F, 3},
+               {{0x7bff}, 65520, 1},       {{0x7bff}, 65536 + 64, 2},  {{0x7bff}, 0x1p17F, 1025}};
+  for (const auto& [half, value, steps] : cases) {
+    for (int64_t at = 0; at < 64; at += 9) {
+      std::vector<Half> halves(64, kValues<Half>.reference);
+      std::vector<float> floats(64, kValues<float>.reference);
+      halves[at] = half;
+      floats[at] = value;
+      Problem problem{{halves.data(), DType::Half},
+                      {floats.data(), DType::Float},
+                      kTolerance,
+                      1,
+                      {{64, {1, 1, 1}}}};
+      EXPECT_EQ(make_record(problem, {GetParam(), run_on_three_threads}).max_ulp, steps) << value;
+      std::swap(problem.a, problem.b);
+      EXPECT_EQ(make_record(problem, {GetParam(), run_on_three_threads}).max_ulp, steps) << value;
+    }
   }
 }
 

@@ -5,7 +5,8 @@
 //
 // The primitives: the vector types Floats and Doubles, and load_floats, lane_bits, vmax, vmin,
 // vsqrt, multiply_add, multiply_subtract, kIsFused, to_doubles, to_floats, deinterleave and
-// leave_vector_code.
+// leave_vector_code. A set may also have nearest_halves(Floats, Floats), which rounds two registers
+// to one of float16, in order and with ties to even.
 #pragma once
 
 // clang-format off
@@ -20,6 +21,7 @@
 #include "cpu/vector/verdicts.h"
 #include "cpu/vector/pieces.h"
 #include "cpu/vector/ratios.h"
+#include "cpu/vector/lines.h"
 #include "cpu/vector/ulps.h"
 #include "cpu/vector/sums.h"
 #include "cpu/vector/scan.h"

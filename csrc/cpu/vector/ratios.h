@@ -2,11 +2,22 @@
 // multiplies, to learn whether a pair exceeds the greatest so far. Few tiles have one that does.
 #pragma once
 
+// Nothing exceeds an infinite ratio, and a NaN keeps its sign even when multiplied by 0. The
+// scalar rule may have left a finite ratio that T cannot hold.
+template <class T>
+[[gnu::always_inline]] inline Vector<T> ratio_factor(double ratio) {
+  if (ratio == kInfinity<double>) {
+    return splat(std::numeric_limits<T>::quiet_NaN());
+  }
+  return splat(static_cast<T>(static_cast<T>(ratio) > ratio ? 0 : ratio));
+}
+
 template <class T>
 class RatioWatch {
  public:
   [[gnu::always_inline]] explicit RatioWatch(const Record& so_far)
-      : relative_(factor(so_far.max_rel_error)), used_(factor(so_far.tolerance_used)) {}
+      : relative_(ratio_factor<T>(so_far.max_rel_error)),
+        used_(ratio_factor<T>(so_far.tolerance_used)) {}
 
   // A fused result has the sign of the exact one, even where it underflows.
   [[gnu::always_inline]] void add(const GapLanes<T>& gap, Vector<T> limit) {
@@ -20,15 +31,6 @@ class RatioWatch {
   }
 
  private:
-  // Nothing exceeds an infinite ratio, and a NaN keeps its sign even when multiplied by 0. The
-  // scalar rule may have left a finite ratio that T cannot hold.
-  [[gnu::always_inline]] static Vector<T> factor(double ratio) {
-    if (ratio == kInfinity<double>) {
-      return splat(std::numeric_limits<T>::quiet_NaN());
-    }
-    return splat(static_cast<T>(static_cast<T>(ratio) > ratio ? 0 : ratio));
-  }
-
   Vector<T> relative_, used_;
   Mask<T> signs_{};
 };

@@ -1,17 +1,53 @@
 // One pass over a tile that finds its counts, sums and greatest error.
 #pragma once
 
+// Counts the misses and watches the maxima under any tolerance. LineWatch is its cheaper peer.
+template <class T>
+class RuleWatch {
+ public:
+  [[gnu::always_inline]] RuleWatch(const Batch& /*batch*/, const Tolerance& tolerance,
+                                   const Record& so_far)
+      : tolerance_(tolerance),
+        required_atol_(splat(static_cast<T>(so_far.required_atol))),
+        ratios_(so_far) {}
+
+  [[gnu::always_inline]] void add(const GapLanes<T>& gap, Vector<T> atol) {
+    const Vector<T> limit = tolerance_.bound(gap.scale, atol);
+    misses_ -= gap.error > limit;
+    // Only the signs count.
+    beyond_required_ |= (Mask<T>)(tolerance_.bound(gap.scale, required_atol_) - gap.error);
+    ratios_.add(gap, limit);
+  }
+
+  [[gnu::always_inline]] int64_t misses() const {
+    return lane_total<std::make_signed_t<Bits<T>>>(misses_);
+  }
+
+  [[gnu::always_inline]] static bool may_miss_more() { return false; }
+
+  [[gnu::always_inline]] bool needs_more_atol() const {
+    return lane_bits((Vector<T>)beyond_required_) != 0;
+  }
+
+  [[gnu::always_inline]] bool ratio_may_rise() const { return ratios_.may_rise(); }
+
+ private:
+  const ToleranceLanes<T> tolerance_;
+  const Vector<T> required_atol_;
+  RatioWatch<T> ratios_;
+  Mask<T> misses_{}, beyond_required_{};
+};
+
 // Only with kCareful are the factors applied.
-template <class Value, bool kCareful>
+template <class Value, bool kCareful, class Watch>
 struct Totals {
   using T = Real<Value>;
 
-  const ToleranceLanes<T> tolerance;
-  const Vector<T> required_atol;
+  const bool equal_nan, symmetric;
   const Vector<T> error_factor, a_factor, b_factor;
-  RatioWatch<T> watch;
+  Watch watch;
   Vector<T> max_error{};
-  Mask<T> misses{}, nonfinite_misses{}, beyond_required{}, inexact{};
+  Mask<T> nonfinite_misses{}, inexact{};
   Vector<int16_t> packed_nonfinite_misses{};
   SumLanes<T, kCareful> error_squares{}, a_squares{}, b_squares{}, products{};
 
@@ -19,7 +55,7 @@ struct Totals {
   template <class Lanes>
   [[gnu::always_inline]] void drop_nonfinite(Lanes& a, Lanes& b) {
     const Mask<T> finite = finite_lanes<Value>(a) & finite_lanes<Value>(b);
-    nonfinite_misses -= ~(finite | same_lanes<Value>(a, b, tolerance.equal_nan));
+    nonfinite_misses -= ~(finite | same_lanes<Value>(a, b, equal_nan));
     a = zero_unless<Value>(finite, a);
     b = zero_unless<Value>(finite, b);
   }
@@ -32,7 +68,7 @@ struct Totals {
     const auto y_size = y & INT16_MAX;
     const auto size = x_size > y_size ? x_size : y_size;
     auto same = (x == y) & (size == kInfinityBits);
-    if (tolerance.equal_nan) {
+    if (equal_nan) {
       same |= (x_size > kInfinityBits) & (y_size > kInfinityBits);
     }
     const auto nonfinite = size >= kInfinityBits;
@@ -43,14 +79,10 @@ struct Totals {
 
   template <class Lanes>
   [[gnu::always_inline]] void add(Lanes a, Lanes b, Vector<T> atol) {
-    const GapLanes<T> gap = measure_lanes<Value>(a, b, tolerance.symmetric);
-    const Vector<T> limit = tolerance.bound(gap.scale, atol);
+    const GapLanes<T> gap = measure_lanes<Value>(a, b, symmetric);
     inexact |= gap.inexact;
-    misses -= gap.error > limit;
-    // Only the signs count.
-    beyond_required |= (Mask<T>)(tolerance.bound(gap.scale, required_atol) - gap.error);
     max_error = vmax(gap.error, max_error);
-    watch.add(gap, limit);
+    watch.add(gap, atol);
     const Vector<T> error = scaled(gap.error, error_factor);
     error_squares.add(error, error);
     add_each_part(a, b, *this);
@@ -84,13 +116,14 @@ struct Scan {
   bool has_inexact_lanes;
   bool needs_more_atol;
   bool ratio_may_rise;
+  bool may_miss_more;  // than it has counted
 };
 
 // Only with kCareful does it follow the plan.
 // Rows must be at least a step long. The caller checks from the sums that nothing overflowed or
 // underflowed. Without kMayBeSymmetric the tolerance is not; with it, only kernels that have an
 // atol for each pair still ask, which saves compiling them twice.
-template <class Row, bool kCareful, bool kMayBeSymmetric>
+template <class Row, bool kCareful, bool kMayBeSymmetric, class Watch = RuleWatch<typename Row::T>>
 [[gnu::noinline]] Scan scan(const Batch& batch, Tolerance tolerance, const Lattice& lattice,
                             const Record& so_far, ScanPlan plan) {
   using Value = typename Row::Value;
@@ -99,15 +132,16 @@ template <class Row, bool kCareful, bool kMayBeSymmetric>
   using Count = std::make_signed_t<Bits<T>>;
   constexpr int64_t kWhole = kScanStep<Row>;
   constexpr bool kPacked = sizeof(A) == 2 && std::is_same_v<A, typename Row::B>;
-  constexpr int64_t kParts = kPacked || std::is_same_v<T, double> ? 2 : 1;
+  // It takes the half from memory, where a pair that is dropped has not been made zeros.
+  constexpr bool kRoundsToHalves = !kCareful && kCanRoundToHalves<Row>;
+  constexpr int64_t kParts = kWhole > kLanes<Value> ? 2 : 1;
   // Sixteen terms to a lane keep a float sum within 1e-6 at the very worst.
   constexpr int64_t kRun = 16 * kLanes<float>;
   const bool drops_nonfinite = kCareful && plan.drops_nonfinite;
   tolerance.symmetric = Row::kPerPair ? tolerance.symmetric : kMayBeSymmetric;
-  Totals<Value, kCareful> totals{
-      ToleranceLanes<T>(tolerance),      splat(static_cast<T>(so_far.required_atol)),
-      splat(factor_for<T>(plan.errors)), splat(factor_for<T>(plan.a)),
-      splat(factor_for<T>(plan.b)),      RatioWatch<T>(so_far)};
+  Totals<Value, kCareful, Watch> totals{
+      tolerance.equal_nan,          tolerance.symmetric,          splat(factor_for<T>(plan.errors)),
+      splat(factor_for<T>(plan.a)), splat(factor_for<T>(plan.b)), Watch(batch, tolerance, so_far)};
   QuickUlp<T> ulp(lattice);
   UlpLanes<uint16_t> packed_ulp;
   A last_a[kWhole];
@@ -154,6 +188,8 @@ template <class Row, bool kCareful, bool kMayBeSymmetric>
       }
       if constexpr (kPacked) {
         packed_ulp.add_bits(read_register<uint16_t>(a), read_register<uint16_t>(b));
+      } else if constexpr (kRoundsToHalves) {
+        packed_ulp.add_bits(half_bits(a, x), half_bits(b, y));
       } else if constexpr (kParts == 1) {
         ulp.add_parts(x[0], y[0]);
       } else {
@@ -171,12 +207,16 @@ template <class Row, bool kCareful, bool kMayBeSymmetric>
   const bool do_values_fit_floats =
       std::is_same_v<T, float> ||
       (plan.a != Size::kHuge && plan.b != Size::kHuge && a_squares + b_squares < 0x1p250);
-  return {lane_total<Count>(totals.misses) + nonfinite_misses, nonfinite_misses, max_error,
-          kPacked ? UlpRange{packed_ulp.greatest(), packed_ulp.greatest()}
-                  : ulp.range(do_values_fit_floats),
+  UlpRange max_ulp;
+  if constexpr (!kPacked && !kRoundsToHalves) {
+    max_ulp = ulp.range(do_values_fit_floats);
+  } else if (kPacked || do_values_fit_halves(max_error, larger(a_squares, b_squares))) {
+    max_ulp = {packed_ulp.greatest(), packed_ulp.greatest()};
+  }
+  return {totals.watch.misses() + nonfinite_misses, nonfinite_misses, max_error, max_ulp,
           lane_total<double>(totals.error_squares.total), a_squares, b_squares,
           lane_total<double>(totals.products.total), lane_bits((Vector<T>)totals.inexact) != 0,
           // A bound that has overflowed says nothing of so great an error.
-          lane_bits((Vector<T>)totals.beyond_required) != 0 || max_error > kLargest<T> / 2,
-          totals.watch.may_rise()};
+          totals.watch.needs_more_atol() || max_error > kLargest<T> / 2,
+          totals.watch.ratio_may_rise(), totals.watch.may_miss_more()};
 }

@@ -3,6 +3,36 @@
 // before it.
 #pragma once
 
+// Where many pairs tie with a maximum, as under a constant error, LineWatch has every tile read
+// again. So it is set aside while more than about one tile in so many raises an alarm, after a few.
+inline constexpr int kWeightOfLineAlarm = 12;
+inline constexpr int kMostLineAlarms = 3 * kWeightOfLineAlarm;
+
+// By the cheapest watch that can tell how many pairs miss. The sums do not depend on the watch.
+template <class Row>
+Scan planned_scan(const Batch& batch, const Tolerance& tolerance, const Lattice& lattice,
+                  const Record& so_far, ScanPlan& plan) {
+  const bool is_careful = plan.is_careful();
+  if constexpr (kMayWatchByLines<Row>) {
+    plan.line_alarms = larger(plan.line_alarms - 1, 0);
+    if (!is_careful && plan.line_alarms < kMostLineAlarms && so_far.tolerance_used <= 1 &&
+        can_watch_by_lines(batch, tolerance)) {
+      const Scan found =
+          scan<Row, false, false, LineWatch>(batch, tolerance, lattice, so_far, plan);
+      const bool has_alarm = found.may_miss_more || found.needs_more_atol || found.ratio_may_rise;
+      plan.line_alarms += has_alarm ? kWeightOfLineAlarm : 0;
+      if (!found.may_miss_more) {
+        return found;
+      }
+    }
+  }
+  const auto run =
+      tolerance.symmetric
+          ? (is_careful ? scan<Row, true, true> : scan<Row, false, true>)
+          : (is_careful ? scan<Row, true, Row::kPerPair> : scan<Row, false, Row::kPerPair>);
+  return run(batch, tolerance, lattice, so_far, plan);
+}
+
 // Scans, changing the plan until every sum stays well within the range of its type. That also shows
 // that the values were finite and that no difference overflowed. Empty if no plan will do.
 template <class Row>
@@ -10,20 +40,16 @@ std::optional<Scan> checked_scan(const Batch& batch, const Tolerance& tolerance,
                                  const Lattice& lattice, const Record& so_far, ScanPlan& plan) {
   using T = typename Row::T;
   while (true) {
-    const bool is_careful = plan != ScanPlan{};
-    const auto run =
-        tolerance.symmetric
-            ? (is_careful ? scan<Row, true, true> : scan<Row, false, true>)
-            : (is_careful ? scan<Row, true, Row::kPerPair> : scan<Row, false, Row::kPerPair>);
-    const Scan found = run(batch, tolerance, lattice, so_far, plan);
+    const Scan found = planned_scan<Row>(batch, tolerance, lattice, so_far, plan);
     const bool is_in_range = found.error_squares < kGreatestSum<T> &&
                              found.a_squares < kGreatestSum<T> && found.b_squares < kGreatestSum<T>;
     const bool has_no_error = is_in_range && found.max_abs_error == 0;
-    const ScanPlan next{
-        has_no_error ? plan.errors
-                     : next_size<T>(plan.errors, found.error_squares, so_far.error_squares),
-        next_size<T>(plan.a, found.a_squares, so_far.a_squares),
-        next_size<T>(plan.b, found.b_squares, so_far.b_squares), plan.drops_nonfinite};
+    const ScanPlan next{has_no_error
+                            ? plan.errors
+                            : next_size<T>(plan.errors, found.error_squares, so_far.error_squares),
+                        next_size<T>(plan.a, found.a_squares, so_far.a_squares),
+                        next_size<T>(plan.b, found.b_squares, so_far.b_squares),
+                        plan.drops_nonfinite, plan.line_alarms};
     if (found.has_inexact_lanes || std::isnan(found.error_squares) ||
         (next == plan && !is_in_range)) {
       if (std::exchange(plan.drops_nonfinite, true)) {

@@ -35,6 +35,34 @@ struct UlpLanes {
   }
 };
 
+template <class T>
+inline constexpr bool kHasNearestHalves = requires(Vector<T> x) {
+  nearest_halves(x, x);
+};
+
+// A float beside a float16 is best rounded to one, where the processor can do that.
+template <class Row>
+inline constexpr bool kCanRoundToHalves = kHasNearestHalves<typename Row::T> &&
+                                          (std::is_same_v<typename Row::A, Half> !=
+                                           std::is_same_v<typename Row::B, Half>);
+
+// A register of float16, given the stored elements and their values.
+template <class Stored, class Lanes>
+[[gnu::always_inline]] inline Vector<uint16_t> half_bits(const Stored* stored,
+                                                         const Lanes (&values)[2]) {
+  if constexpr (std::is_same_v<Stored, Half>) {
+    return read_register<uint16_t>(stored);
+  } else {
+    return (Vector<uint16_t>)nearest_halves(values[0], values[1]);
+  }
+}
+
+// Whether floats beside finite halves are at most 2^16, for which the bits of infinity are the
+// right ordinal. The greatest half is 32 less.
+[[gnu::always_inline]] inline bool do_values_fit_halves(double max_error, double squares) {
+  return max_error <= 32 || squares <= 0x1p32;
+}
+
 // What a greatest distance is known to lie between.
 struct UlpRange {
   uint64_t least = 0, most = ~uint64_t{0};
@@ -69,6 +97,9 @@ class QuickUlp {
     } else if constexpr (std::is_same_v<Lanes, IntegerLanes>) {
       add<Doubles>({a[0].high + a[0].low, a[1].high + a[1].low},
                    {b[0].high + b[0].low, b[1].high + b[1].low});
+    } else if constexpr (std::is_same_v<T, float>) {
+      add_parts(a[0], b[0]);
+      add_parts(a[1], b[1]);
     } else if (is_lattice_of_doubles()) {
       doubles_.add_bits((Vector<uint64_t>)a[0], (Vector<uint64_t>)b[0]);
       doubles_.add_bits((Vector<uint64_t>)a[1], (Vector<uint64_t>)b[1]);
