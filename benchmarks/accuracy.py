@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from cases import instruction_set
 from limit import LIMIT, medians_and_limit
 from timing import MIB, duration, extra_memory, medians, print_header, print_row
 
+from torchclose import _native
 from torchclose.testing import assert_close
 
 _NUMEL = 1 << 26
@@ -24,17 +26,25 @@ def _exact_values() -> Iterator[tuple[str, torch.Tensor]]:
         )
 
 
+def _check_on(name: str, results: torch.Tensor, exact: torch.Tensor) -> None:
+    with instruction_set(name):
+        assert_close(results[0], exact, baseline=results[1])
+
+
 def baseline() -> None:
-    columns = "shape", "expected", "time", "of the limit", "extra memory"
-    print_header("assert_close(baseline=...) on 64 million bfloat16 elements", *columns)
-    for name, exact in _exact_values():
+    sets = _native.instruction_sets()[::-1]
+    print_header(
+        "assert_close(baseline=...) on 64 million bfloat16 elements, as a share of the limit",
+        *("shape", "expected", "time", *sets, "extra memory"),
+    )
+    for shape, exact in _exact_values():
         # In one buffer, since the limit's loop reads two.
         both = torch.empty(2, *exact.shape, dtype=torch.bfloat16).copy_(exact)
-        check = partial(assert_close, both[0], exact, baseline=both[1])
-        seconds = medians_and_limit({"ours": check}, both, exact, rounds=9)
-        ours, limit = seconds["ours"], seconds[LIMIT]
-        dtype, memory = str(exact.dtype).removeprefix("torch."), extra_memory(check) / MIB
-        print_row([name, dtype, duration(ours), f"{limit / ours:.2f}", f"{memory:.1f} MiB"])
+        runs = {name: partial(_check_on, name, both, exact) for name in sets}
+        seconds = medians_and_limit(runs, both, exact, rounds=9)
+        shares = (f"{seconds[LIMIT] / seconds[name]:.2f}" for name in sets)
+        dtype, memory = str(exact.dtype).removeprefix("torch."), extra_memory(runs[sets[0]]) / MIB
+        print_row([shape, dtype, duration(seconds[sets[0]]), *shares, f"{memory:.1f} MiB"])
 
     print_header("on 16 elements", "assert_close(baseline=...)", "PyTorch's assert_close")
     exact = torch.randn(16, dtype=torch.float64)

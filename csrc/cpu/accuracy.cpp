@@ -45,6 +45,13 @@ class Pending {
     }
   }
 
+  // Calls `adder` with the cells, for additions that are too many to be worth holding back.
+  template <class Adder>
+  void add_at_once(Adder adder) {
+    const std::lock_guard lock(mutex_);
+    adder(cells_);
+  }
+
   void flush() {
     const std::lock_guard lock(mutex_);
     for (const auto& [cell, totals] : entries_) {
@@ -98,9 +105,8 @@ class Walker {
   Walker(const accuracy::Problem& problem, const accuracy::Runs& runs,
          const AccuracyKernels& kernels, Pending& pending)
       : problem_(problem), runs_(runs), kernels_(kernels), pending_(pending) {
-    // Only so many, which a small tensor would notice. No vector has more than 16 lanes.
-    memset(columns_.fields, 0, sizeof(Totals) * smaller(problem.dims[0].size + 16, kMaxColumns));
-    columns_.rows = 0;
+    // Only so many, which a small tensor would notice.
+    kernels.clear_columns(columns_, smaller(problem.dims[0].size, kMaxColumns));
   }
 
   void fold(int64_t begin, int64_t end) {
@@ -172,10 +178,9 @@ class Walker {
 
   void end_columns(const accuracy::Run& run) {
     if (kHasKernel && !runs_.lie_in_one_slice) {
-      kernels_.take_columns(columns_, run.length, taken_);
-      for (int64_t i = 0; i < run.length; ++i) {
-        add_to_column(run.column + i, taken_[i]);
-      }
+      pending_.add_at_once(
+          [&](Totals* cells) { kernels_.add_columns(columns_, run, problem_.dims[0], cells); });
+      kernels_.clear_columns(columns_, run.length);
     }
   }
 
@@ -216,7 +221,6 @@ class Walker {
       problem_.ndim > 1 ? problem_.dims[1] : accuracy::Dim{1, {}, 0, 1, 1, 0, 0};
   ColumnTotals columns_;
   RowTotals results_[kMaxRows];
-  Totals taken_[kMaxColumns];
   alignas(64) TileBuffer gathered_[kInputs];
   alignas(64) TileBuffer widened_[accuracy::kMask];
 };
@@ -266,11 +270,24 @@ void walk_again_in_double(accuracy::Problem problem, const Machine& machine, Tot
 template <class Value>
 void take_sample(const accuracy::Problem& problem, Totals* cells) {
   const KeepSubnormals guard;
-  accuracy::Whole unused{};
+  // Each element misses the caches, so all are asked for before the first is read.
+  std::vector<std::pair<int64_t, accuracy::Offsets>> places;
+  places.reserve(accuracy::sample_count(problem.whole_numel));
   for (int64_t sample = 0; sample < accuracy::sample_count(problem.whole_numel); ++sample) {
     if (accuracy::Offsets at{}; problem.find_sample(sample, at)) {
-      cells[accuracy::kWholeCells + sample] = add_element_at<Value>(problem, at, unused);
+      places.emplace_back(sample, at);
     }
+  }
+  for (int input = 0; input < accuracy::kMask; ++input) {
+    const auto* data = static_cast<const char*>(problem.inputs[input].data);
+    const int size = element_size(problem.inputs[input].dtype);
+    for (const auto& [sample, at] : places) {
+      __builtin_prefetch(data + at.of[input] * size);
+    }
+  }
+  accuracy::Whole unused{};
+  for (const auto& [sample, at] : places) {
+    cells[accuracy::kWholeCells + sample] = add_element_at<Value>(problem, at, unused);
   }
 }
 

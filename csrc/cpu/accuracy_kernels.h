@@ -7,7 +7,7 @@
 namespace torchclose::cpu {
 
 // Memory is slow to deliver shorter pieces of long rows, and longer ones crowd the caches.
-inline constexpr int64_t kMaxColumns = 2048;
+inline constexpr int64_t kMaxColumns = 8192;
 
 // So many rows share the cache lines of a transposed input, and the cost of a call.
 inline constexpr int64_t kMaxRows = 16;
@@ -45,8 +45,10 @@ struct AccuracyKernels {
   // Adds to `whole`, and to `columns` unless that is null, and overwrites `rows`.
   void (*fold)(const AccuracyTile& tile, accuracy::Whole& whole, ColumnTotals* columns,
                RowTotals* rows);
-  // Leaves zeros behind.
-  void (*take_columns)(ColumnTotals& columns, int64_t count, accuracy::Totals* totals);
+  void (*clear_columns)(ColumnTotals& columns, int64_t count);
+  // Adds the totals of the run's columns, which are positions along `dim`, to their cells.
+  void (*add_columns)(const ColumnTotals& columns, const accuracy::Run& run,
+                      const accuracy::Dim& dim, accuracy::Totals* cells);
 };
 
 // For a problem whose arithmetic type is double.

@@ -1,95 +1,43 @@
-// Adds the rows of a tile to the cells that measure accuracy.
+// The kernels that measure accuracy, and the choice among them.
 #pragma once
 
-// Unlike lane_total and largest_lane it takes few steps, since short rows need it often.
-template <class T, class Combine>
-[[gnu::always_inline]] inline T reduce_lanes(Vector<T> lanes, Combine combine) {
-  using Piece [[gnu::vector_size(16)]] = T;
-  Piece pieces[sizeof(lanes) / 16];
-  memcpy(pieces, &lanes, sizeof(lanes));
-  Piece x = pieces[0];
-  for (size_t i = 1; i < sizeof(lanes) / 16; ++i) {
-    x = combine(x, pieces[i]);
-  }
-  if constexpr (sizeof(T) == 4) {
-    x = combine(x, Piece{x[2], x[3], x[2], x[3]});
-  }
-  return combine(x[0], x[1]);
-}
-
-// Adds up what a RowMeasurer has written. `totals` comes with its count.
-template <class T>
-void add_row(const Quantities<T>* row, int64_t steps, ColumnLanes<T>* columns,
-             accuracy::Totals& totals, accuracy::Whole& whole) {
-  Quantities<T> sums = {};
-  Quantities<T> maxima = {};
-  Quantities<T> squares = {};
-  for (int64_t i = 0; i < steps; ++i) {
-#pragma GCC unroll 3
-    for (int q = 0; q < accuracy::kQuantities; ++q) {
-      const Vector<T> x = row[i][q];
-      sums[q] += x;
-      maxima[q] = vmax(maxima[q], x);
-      squares[q] = multiply_add(x, x, squares[q]);
-      if (columns != nullptr) {
-        columns[i].sums[q] += x;
-        columns[i].maxima[q] = vmax(x, columns[i].maxima[q]);
-      }
-    }
-  }
-  const auto sum = [](auto x, auto y) { return x + y; };
-  accuracy::Totals& of_whole = whole.cells[accuracy::kSquares];
-  of_whole.count += totals.count;
-  whole.cells[accuracy::kTallies].count += totals.count;
-#pragma GCC unroll 3
-  for (int q = 0; q < accuracy::kQuantities; ++q) {
-    const T top = reduce_lanes<T>(maxima[q], [](auto x, auto y) { return x > y ? x : y; });
-    totals.sums[q] = reduce_lanes<T>(sums[q], sum);
-    totals.maxima[q] = top;
-    of_whole.maxima[q] = larger<double>(top, of_whole.maxima[q]);
-    if (top > 0x1p-45F && top < 0x1p50F) {
-      of_whole.sums[q] += reduce_lanes<T>(squares[q], sum);
-    } else if (top > 0) {  // the squares may have left the range of T
-      Vector<T> scaled{};
-      for (int64_t i = 0; i < steps; ++i) {
-        const Vector<T> x = row[i][q] / top;
-        scaled = multiply_add(x, x, scaled);
-      }
-      whole.add_square(q, top, reduce_lanes<T>(scaled, sum));
-    }
-  }
-}
-
-// Two loops for each row, since one would run out of registers.
 template <class T, class A, class E, bool kInUnits = false>
 void fold_accuracy(const AccuracyTile& tile, accuracy::Whole& whole, ColumnTotals* totals,
                    RowTotals* rows) {
-  auto* columns = totals == nullptr ? nullptr : reinterpret_cast<ColumnLanes<T>*>(totals->fields);
-  RowMeasurer<T, A, E, kInUnits> measurer(tile, columns);
-  Quantities<T> quantities[kMaxColumns / kLanes<T>];
+  static_assert(sizeof(Columns<T>) <= sizeof(totals->fields));
+  auto* columns = totals == nullptr ? nullptr : reinterpret_cast<Columns<T>*>(totals->fields);
+  RowFolder<T, A, E, kInUnits> folder(tile, columns, whole);
   for (int64_t row = 0; row < tile.rows; ++row) {
-    measurer.measure(row, quantities, rows[row]);
-    add_row<T>(quantities, divide_up(tile.columns, kLanes<T>), columns, rows[row].totals, whole);
+    folder.fold(row, rows[row]);
   }
-  measurer.finish(whole);
+  folder.end_tile();
   if (totals != nullptr) {
     totals->rows += tile.rows;
   }
 }
 
 template <class T>
-void take_columns(ColumnTotals& from, int64_t count, accuracy::Totals* totals) {
-  auto* columns = reinterpret_cast<ColumnLanes<T>*>(from.fields);
-  for (int64_t i = 0; i < count; ++i) {
-    const ColumnLanes<T>& lanes = columns[i / kLanes<T>];
-    totals[i].count = static_cast<double>(from.rows) - lanes.left_out[i % kLanes<T>];
+void clear_columns(ColumnTotals& totals, int64_t count) {
+  auto& columns = *reinterpret_cast<Columns<T>*>(totals.fields);
+  memset(columns.counted, 0, divide_up(count, kLanes<T>) * sizeof(*columns.counted));
+  memset(columns.left_out, 0, divide_up(count, kLanes<T>) * sizeof(*columns.left_out));
+  totals.rows = 0;
+}
+
+template <class T>
+void add_columns(const ColumnTotals& from, const accuracy::Run& run, const accuracy::Dim& dim,
+                 accuracy::Totals* cells) {
+  const auto& columns = *reinterpret_cast<const Columns<T>*>(from.fields);
+  for (int64_t i = 0; i < run.length; ++i) {
+    const int64_t step = i / kLanes<T>;
+    const int64_t lane = i % kLanes<T>;
+    accuracy::Totals totals{static_cast<double>(from.rows) - columns.left_out[step][lane], {}, {}};
     for (int q = 0; q < accuracy::kQuantities; ++q) {
-      totals[i].sums[q] = lanes.sums[q][i % kLanes<T>];
-      totals[i].maxima[q] = lanes.maxima[q][i % kLanes<T>];
+      totals.sums[q] = columns.counted[step].sums[q][lane];
+      totals.maxima[q] = columns.counted[step].maxima[q][lane];
     }
+    cells[dim.cell_at(run.column + i)].merge(totals);
   }
-  memset(from.fields, 0, divide_up(count, kLanes<T>) * sizeof(ColumnLanes<T>));
-  from.rows = 0;
 }
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): once in each instruction set's namespace
@@ -101,12 +49,13 @@ AccuracyKernels accuracy_kernels_for(const accuracy::Problem& problem) {
     return AccuracyKernels{{widener<T>(actual), widener<T>(expected), widener<T>(baseline)},
                            sizeof(T),
                            fold,
-                           take_columns<T>};
+                           clear_columns<T>,
+                           add_columns<T>};
   };
   if (problem.task == accuracy::Task::kUnits) {
     return widened_to(0.0, fold_accuracy<double, double, double, true>);
   }
-  AccuracyKernels kernels{{}, 0, nullptr, take_columns<float>};
+  AccuracyKernels kernels{{}, 0, nullptr, clear_columns<float>, add_columns<float>};
   const auto offer = [&]<class A, class E>(A a, E e) {
     if (actual == dtype_of(a) && baseline == actual && expected == dtype_of(e)) {
       kernels.fold = fold_accuracy<float, A, E>;

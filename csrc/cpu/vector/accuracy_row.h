@@ -1,203 +1,257 @@
-// The ordinary cases of accuracy::add_element, on lanes of T. Actual and the baseline are stored as
-// A, and expected as E.
+// Adds the rows of a tile to the totals that measure accuracy, in one pass over each.
 #pragma once
 
-template <class T>
-struct ErrorLanes {
-  Vector<T> of[accuracy::kQuantities];
-};
-
-// With kSettlesEqual, equal infinities have no error. Without it their error is NaN.
-template <class T, bool kSettlesEqual, class A, class E>
-[[gnu::always_inline]] inline ErrorLanes<T> measure_errors(const A* actual, const E* expected,
-                                                           const A* baseline) {
-  const auto difference = [](auto x, auto y) {
-    return kSettlesEqual ? (decltype(x))((decltype(x != y))(x - y) & (x != y)) : x - y;
-  };
-  const Vector<T> a = load<T>(actual);
-  const Vector<T> b = load<T>(baseline);
-  if constexpr (sizeof(E) > sizeof(T)) {
-    const Doubles low = load<double>(expected);
-    const Doubles high = load<double>(expected + kLanes<double>);
-    const auto error = [&](Floats x) {
-      return vabs(to_floats(difference(to_doubles<0>(x), low), difference(to_doubles<1>(x), high)));
-    };
-    return {{vabs(to_floats(low, high)), error(a), error(b)}};
-  } else {
-    const Vector<T> e = load<T>(expected);
-    return {{vabs(e), vabs(difference(a, e)), vabs(difference(b, e))}};
+// Unlike lane_total and largest_lane it takes few steps, since short rows need it often.
+template <class T, class Combine>
+[[gnu::always_inline]] inline T reduce_lanes(Vector<T> lanes, Combine combine) {
+  using Piece [[gnu::vector_size(16)]] = T;
+  Piece pieces[sizeof(lanes) / 16];
+  memcpy(pieces, &lanes, sizeof(lanes));
+  Piece x = pieces[0];
+  for (size_t i = 1; i < sizeof(lanes) / 16; ++i) {
+    x = combine(x, pieces[i]);
   }
+  if constexpr (sizeof(T) == 4) {
+    x = combine(x, Piece{x[2], x[3], x[2], x[3]});
+  }
+  return combine(x[0], x[1]);
 }
 
-template <class T>
-using Quantities = Vector<T>[accuracy::kQuantities];
-
-template <class T>
-struct ColumnLanes {
-  Vector<T> left_out;
-  Quantities<T> sums, maxima;
-};
-
-// Turns a row into the quantities that count in its slices, and zeros for all other elements. It
-// deals with fills and equal infinities itself, and notes the rare elements.
+// Runs of ordinary elements take a loop that stays in registers. Any other step is sorted lane by
+// lane, which deals with fills and equal infinities, and notes the rare elements.
 template <class T, class A, class E, bool kInUnits>
-class RowMeasurer {
+class RowFolder {
  public:
-  RowMeasurer(const AccuracyTile& tile, ColumnLanes<T>* columns) : tile_(tile), columns_(columns) {}
+  // `columns` may be null.
+  [[gnu::always_inline]] RowFolder(const AccuracyTile& tile, Columns<T>* columns,
+                                   accuracy::Whole& whole)
+      : tile_(tile), sorter_(tile), columns_(columns), whole_(whole) {}
 
-  [[gnu::always_inline]] void measure(int64_t row, Quantities<T>* to, RowTotals& result) {
-    const auto start = [&](accuracy::Input input) {
-      return tile_.inputs[input].first + row * tile_.inputs[input].row_bytes;
-    };
-    const auto* actual = reinterpret_cast<const A*>(start(accuracy::kActual));
-    const auto* expected = reinterpret_cast<const E*>(start(accuracy::kExpected));
-    const auto* baseline = reinterpret_cast<const A*>(start(accuracy::kBaseline));
-    const auto* mask = reinterpret_cast<const Bool*>(start(accuracy::kMask));
-    const int64_t count = tile_.columns;
+  [[gnu::always_inline]] void fold(int64_t row_number, RowTotals& result) {
+    const Inputs row = inputs_of(row_number);
+    RowLanes<T> totals{};
     result.rare_count = 0;
-    result.totals.count = static_cast<double>(divide_up(count, kLanes<T>) * kLanes<T>);
-    int64_t i = 0;
-    for (bool was_all_fill = false; i + kLanes<T> <= count; i += kLanes<T>) {
-      prefetch(accuracy::kActual, actual + i);
-      prefetch(accuracy::kExpected, expected + i);
-      prefetch(accuracy::kBaseline, baseline + i);
-      const Mask<T> selected = mask == nullptr ? ~Mask<T>{} : selected_lanes(mask + i);
-      // Half of a causal mask is such repeats.
-      if (was_all_fill && bits(selected) == kAllLanes<T> && repeats(actual + i) &&
-          repeats(expected + i) && repeats(baseline + i)) {
-        leave_out(~Mask<T>{}, i, result);
-        for (Vector<T>& x : *to++) {
-          x = Vector<T>{};
-        }
-      } else {
-        was_all_fill = step(actual + i, expected + i, baseline + i, selected, i, *to++, result);
+    result.totals.count = static_cast<double>(divide_up(tile_.columns, kWidth) * kWidth);
+    for (int64_t i = 0, end = 0; i < tile_.columns;) {
+      end = i < end ? end : end_of_selected(row, i);
+      i = add_ordinary(row, i, end, totals);
+      if (i < tile_.columns) {
+        RowLanes<T> in_memory;  // so that `totals` never has an address
+        in_memory.assign(totals);
+        i = add_others(row_number, i, in_memory, result);
+        totals.assign(in_memory);
       }
     }
-    if (i < count) {
-      A a[kLanes<T>] = {};
-      E e[kLanes<T>] = {};
-      A b[kLanes<T>] = {};
-      Mask<T> selected{};
-      for (int lane = 0; lane < kLanes<T> && i + lane < count; ++lane) {
-        a[lane] = actual[i + lane];
-        e[lane] = expected[i + lane];
-        b[lane] = baseline[i + lane];
-        selected[lane] = mask == nullptr || mask[i + lane].bits != 0 ? -1 : 0;
-      }
-      step(a, e, b, selected, i, *to, result);
-    }
+    end_row(row_number, totals, result.totals);
   }
 
-  void finish(accuracy::Whole& whole) const {
-    whole.cells[accuracy::kTallies].count += static_cast<double>(all_.finite + all_.infinite);
-    accuracy::Totals& fills = whole.cells[accuracy::kFills];
-    fills.count += static_cast<double>(all_.finite);
-    for (int q = 0; q < accuracy::kQuantities && all_.finite > 0; ++q) {
-      fills.sums[q] += lane_total<double>(all_.squares[q]);
+  [[gnu::always_inline]] void end_tile() const {
+    whole_.cells[accuracy::kTallies].count += static_cast<double>(fills_ + equal_infinities_);
+    accuracy::Totals& fills = whole_.cells[accuracy::kFills];
+    fills.count += static_cast<double>(fills_);
+    for (int q = 0; q < accuracy::kQuantities && fills_ > 0; ++q) {
+      fills.sums[q] += lane_total<double>(fill_squares_[q]);
       fills.maxima[q] = larger<double>(largest_lane<T>(fill_maxima_[q]), fills.maxima[q]);
     }
   }
 
  private:
+  static constexpr int64_t kWidth = kLanes<T>;
+  static constexpr int64_t kLine = 64 / sizeof(A);  // the elements in a cache line of actual
+  // Fewer ordinary steps in a row, as under a random mask, do not pay for changing loops.
+  static constexpr int kStepsOfRun = 8;
   static constexpr bool kIsFloat = std::is_same_v<T, float>;
-  static constexpr T kLeastFill =
-      kIsFloat ? std::numeric_limits<float>::min() : accuracy::kLeastModerate;
-  static constexpr T kLargestFill = kIsFloat ? kLargest<float> : accuracy::kMostModerate;
-  // A column's sums are in T.
-  static constexpr T kMostSummed = kLargest<T> / 0x1p24;
+  // While a row's largest value is between these, its squares can be summed as they are.
+  static constexpr T kLeastSquared = kIsFloat ? 0x1p-45 : accuracy::kLeastModerate;
+  static constexpr T kMostSquared = kIsFloat ? 0x1p50 : accuracy::kMostModerate;
+
+  struct Inputs {
+    const A* actual;
+    const E* expected;
+    const A* baseline;
+    const Bool* mask;                  // may be null
+    uintptr_t ahead[accuracy::kMask];  // what to prefetch beside each input's first element
+
+    [[gnu::always_inline]] void prefetch(int64_t i, int64_t count) const {
+      prefetch_lines(ahead[accuracy::kActual] + i * sizeof(A), count * sizeof(A));
+      prefetch_lines(ahead[accuracy::kExpected] + i * sizeof(E), count * sizeof(E));
+      prefetch_lines(ahead[accuracy::kBaseline] + i * sizeof(A), count * sizeof(A));
+    }
+  };
+
+  // Into the second-level cache, since the first is full of the columns' totals.
+  [[gnu::always_inline]] static void prefetch_lines(uintptr_t address, uintptr_t bytes) {
+    for (uintptr_t byte = 0; byte < bytes; byte += 64) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the input
+      __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, 2);
+    }
+  }
+
+  [[gnu::always_inline]] Inputs inputs_of(int64_t row) const {
+    const auto start = [&](accuracy::Input input) {
+      return tile_.inputs[input].first + row * tile_.inputs[input].row_bytes;
+    };
+    const auto ahead = [&](accuracy::Input input) {
+      return reinterpret_cast<uintptr_t>(start(input)) + tile_.inputs[input].bytes_ahead;
+    };
+    return {reinterpret_cast<const A*>(start(accuracy::kActual)),
+            reinterpret_cast<const E*>(start(accuracy::kExpected)),
+            reinterpret_cast<const A*>(start(accuracy::kBaseline)),
+            reinterpret_cast<const Bool*>(start(accuracy::kMask)),
+            {ahead(accuracy::kActual), ahead(accuracy::kExpected), ahead(accuracy::kBaseline)}};
+  }
 
   [[gnu::always_inline]] static uint32_t bits(Mask<T> mask) { return lane_bits((Vector<T>)mask); }
 
-  [[gnu::always_inline]] static Mask<T> selected_lanes(const Bool* mask) {
-    Mask<T> lanes{};
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      lanes[lane] = mask[lane].bits;
-    }
-    return lanes != 0;
+  // Where the whole steps from `i` on end that the mask selects entirely.
+  [[gnu::always_inline]] int64_t end_of_selected(const Inputs& row, int64_t i) const {
+    const void* gap = row.mask == nullptr ? nullptr : memchr(row.mask + i, 0, tile_.columns - i);
+    return (gap == nullptr ? tile_.columns : static_cast<const Bool*>(gap) - row.mask) & -kWidth;
   }
 
-  [[gnu::always_inline]] static Mask<T> can_be_summed(const ErrorLanes<T>& lanes) {
-    return lanes.of[0] + lanes.of[1] + lanes.of[2] < kMostSummed;
-  }
-
-  [[gnu::always_inline]] void prefetch(accuracy::Input input, const void* at) const {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(at) + tile_.inputs[input].bytes_ahead;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the input
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-  }
-
-  template <class Stored>
-  [[gnu::always_inline]] static bool repeats(const Stored* at) {
-    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): only the same bits are a repeat
-    return memcmp(at, at - kLanes<T>, kLanes<T> * sizeof(Stored)) == 0;
-  }
-
-  // `first` is the column of the first lane. Returns whether all lanes are fills.
-  [[gnu::always_inline]] bool step(const A* actual, const E* expected, const A* baseline,
-                                   Mask<T> selected, int64_t first, Quantities<T>& to,
-                                   RowTotals& result) {
-    if constexpr (kInUnits) {
-      step_in_units(load<T>(actual), load<T>(expected), load<T>(baseline), selected, first, to,
-                    result);
-      return false;
-    }
-    ErrorLanes<T> lanes = measure_errors<T, false>(actual, expected, baseline);
-    const bool is_ordinary = bits(selected & can_be_summed(lanes) &
-                                  (lanes.of[accuracy::kSize] < least_fill_)) == kAllLanes<T>;
-    if (!is_ordinary) [[unlikely]] {
-      lanes = measure_errors<T, true>(actual, expected, baseline);
-      sort_out(lanes, selected, first, result);
-    }
-    for (int q = 0; q < accuracy::kQuantities; ++q) {
-      to[q] = lanes.of[q];
-    }
-    return !is_ordinary && latest_.finite + latest_.infinite == kLanes<T>;
-  }
-
-  [[gnu::always_inline]] void step_in_units(Vector<T> actual, Vector<T> expected, Vector<T> unit,
-                                            Mask<T> selected, int64_t first, Quantities<T>& to,
-                                            RowTotals& result) {
-    const Vector<T> error = vabs(actual - expected);
-    const Vector<T> ratio = zero_unless<T>(error != 0, error / vabs(unit));
-    const Mask<T> is_unjudged = (vabs(unit) > kLargest<T>)&(error <= kLargest<T>);
-    const Mask<T> counted = selected & ~is_unjudged & (ratio * ratio < kMostSummed);
-    to[accuracy::kSize] = Vector<T>{};
-    to[accuracy::kError] = zero_unless<T>(counted, ratio);
-    to[accuracy::kBaselineError] = zero_unless<T>(counted, ratio * ratio);
-    if (bits(counted) != kAllLanes<T>) {
-      const Mask<T> is_same_infinity = actual == expected;
-      note_rare(selected & ~(counted | is_unjudged | is_same_infinity), first, result);
-      leave_out(~counted, first, result);
-    }
-  }
-
-  [[gnu::always_inline]] static void note_rare(Mask<T> lanes, int64_t first, RowTotals& result) {
-    for (uint32_t rare = bits(lanes); rare != 0; rare &= rare - 1) {
-      result.rare[result.rare_count++] = static_cast<int16_t>(first + __builtin_ctz(rare));
-    }
-  }
-
-  [[gnu::always_inline]] void sort_out(ErrorLanes<T>& lanes, Mask<T> selected, int64_t first,
-                                       RowTotals& result) {
-    const auto& [size, error, other] = lanes.of;
-    const Vector<T> near = static_cast<T>(tile_.nearness) * size;
-    const Mask<T> is_like_fill = selected & ((size >= cut_) | ((size >= low_) & (size <= high_)));
-    const Mask<T> is_fill = is_like_fill & (error <= near) & (other <= near) &
-                            (size >= kLeastFill) & (size <= kLargestFill);
-    const Mask<T> is_infinite = selected & (error + other == 0) & (size > kLargest<T>);
-    const Mask<T> counted = selected & ~is_like_fill & can_be_summed(lanes);
-    note_rare(selected & ~(is_fill | is_infinite | counted), first, result);
-    latest_.finite = __builtin_popcount(bits(is_fill));
-    latest_.infinite = __builtin_popcount(bits(is_infinite));
-    for (int q = 0; q < accuracy::kQuantities; ++q) {
-      if (latest_.finite > 0) {
-        const Vector<T> x = zero_unless<T>(is_fill, lanes.of[q]);
-        fill_maxima_[q] = vmax(fill_maxima_[q], x);
-        latest_.squares[q] = wide_squares(x);
+  // Returns the column of the first step from `i` on that may not be ordinary, or `end`.
+  [[gnu::always_inline]] int64_t add_ordinary(const Inputs& row, int64_t i, int64_t end,
+                                              RowLanes<T>& totals) {
+    ColumnLanes<T>* column = columns_ == nullptr ? nullptr : columns_->counted + i / kWidth;
+    while (true) {
+      row.prefetch(i, kLine);
+#pragma GCC unroll 4
+      for (int64_t step = 0; step < kLine / kWidth; ++step, i += kWidth) {
+        if (i >= end) {
+          return i;
+        }
+        ErrorLanes<T> lanes;
+        if (!measure_ordinary(row, i, lanes)) [[unlikely]] {
+          return i;
+        }
+        totals.add(lanes);
+        if (column != nullptr) {
+          column++->add(lanes);
+        }
       }
-      lanes.of[q] = zero_unless<T>(counted, lanes.of[q]);
     }
-    leave_out(~counted, first, result);
+  }
+
+  // For a whole step that the mask selects. Returns true only if all of its lanes count.
+  [[gnu::always_inline]] bool measure_ordinary(const Inputs& row, int64_t i,
+                                               ErrorLanes<T>& lanes) const {
+    if constexpr (kInUnits) {
+      const SortedLanes<T> step =
+          sorted(row.actual + i, row.expected + i, row.baseline + i, ~Mask<T>{});
+      lanes = step.errors;
+      return bits(step.counted) == kAllLanes<T>;
+    } else {
+      lanes = measure_errors<T, false>(row.actual + i, row.expected + i, row.baseline + i);
+      return sorter_.are_all_ordinary(lanes);
+    }
+  }
+
+  // Takes the steps from `i` on until they are ordinary again, and returns the next column.
+  [[gnu::noinline]] int64_t add_others(int64_t row_number, int64_t i, RowLanes<T>& totals,
+                                       RowTotals& result) {
+    const Inputs row = inputs_of(row_number);
+    for (int ordinary_steps = 0; i < tile_.columns && ordinary_steps < kStepsOfRun;) {
+      row.prefetch(i, kWidth);
+      const SortedLanes<T> step = sorted_step(row, i);
+      const ErrorLanes<T> counted = only_where(step.counted, step.errors);
+      totals.add(counted);
+      if (columns_ != nullptr) {
+        columns_->counted[i / kWidth].add(counted);
+      }
+      if (bits(step.counted) == kAllLanes<T>) {
+        ++ordinary_steps;
+        i += kWidth;
+        continue;
+      }
+      ordinary_steps = 0;
+      for (uint32_t rare = bits(step.rare); rare != 0; rare &= rare - 1) {
+        result.rare[result.rare_count++] = static_cast<int16_t>(i + __builtin_ctz(rare));
+      }
+      // Half of a causal mask is repeats of one such step.
+      const bool is_all_fill = bits(step.fills | step.equal_infinities) == kAllLanes<T>;
+      const int64_t end = is_all_fill ? end_of_repeats(row, i) : i + kWidth;
+      leave_out(step, i / kWidth, (end - i) / kWidth, result);
+      i = end;
+    }
+    return i;
+  }
+
+  [[gnu::always_inline]] SortedLanes<T> sorted_step(const Inputs& row, int64_t i) const {
+    Mask<T> selected = ~Mask<T>{};
+    if (i + kWidth <= tile_.columns) {
+      if (row.mask != nullptr) {
+        for (int lane = 0; lane < kWidth; ++lane) {
+          selected[lane] = row.mask[i + lane].bits;
+        }
+      }
+      return sorted(row.actual + i, row.expected + i, row.baseline + i, selected != 0);
+    }
+    A actual[kWidth] = {};
+    E expected[kWidth] = {};
+    A baseline[kWidth] = {};
+    selected = Mask<T>{};
+    for (int lane = 0; lane < kWidth && i + lane < tile_.columns; ++lane) {
+      actual[lane] = row.actual[i + lane];
+      expected[lane] = row.expected[i + lane];
+      baseline[lane] = row.baseline[i + lane];
+      selected[lane] = row.mask == nullptr || row.mask[i + lane].bits != 0 ? -1 : 0;
+    }
+    return sorted(actual, expected, baseline, selected);
+  }
+
+  [[gnu::always_inline]] SortedLanes<T> sorted(const A* actual, const E* expected,
+                                               const A* baseline, Mask<T> selected) const {
+    if constexpr (kInUnits) {
+      return sorter_.sorted_in_units(load<T>(actual), load<T>(expected), load<T>(baseline),
+                                     selected);
+    } else {
+      return sorter_.sorted(actual, expected, baseline, selected);
+    }
+  }
+
+  // Where the steps end that have the same bits as the one at `first`, or a step sooner.
+  [[gnu::always_inline]] int64_t end_of_repeats(const Inputs& row, int64_t first) const {
+    constexpr int64_t kCount = kPerRegister<A>;
+    int64_t i = first + kWidth;
+    for (; i + kCount <= tile_.columns; i += kCount) {
+      row.prefetch(i, kCount);
+      const Mask<float> changes = changed_bits(row.actual + i) | changed_bits(row.expected + i) |
+                                  changed_bits(row.baseline + i);
+      if (lane_bits((Floats)(changes != 0)) != 0 ||
+          (row.mask != nullptr && memchr(row.mask + i, 0, kCount) != nullptr)) {
+        break;
+      }
+    }
+    return i;
+  }
+
+  // Between as many elements as a register of actual has, and those that lie a step before them.
+  template <class Stored>
+  [[gnu::always_inline]] static Mask<float> changed_bits(const Stored* at) {
+    Mask<float> changes{};
+    for (int64_t i = 0; i < kPerRegister<A>; i += kPerRegister<Stored>) {
+      changes |= read_register<int32_t>(at + i) ^ read_register<int32_t>(at + i - kWidth);
+    }
+    return changes;
+  }
+
+  // For `count` steps like this one, from the step `first` on.
+  [[gnu::always_inline]] void leave_out(const SortedLanes<T>& step, int64_t first, int64_t count,
+                                        RowTotals& result) {
+    const auto in_all = [count](uint32_t lanes) { return count * __builtin_popcount(lanes); };
+    result.totals.count -= static_cast<double>(in_all(bits(~step.counted)));
+    for (int64_t at = first; at < first + count && columns_ != nullptr; ++at) {
+      columns_->left_out[at] += zero_unless<T>(~step.counted, splat(T{1}));
+    }
+    equal_infinities_ += in_all(bits(step.equal_infinities));
+    if (bits(step.fills) != 0) {
+      fills_ += in_all(bits(step.fills));
+      const ErrorLanes<T> fills = only_where(step.fills, step.errors);
+      for (int q = 0; q < accuracy::kQuantities; ++q) {
+        fill_maxima_[q] = vmax(fill_maxima_[q], fills.of[q]);
+        fill_squares_[q] += wide_squares(fills.of[q]) * static_cast<double>(count);
+      }
+    }
   }
 
   [[gnu::always_inline]] static Doubles wide_squares(Vector<T> x) {
@@ -208,30 +262,44 @@ class RowMeasurer {
     }
   }
 
-  // The fills among these lanes are `latest_`.
-  [[gnu::always_inline]] void leave_out(Mask<T> lanes, int64_t first, RowTotals& result) {
-    result.totals.count -= __builtin_popcount(bits(lanes));
-    if (columns_ != nullptr) {
-      columns_[first / kLanes<T>].left_out += zero_unless<T>(lanes, splat(T{1}));
-    }
-    all_.finite += latest_.finite;
-    all_.infinite += latest_.infinite;
-    for (int q = 0; q < accuracy::kQuantities && latest_.finite > 0; ++q) {
-      all_.squares[q] += latest_.squares[q];
+  // `result` comes with its count.
+  [[gnu::always_inline]] void end_row(int64_t row_number, const RowLanes<T>& totals,
+                                      accuracy::Totals& result) {
+    accuracy::Totals& of_whole = whole_.cells[accuracy::kSquares];
+    of_whole.count += result.count;
+    whole_.cells[accuracy::kTallies].count += result.count;
+#pragma GCC unroll 3
+    for (int q = 0; q < accuracy::kQuantities; ++q) {
+      const T top = reduce_lanes<T>(totals.maxima[q], [](auto x, auto y) { return x > y ? x : y; });
+      result.sums[q] = reduce_lanes<T>(totals.sums[q], [](auto x, auto y) { return x + y; });
+      result.maxima[q] = top;
+      of_whole.maxima[q] = larger<double>(top, of_whole.maxima[q]);
+      if (top > kLeastSquared && top < kMostSquared) {
+        of_whole.sums[q] +=
+            reduce_lanes<T>(totals.squares[q], [](auto x, auto y) { return x + y; });
+      } else if (top > 0) {
+        whole_.add_square(q, top, squares_in_units_of(top, row_number, q));
+      }
     }
   }
 
-  struct Fills {
-    Quantities<double> squares;  // of the finite ones
-    int64_t finite, infinite;
-  };
+  // Reads the row again.
+  [[gnu::noinline]] T squares_in_units_of(T unit, int64_t row_number, int q) const {
+    const Inputs row = inputs_of(row_number);
+    Vector<T> squares{};
+    for (int64_t i = 0; i < tile_.columns; i += kWidth) {
+      const SortedLanes<T> step = sorted_step(row, i);
+      const Vector<T> x = zero_unless<T>(step.counted, step.errors.of[q]) / unit;
+      squares = multiply_add(x, x, squares);
+    }
+    return reduce_lanes<T>(squares, [](auto x, auto y) { return x + y; });
+  }
 
   const AccuracyTile& tile_;
-  ColumnLanes<T>* columns_;
-  const T low_ = static_cast<T>(tile_.fill.low);
-  const T high_ = static_cast<T>(tile_.fill.high);
-  const T cut_ = static_cast<T>(tile_.fill.cut);
-  const T least_fill_ = smaller(low_, cut_);
-  Fills latest_{}, all_{};
+  const LaneSorter<T> sorter_;
+  Columns<T>* const columns_;
+  accuracy::Whole& whole_;
+  int64_t fills_ = 0, equal_infinities_ = 0;
+  Quantities<double> fill_squares_ = {};
   Quantities<T> fill_maxima_ = {};
 };

@@ -28,6 +28,7 @@
 #include "cpu/vector/statistics.h"
 #include "cpu/vector/profile_lanes.h"
 #include "cpu/vector/profile.h"
+#include "cpu/vector/accuracy_lanes.h"
 #include "cpu/vector/accuracy_row.h"
 #include "cpu/vector/accuracy.h"
 // clang-format on
