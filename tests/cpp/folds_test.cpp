@@ -194,6 +194,25 @@ TEST_P(Folds, NoticesPairsThatBarelyCount) {
   }
 }
 
+// The last pair's relative error is the smaller, but its bound of 2.4 steps rounds to 2.
+TEST_P(Folds, NoticesThatASubnormalBoundRoundsDown) {
+  constexpr int64_t kCount = 8192;
+  std::vector<float> a(kCount, 4);
+  std::vector<float> b(kCount, 4);
+  a.front() = 1;
+  a[kCount - 2] = 3;
+  a.back() = 0x1p-149F;
+  b.back() = 0x3p-149F;
+  const Problem problem{{a.data(), DType::Float},
+                        {b.data(), DType::Float},
+                        {0.8, 0, false, false},
+                        1,
+                        {{kCount, {1, 1, 1}}}};
+  const Record record = make_record(problem, {GetParam(), run_on_three_threads});
+  EXPECT_EQ(record.tolerance_used, 1);
+  EXPECT_EQ(record.worst_index, kCount - 1);
+}
+
 // A float counts as the nearest half, also at a tie, and beyond the greatest, where steps go on.
 TEST_P(Folds, CountsStepsFromHalvesToFloats) {
   const struct {
