@@ -12,14 +12,17 @@ import struct
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 # Of each operand. Both are whole tiles, and too short to be shared among threads.
 SHORT_BYTES, LONG_BYTES = 1 << 15, 1 << 16
-# The pairs repeat, so no later tile has a new maximum, as few tiles of a large tensor do.
+# The pairs repeat after so many.
 PERIOD = 16
+# The worst pair comes first, by whether all are close. So `compare` reads no later tile twice to
+# find a new maximum, as it does for few tiles of a large tensor.
+WORST_PAIRS = {True: (8.125, 8), False: (24, 8)}
 # The most that NEON may execute, as a multiple of AVX2's count. Its vectors are half as wide.
 TARGET = 2.5
 
@@ -49,16 +52,24 @@ CASES = [
     Case("`allclose`, with infinities", "allclose", (-math.inf, -math.inf), is_close=True),
     Case("`isclose`", "isclose", (1, 1), is_close=True),
     Case("`isclose`, with mismatches", "isclose", (2, 1), is_close=False),
-    Case("`compare`", "compare", (2, 1), is_close=False),
+    Case("`compare`", "compare", (1, 1), is_close=True),
+    Case("`compare`, with mismatches", "compare", (2, 1), is_close=False),
 ]
 
 
+def element_size(dtype: str) -> int:
+    return len(ENCODERS[dtype](0))
+
+
+@cache
 def operands(case: Case, dtype: str) -> bytes:
+    """The bytes of the actual values, and then those of the expected ones."""
     generator = random.Random(0)
     expected = [generator.gauss(0, 1) for _ in range(PERIOD - 1)]
-    pairs = [case.first_pair, *((1.005 * x, x) for x in expected)]
-    periods = [b"".join(map(ENCODERS[dtype], side)) for side in zip(*pairs, strict=True)]
-    return b"".join(period * (LONG_BYTES // len(period)) for period in periods)
+    period = [case.first_pair, *((1.005 * x, x) for x in expected)]
+    pairs = period * (LONG_BYTES // element_size(dtype) // PERIOD)
+    pairs[0] = WORST_PAIRS[case.is_close]
+    return b"".join(ENCODERS[dtype](pair[side]) for side in (0, 1) for pair in pairs)
 
 
 def executed(program: Path, instruction_set: str, case: Case, dtype: str, pairs: int) -> int:
@@ -82,8 +93,7 @@ def executed(program: Path, instruction_set: str, case: Case, dtype: str, pairs:
 
 
 def per_pair(program: Path, instruction_set: str, case: Case, dtype: str) -> float:
-    width = len(ENCODERS[dtype](0))
-    short, long = SHORT_BYTES // width, LONG_BYTES // width
+    short, long = SHORT_BYTES // element_size(dtype), LONG_BYTES // element_size(dtype)
     count = partial(executed, program, instruction_set, case, dtype)
     return (count(long) - count(short)) / (long - short)
 
