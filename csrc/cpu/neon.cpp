@@ -35,6 +35,10 @@ inline Floats to_floats(Doubles low, Doubles high) {
   return vcvt_high_f32_f64(vcvt_f32_f64(low), high);
 }
 
+inline uint16x8_t nearest_halves(Floats low, Floats high) {
+  return vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(low), high));
+}
+
 inline void leave_vector_code() {}
 
 inline void deinterleave(Doubles first, Doubles second, Doubles& even, Doubles& odd) {
