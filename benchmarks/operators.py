@@ -95,12 +95,12 @@ def scaling() -> None:
             torch.set_num_threads(count)
         return torchclose.allclose(a, b, FLOAT32.rtol, FLOAT32.atol)
 
-    print_header("Threads and size, float32", "elements", "one thread", "two threads", "gain")
+    print_header("Threads and size, float32", "elements", "gain from a second thread")
     for count in (2**14, 2**16, 2**17, 2**18, 2**20, 2**26):
         a, b = close_pair(torch.float32, count)
         runs = {str(n): partial(timer_for, a, b, n) for n in (1, 2)}
         one, two = medians(runs, rounds=21).values()
-        print_row([f"{count:,}", duration(one), duration(two), f"{one / two:.2f}x"])
+        print_row([f"{count:,}", f"{one / two:.2f}x"])
     torch.set_num_threads(threads)
 
     # These two take turns as well: the memory's speed drifts from one minute to the next.

@@ -10,7 +10,7 @@ class Cause:
     """One way in which `actual` differs from `expected`.
 
     Attributes:
-        kind: Such as "factor" or "moved". docs/explain.md lists the kinds.
+        kind: Such as "factor" or "moved". docs/failures.md lists the kinds.
         dims: The dimensions that the kind speaks of; empty if it has none.
         value: The kind's number, such as the factor; None if it has none.
         text: The cause in words, which can change from release to release.

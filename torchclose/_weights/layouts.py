@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._core.memory import BITS
 from .sketches import (
-    INTEGERS,
     LARGEST_HEAD,
     SAMPLES,
     Shape,
@@ -50,7 +50,7 @@ class Rotary(NamedTuple):
         """Returns a copy of the tensor that is permuted along `dim`."""
         rows = self.sources(torch.arange(tensor.shape[dim], device=tensor.device))
         if tensor.is_floating_point():  # not every dtype can be indexed
-            bits = tensor.detach().resolve_neg().view(INTEGERS[tensor.element_size()])
+            bits = tensor.detach().resolve_neg().view(BITS[tensor.element_size()])
             return bits.index_select(dim, rows).view(tensor.dtype)
         return tensor.index_select(dim, rows)
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 
 from .._core.devices import HOST
+from .._core.memory import BITS
 
 SAMPLES = 64
 _LINES = 8
 LARGEST_HEAD = 512  # rows
 _MOST_TRANSPOSED = 5  # dimensions, as in a Conv3d
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Shape = tuple[int, ...]
 
@@ -117,7 +117,7 @@ def places(shape: Shape, count: int) -> tuple[torch.Tensor, ...]:
 def picked(tensor: torch.Tensor, index: tuple[torch.Tensor | slice, ...]) -> torch.Tensor:
     """Reads the real parts of `tensor[index]` as float32 on the host. NaN and infinity become 0."""
     real = tensor.detach().real.resolve_neg()
-    bits = real.view(INTEGERS[real.element_size()])  # not every dtype can be indexed
+    bits = real.view(BITS[real.element_size()])  # not every dtype can be indexed
     return bits[index].to(HOST).view(real.dtype).float().nan_to_num(0, 0, 0).clamp(-1e18, 1e18)
 
 

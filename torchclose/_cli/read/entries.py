@@ -13,11 +13,10 @@ from pathlib import Path
 import torch
 
 from ..._core.devices import HOST
-from ..._core.memory import span
+from ..._core.memory import BITS, span
 from ..._core.operators import allclose
 from ..._core.text import printable
 from ..._torch.private import MissingInTorch
-from ..._weights.sketches import INTEGERS
 from .sparse import Sparse, as_sparse
 
 LEAST_ERROR = 1e-5  # of a quantized block with a tiny scale, which may have been clamped
@@ -220,7 +219,7 @@ def bytes_of(array: Array) -> torch.Tensor:
     if isinstance(array, Opaque):
         return array.data
     assert isinstance(array, torch.Tensor)
-    return array.view(INTEGERS[array.element_size()]).contiguous().view(-1).view(torch.uint8)
+    return array.view(BITS[array.element_size()]).contiguous().view(-1).view(torch.uint8)
 
 
 def rearranged(array: Array, change: Callable[[torch.Tensor], torch.Tensor]) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core.dtypes import is_integer
-from ..._core.memory import has_plain_memory, span, write
+from ..._core.memory import BITS, has_plain_memory, span, write
 from ..._core.text import counted
 from ..._torch.modes import run_from_inside
 
@@ -19,8 +19,6 @@ ZEROS, NAN, LARGE, NEGATIVE = 0x00, 0xFF, 0x7B, 0xFB
 _LEAST_GUARD = 1 << 16  # bytes, which hold a tile of 128 by 128 in float32
 # Another device's storage may be a handle, as on MPS, and no address that can be cut.
 TYPES_WITH_GUARDS = {"cpu", "cuda", "xpu"}
-
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _EMPTY = (
     "empty",
@@ -64,7 +62,7 @@ class _Guarded(NamedTuple):
     def damage(self) -> torch.Tensor:
         """How many elements were written before the tensor, between its own, and after it."""
         length = span(self.shape, self.strides)
-        words = self.rows.view(_WORDS[min(self.rows.shape[1], 8)])
+        words = self.rows.view(BITS[min(self.rows.shape[1], 8)])
         changed = words != self.clean.view(words.dtype)
         changed = changed.any(1) if changed.shape[1] > 1 else changed.view(-1)
         if length > torch.Size(self.shape).numel():
