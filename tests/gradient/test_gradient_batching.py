@@ -107,6 +107,7 @@ HIDDEN_FAULTS = {
     "a rule of an operator": lambda x, _: twice(x),
     "forward": lambda x, _: unseen(double_one)(x),
     "forward of a small output": lambda x, _: torch.cat([x + 1e8, 1e-2 * unseen(double_one)(x)]),
+    "forward beside a large offset": lambda x, _: x + 1e4 + 1e-4 * x.tolist()[0][5],
     "backward that clips": lambda x, _: altered(x, unseen(clip)),
     "backward of one output": lambda x, _: altered(x, unseen(double_if_sparse)),
     "a view from beforehand": lambda x, view: (x + view).softmax(0),

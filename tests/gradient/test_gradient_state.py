@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support.gradients import outcome, scaled
+from support.gradients import altered, outcome, scaled
 
 from torchclose._torch import private
 from torchclose.testing import check_numeric_gradient
@@ -24,6 +24,26 @@ def test_the_buffers_of_a_module_come_back(wrap):
     norm = torch.nn.BatchNorm1d(1)
     check_numeric_gradient(wrap(norm), torch.randn(3, 1))
     assert (norm.running_mean, norm.running_var, norm.num_batches_tracked) == (0, 1, 0)
+
+
+@pytest.mark.parametrize("fast_mode", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_an_accumulator_that_the_backward_never_clears(dtype, fast_mode):
+    x, owner = torch.linspace(1, 2, 8, dtype=dtype), torch.nn.Module()
+    owner.total = torch.zeros_like(x)
+
+    def rebind(gradient):
+        owner.total = owner.total + gradient
+        return owner.total
+
+    backwards = {
+        lambda gradient: owner.total.zero_().add_(gradient).clone(): "passed",
+        lambda gradient: owner.total.add_(gradient).clone(): "blamed",
+        rebind: "blamed",
+    }
+    for alter, verdict in backwards.items():
+        assert outcome(lambda x, f=alter: altered(x, f).sin(), x, fast_mode=fast_mode) == verdict
+        assert not owner.total.any()
 
 
 def test_a_cache_that_fn_writes_to_comes_back_without_a_history():

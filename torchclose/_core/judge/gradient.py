@@ -135,6 +135,9 @@ ROUNDINGS_OF_REPLAY = 32
 # An element that has cancelled has terms of up to this many times its movement in the probes. A
 # step is 2**-20 of a value, and the rest allows for a movement that is small by chance.
 TERMS_PER_MOVEMENT = 2.0**26
+# Probes are also this many steps away. What the replay lacks then shows so much more clearly than
+# in a step, also where a large output leaves it less than the roundings above.
+FAR_PROBE = 1024
 # Recording and probing cost about as much as this many plain passes of a small function.
 LEAST_REPLAYED_PASSES = 48
 # The operands of a replay hold at most this many elements, which is 16 MiB in float64.

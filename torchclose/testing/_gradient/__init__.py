@@ -1,5 +1,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -86,6 +87,23 @@ def _rows(function: Function, differences: Iterable[Differences], limit: int) ->
     return Rows(function, responses, limit)
 
 
+def _check_second_call(analytic: Analytic, settings: UserChoices) -> None:
+    """Raises if a gradient changes in a second call. A rewind would hide a stale accumulator."""
+    function, (weights,) = analytic.function, analytic.rows.weights(0)
+    calls = []
+    with suppress(Exception):  # a cache that has grown may not suit the same inputs again
+        calls = function.gradients_of_two_calls(weights)
+    own = limits.TOLERANCES.get(function.rounding.dtype, limits.TOLERANCES[torch.bfloat16])
+    rtol, atol = max(own.rtol, settings.rtol or 0), max(own.atol, settings.atol or 0)
+    for entry, first, second in zip(function.checked, *calls, strict=True) if calls else ():
+        if (second - first).norm() > rtol * first.norm() + atol * math.sqrt(first.numel()):
+            raise messages.failure(
+                entry,
+                "it changes in a second call on the same values, although the outputs do not. "
+                "Does the backward add to a buffer that is never cleared?",
+            )
+
+
 def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
     """Judges each input in turn, and raises for the first wrong one, or else the first doubt."""
     checked = [entry for entry in function.checked if entry.shape.numel()]
@@ -112,5 +130,6 @@ def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
             raise messages.failure(entry, verdict.reason)
         if not verdict:  # a later input may be wrong for certain, which says more
             doubts.append((entry, verdict))
+    _check_second_call(analytic, settings)
     for entry, verdict in doubts:
         raise refusals.refusal(entry.name, verdict.reason)

@@ -215,7 +215,11 @@ class Differences:
         if moved.numel() < limits.LEAST_REPLAYED_PASSES:
             raise RuntimeError("a recording costs more than these calls")
         shift = self.steps * self.shares
-        probes = torch.stack([self._point + shift, self._point - shift])
+        # One probe moves a single element, as the steps do.
+        alone = torch.cat([moved[0, :1], self._point[1:]])
+        near = torch.stack([self._point + shift, self._point - shift, alone])
+        far = shift * limits.FAR_PROBE
+        probes = near, torch.stack([self._point + far, self._point - far])
         replayed, batch = self._function.replayed(self._reference.widening, self._entry, probes)
 
         def values(where: slice) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """`fn` as a map between flat float64 vectors, run as it is or in more precision."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,7 +27,7 @@ from ..._torch.graph import (
 )
 from ..._torch.modes import Handler
 from . import refusals
-from .backward import BackwardPasses
+from .backward import BackwardPasses, Gradients
 from .inputs import (
     Input,
     SharedMemory,
@@ -101,6 +101,9 @@ class Function:
         self._backward(call, None, keeps_graph=False).gradients(torch.ones_like(self.centre)[None])
         watch = self._subject.watch
         held = watch.used.union(map(storage_of, self.arguments.tensors.values()))
+        is_rebound = any(
+            x is not self._subject.named.get(k) for k, x in self._subject.named_now().items()
+        )
         self._subject.settle()
         self._rewind()
         named = {id(x) for x in self._subject.named.values() if has_plain_memory(x)}
@@ -108,6 +111,7 @@ class Function:
             self._checked_values.save_tensor(entry.memory)
         self.points = {entry: self.flat(entry.memory) for entry in self.checked}
         self._writes = bool(self.written or watch.written & held)
+        self._keeps_state = self._writes or is_rebound
 
     def _first_calls(self, state: State, may_start_over: bool = True) -> SubjectCall:
         """Two calls show the outputs and the other inputs. Returns the second."""
@@ -273,12 +277,12 @@ class Function:
         return self._values_in(self._results(self._run(widening, mode)), mode)
 
     def replayed(
-        self, widening: Widening | None, entry: Input, probes: torch.Tensor
+        self, widening: Widening | None, entry: Input, probes: Sequence[torch.Tensor]
     ) -> tuple[Callable[[torch.Tensor], torch.Tensor], int]:
         """Returns a map from rows of an input's values to rows of outputs, and its most rows.
 
         The map makes all its calls at once, and has given the outputs of plain calls for the rows
-        of `probes`. If that cannot be, it raises, as the map may.
+        of each of the `probes`. If that cannot be, it raises, as the map may.
         """
         mode = self._start(widening)
         memory = mode.widen(entry.memory) if mode else entry.memory
@@ -290,10 +294,13 @@ class Function:
             stacks = replay.run(outputs, unflattened(points, memory))
             return _side_by_side([flattened(x, self.device) for x in stacks])
 
-        replayed = values(probes).split_with_sizes(self.sizes, 1)
-        plain = torch.stack([self.values(widening, (entry, point)) for point in probes])
-        for parts in zip(replayed, plain.split_with_sizes(self.sizes, 1), strict=True):
-            require_agreement(*parts)
+        replays = values(torch.cat(list(probes))).split([len(points) for points in probes])
+        for points, replayed in zip(probes, replays, strict=True):
+            plain = torch.stack([self.values(widening, (entry, point)) for point in points])
+            for parts in zip(
+                replayed.split(self.sizes, 1), plain.split(self.sizes, 1), strict=True
+            ):
+                require_agreement(*parts)
         return values, replay.batch_size
 
     def repeated(
@@ -348,6 +355,22 @@ class Function:
         """Calls `fn`, and returns its backward, which makes only one pass unless `keeps_graph`."""
         mode = self._start(widening)
         return self._backward(self._run(widening, mode), mode, keeps_graph)
+
+    def gradients_of_two_calls(self, weights: torch.Tensor) -> list[Gradients]:
+        """Returns the gradients of two calls and their backward passes, with no rewind between.
+
+        The list is empty if `fn` keeps no tensor from call to call, or if what it keeps changes
+        the outputs too, so that the gradient may well change.
+        """
+        if not self._keeps_state:
+            return []
+        self._rewind()
+        outputs, gradients = [], []
+        for _ in range(2):
+            call = self._call()
+            outputs.append(self._values_in(self._results(call), None))
+            gradients.append(self._backward(call, None, keeps_graph=False).gradients(weights))
+        return gradients if same_bits(*outputs) else []
 
     def representable(self, weights: torch.Tensor) -> torch.Tensor:
         """Returns a weight for each output element, rounded to that output's dtype."""
