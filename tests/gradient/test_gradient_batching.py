@@ -18,10 +18,10 @@ def point(dtype=torch.float64):
 
 
 def counted(fn, passes):
-    """`fn`, which notes for each forward and backward pass whether its tensor has memory."""
+    """`fn`, which notes for each forward and backward pass whether it runs outside vmap."""
 
     def note(x):
-        passes.append(x.data_ptr() != 0)  # a list of tensors would be rewound with the rest
+        passes.append(not torch._C._functorch.is_batchedtensor(x))
         return x
 
     return lambda x: altered(fn(note(x)), note)
@@ -101,6 +101,14 @@ def double_if_sparse(values):
     values *= 1 if values.all() else 2
 
 
+def double_if_only_one(values):
+    values *= 2 if values.nonzero()[0].tolist() == [37] else 1
+
+
+def jump_if_only_one_moved(values):
+    values += (values > point().detach().numpy().ravel()).nonzero()[0].tolist() == [37]
+
+
 # Under vmap, or in a replay that was trusted, each would show a right gradient.
 HIDDEN_FAULTS = {
     "a rule of a Function": lambda x, _: RightOnlyUnderVmap.apply(x),
@@ -108,6 +116,8 @@ HIDDEN_FAULTS = {
     "forward": lambda x, _: unseen(double_one)(x),
     "forward of a small output": lambda x, _: torch.cat([x + 1e8, 1e-2 * unseen(double_one)(x)]),
     "forward beside a large offset": lambda x, _: x + 1e4 + 1e-4 * x.tolist()[0][5],
+    "forward for one step": lambda x, _: unseen(jump_if_only_one_moved)(x),
+    "backward for one row": lambda x, _: altered(x, unseen(double_if_only_one)),
     "backward that clips": lambda x, _: altered(x, unseen(clip)),
     "backward of one output": lambda x, _: altered(x, unseen(double_if_sparse)),
     "a view from beforehand": lambda x, view: (x + view).softmax(0),
@@ -118,7 +128,8 @@ HIDDEN_FAULTS = {
 def test_a_fault_that_a_replay_would_hide_is_found(name):
     x = point()
     view = x.detach().T
-    assert outcome(lambda x: HIDDEN_FAULTS[name](x, view), x) == "blamed"
+    verdicts = ["blamed", "refused"] if "one step" in name else ["blamed"]  # that one is a jump
+    assert outcome(lambda x: HIDDEN_FAULTS[name](x, view), x) in verdicts
 
 
 def test_what_cannot_be_batched_is_checked_plainly_and_quietly():

@@ -94,7 +94,8 @@ class BackwardPasses:
         (output,) = self._outputs
         incoming = unflattened(recorded[0], output).clone()
         replay = BatchedReplay(incoming, self._mode)
-        found = zip(self._one_pass([output], [incoming], replay), self._inputs, strict=True)
+        recording = replay.record(lambda: self._one_pass([output], [incoming], replay))
+        found = zip(recording, self._inputs, strict=True)
         results = [torch.zeros_like(entry.memory) if x is None else x for x, entry in found]
 
         def gradients(weights: torch.Tensor) -> Gradients:

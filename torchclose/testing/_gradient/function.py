@@ -287,7 +287,7 @@ class Function:
         mode = self._start(widening)
         memory = mode.widen(entry.memory) if mode else entry.memory
         replay = BatchedReplay(entry.memory, mode)
-        results = self._results(self._run(widening, mode, replay))
+        results = self._results(replay.record(partial(self._run, widening, mode, replay)))
         outputs = [results[name] for name in self._outputs]
 
         def values(points: torch.Tensor) -> torch.Tensor:

@@ -2,25 +2,29 @@
 
 The user's code never runs under vmap, where it could take another path, keep a batched tensor or
 warn. It runs plainly while its operators are recorded, and only PyTorch's own are replayed. What
-it does between operators, in NumPy or in an extension, is missing from the recording. So a replay
-counts only once it has reproduced plain passes on other inputs.
+it does between operators, in NumPy or in an extension, is missing from the recording. So a pass
+that may read values there is not replayed, and a replay counts only once it has reproduced plain
+passes on other inputs.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ..._core.judge import gradient as limits
 from ..._core.precision import precision_of
+from ..._running.unseen import with_unseen_reads
 from ..._running.watch import storage_of
 from ..._running.wider import Widened
 from ..._torch.context import isolated
 from ..._torch.modes import intercepted, mapped, run_plainly, tensors_in, written_by
 
 __tracebackhide__ = True
+
+_R = TypeVar("_R")
 
 
 class _Operand(NamedTuple):
@@ -79,6 +83,12 @@ class BatchedReplay:
     def batch_size(self) -> int:
         """How many passes fit in the memory for a batch. vmap may copy a constant for each."""
         return limits.MOST_BATCHED_ELEMENTS // max(self._elements, 1)
+
+    def record(self, work: Callable[[], _R]) -> _R:
+        """Runs the pass, which must have this object as its handler, and returns its result."""
+        result, has_unseen_reads = with_unseen_reads(work)
+        self._is_replayable = self._is_replayable and not has_unseen_reads
+        return result
 
     def _may_replay(self, func: Any, args: Any, kwargs: Any) -> bool:
         """A custom operator may have a vmap rule or effects of its own, and constants must stay."""
