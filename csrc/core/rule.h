@@ -1,4 +1,4 @@
-// Judge: the rule for one pair of values, `a` against the reference `b`. See docs/rule.md.
+// Judge: the rule for one pair of values, `a` against the reference `b`. See docs/reference.md.
 // Every step must round on its own, so all users of this file compile without fused multiply-add.
 #pragma once
 

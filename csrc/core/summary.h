@@ -1,5 +1,5 @@
 // What the compare operator returns: the figures derived from a finished record.
-// The order of the fields is public; see docs/api.md.
+// The order of the fields is public; see docs/reference.md.
 #pragma once
 
 #include "core/record.h"
