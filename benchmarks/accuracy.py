@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from cases import instruction_set
 from limit import LIMIT, medians_and_limit
-from timing import MIB, duration, extra_memory, medians, print_header, print_row
+from timing import MIB, duration, extra_memory, medians, print_header, print_row, times
 
 from torchclose import _native
 from torchclose.testing import assert_close
@@ -46,14 +46,14 @@ def baseline() -> None:
         dtype, memory = str(exact.dtype).removeprefix("torch."), extra_memory(runs[sets[0]]) / MIB
         print_row([shape, dtype, duration(seconds[sets[0]]), *shares, f"{memory:.1f} MiB"])
 
-    print_header("on 16 elements", "assert_close(baseline=...)", "PyTorch's assert_close")
     exact = torch.randn(16, dtype=torch.float64)
     actual, plain = exact.bfloat16(), exact.bfloat16()
     contenders = {
         "ours": partial(assert_close, actual, exact, baseline=plain),
         "theirs": partial(torch.testing.assert_close, actual, plain),
     }
-    print_row([duration(seconds) for seconds in medians(contenders).values()])
+    ours, theirs = medians(contenders).values()
+    print(f"\nOn 16 elements: {times(ours / theirs)} the time of PyTorch's plain assert_close")
 
 
 if __name__ == "__main__":

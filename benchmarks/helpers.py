@@ -50,13 +50,13 @@ def compare() -> None:
         "allclose": lambda: bool(torchclose.allclose(a, b)),
     }
     full, verdict = medians(runs, rounds=21).values()
-    print(f"\nOn 16 elements: {duration(full)}, {times(full / verdict)} the time of allclose")
+    print(f"\nOn 16 elements: {times(full / verdict)} the time of allclose")
 
 
 def assert_close() -> None:
     print_header(
         "assert_close on float32",
-        *("case", "time", "PyTorch's", "lead", "extra memory", "PyTorch's"),
+        *("case", "time", "PyTorch's", "speedup", "extra memory", "PyTorch's"),
     )
     a, b = (x.view(8192, 8192) for x in close_pair(torch.float32))
     one_tile = a.clone()
