@@ -25,7 +25,7 @@ class RowFolder {
   // `columns` may be null.
   [[gnu::always_inline]] RowFolder(const AccuracyTile& tile, Columns<T>* columns,
                                    accuracy::Whole& whole)
-      : tile_(tile), sorter_(tile), columns_(columns), whole_(whole) {}
+      : sorter_(tile), tile_(tile), columns_(columns), whole_(whole) {}
 
   [[gnu::always_inline]] void fold(int64_t row_number, RowTotals& result) {
     const Inputs row = inputs_of(row_number);
@@ -295,11 +295,11 @@ class RowFolder {
     return reduce_lanes<T>(squares, [](auto x, auto y) { return x + y; });
   }
 
-  const AccuracyTile& tile_;
   const LaneSorter<T> sorter_;
+  Quantities<double> fill_squares_ = {};
+  Quantities<T> fill_maxima_ = {};
+  const AccuracyTile& tile_;
   Columns<T>* const columns_;
   accuracy::Whole& whole_;
   int64_t fills_ = 0, equal_infinities_ = 0;
-  Quantities<double> fill_squares_ = {};
-  Quantities<T> fill_maxima_ = {};
 };
