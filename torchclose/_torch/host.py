@@ -88,13 +88,14 @@ def _isclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Te
 
 
 def _compare(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> Any:
+    shape = _checked_shape(a, b, tolerance)
     records = fold_over(
-        _pieces(a, b, tolerance),
+        parts((a, b, *tolerance), shape),
         run=lambda part: _ops._record(*part.arguments),
         merge=lambda records: torch.cat(list(records)),
         positions=lambda record: record[:, WORST_INDEX],
     )
-    return _ops._summarize(records, _checked_shape(a, b, tolerance).numel(), both_integer(a, b))
+    return _ops._summarize(records, shape.numel(), both_integer(a, b))
 
 
 def allclose(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:

@@ -10,8 +10,6 @@ import torch
 class MissingInTorch(RuntimeError):
     """The installed torch lacks a private name that one feature needs."""
 
-    pass
-
 
 @functools.cache
 def optional(name: str) -> Any:

@@ -130,6 +130,7 @@ def _check(function: Function, settings: UserChoices, fast_mode: bool) -> None:
             raise messages.failure(entry, verdict.reason)
         if not verdict:  # a later input may be wrong for certain, which says more
             doubts.append((entry, verdict))
-    _check_second_call(analytic, settings)
+    if function.keeps_state:
+        _check_second_call(analytic, settings)
     for entry, verdict in doubts:
         raise refusals.refusal(entry.name, verdict.reason)

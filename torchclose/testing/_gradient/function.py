@@ -83,6 +83,7 @@ class Function:
         centre: The outputs where no input has moved.
         sizes: The number of real elements in each output tensor.
         written: The names of the outputs that `fn` leaves in its arguments or elsewhere.
+        keeps_state: Whether `fn` keeps a tensor from one call to the next.
         device: Where the flat vectors lie, which is the host if `own_device` has no float64.
         precision: That of the coarsest dtype among the inputs, the outputs and the graph.
     """
@@ -111,7 +112,7 @@ class Function:
             self._checked_values.save_tensor(entry.memory)
         self.points = {entry: self.flat(entry.memory) for entry in self.checked}
         self._writes = bool(self.written or watch.written & held)
-        self._keeps_state = self._writes or is_rebound
+        self.keeps_state = self._writes or is_rebound
 
     def _first_calls(self, state: State, may_start_over: bool = True) -> SubjectCall:
         """Two calls show the outputs and the other inputs. Returns the second."""
@@ -359,11 +360,9 @@ class Function:
     def gradients_of_two_calls(self, weights: torch.Tensor) -> list[Gradients]:
         """Returns the gradients of two calls and their backward passes, with no rewind between.
 
-        The list is empty if `fn` keeps no tensor from call to call, or if what it keeps changes
-        the outputs too, so that the gradient may well change.
+        The list is empty if what `fn` keeps changes the outputs too, so that the gradient may well
+        change.
         """
-        if not self._keeps_state:
-            return []
         self._rewind()
         outputs, gradients = [], []
         for _ in range(2):
